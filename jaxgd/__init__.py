@@ -1,0 +1,69 @@
+"""jaxgd: write the loss once, and get the true optimum fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxgd.errors import ConvergenceError, FitWarning, InputError, JaxgdError, NoOptimumError
+
+if TYPE_CHECKING:
+    from jaxgd import datasets, losses
+    from jaxgd.fitting.api import fit
+    from jaxgd.gradient_check import check_gradient
+    from jaxgd.losses import Loss, positive
+    from jaxgd.minimization import minimize
+    from jaxgd.model import Model
+    from jaxgd.result import Result, Status
+    from jaxgd.solvers.gradient_descent import GradientDescent
+    from jaxgd.solvers.lbfgs import LBFGS
+    from jaxgd.solvers.newton import Newton
+
+__version__ = "0.1.0"
+__all__ = [
+    "LBFGS",
+    "ConvergenceError",
+    "FitWarning",
+    "GradientDescent",
+    "InputError",
+    "JaxgdError",
+    "Loss",
+    "Model",
+    "Newton",
+    "NoOptimumError",
+    "Result",
+    "Status",
+    "check_gradient",
+    "datasets",
+    "fit",
+    "losses",
+    "minimize",
+    "positive",
+]
+
+# Imported on first use, so that `jaxgd --help` does not wait for JAX.
+_SUBMODULES = ("datasets", "losses")
+_HOMES = {
+    "fit": "fitting.api",
+    "check_gradient": "gradient_check",
+    "Loss": "losses",
+    "positive": "losses",
+    "minimize": "minimization",
+    "Model": "model",
+    "Result": "result",
+    "Status": "result",
+    "GradientDescent": "solvers.gradient_descent",
+    "LBFGS": "solvers.lbfgs",
+    "Newton": "solvers.newton",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"jaxgd.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxgd' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"jaxgd.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

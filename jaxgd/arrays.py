@@ -1,0 +1,82 @@
+"""Array helpers that every layer shares."""
+
+import dataclasses
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.errors import InputError
+
+# NumPy arrays, JAX arrays, tracers and Python scalars all flow through the same code.
+Array: TypeAlias = Any
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """A field of a `pytree` that is compiled in, where the others are passed as data."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that passes through `jax.jit`."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def select(condition: Array, if_true: T, if_false: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def contract(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
+    """Sum over one axis of each. A transpose would copy, and a GPU's default would round."""
+    return jax.lax.dot_general(a, b, (((axis_a,), (axis_b,)), ((), ())), precision="highest")
+
+
+def epsilon(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def bucket(size: int, smallest: int = 1, per_doubling: int = 1) -> int:
+    """Round a size up to one of a few, so that nearby sizes share a compiled program."""
+    size = max(size, smallest)
+    grain = max(1, (1 << (size - 1).bit_length()) // (2 * per_doubling))
+    return -(-size // grain) * grain
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    """`value` as an array of real numbers, not copied if it is one already."""
+    if np.ma.is_masked(value):
+        value = value.astype(np.float64).filled(np.nan)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind in "fiub" and array.dtype.isnative and array.itemsize <= 8:
+        return array
+    if array.dtype.kind in "cmM":
+        raise InputError(f"{name} must hold real numbers, not {array.dtype}; convert it first")
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError):
+        for place, cell in np.ndenumerate(array):
+            try:
+                float(cell)
+            except (TypeError, ValueError):
+                raise InputError(f"{name} holds {str(cell)!r}{at(place)}, which is not a number") from None
+        raise
+
+
+def at(place: Any) -> str:
+    """An index in words, such as " at row 3, column 1"."""
+    words = ", ".join(f"{axis} {int(index)}" for axis, index in zip(("row", "column"), place, strict=False))
+    return words and f" at {words}"
+
+
+def reject(name: str, values: np.ndarray, bad: np.ndarray, rule: str) -> None:
+    """Raise for the first cell of `values` that is marked `bad`."""
+    if bad.any():
+        place = np.unravel_index(bad.argmax(), bad.shape)
+        cell = values[place]
+        raise InputError(f"{name} holds {'NaN' if cell != cell else cell}{at(place)}; {rule}")

@@ -1,0 +1,69 @@
+"""Finding the row at fault, once a pass over the data has come back NaN or infinite."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.arrays import Array
+from jaxgd.design.rows import Segment
+from jaxgd.design.storage import is_sparse
+from jaxgd.errors import InputError
+from jaxgd.fitting.problem import Problem
+from jaxgd.objective.linear import LinearModel
+
+_CHUNK_CELLS = 1 << 20
+
+
+def require_finite_cells(problem: Problem) -> None:
+    X, _, weights, _ = problem.spec.data
+    step = max(1, _CHUNK_CELLS // max(1, X.shape[1]))
+    for first in range(0, X.shape[0], step):
+        chunk = X[first : first + step]
+        chunk = chunk.toarray() if is_sparse(X) else np.asarray(chunk)
+        bad = ~np.isfinite(chunk)
+        if weights is not None:
+            bad &= weights[first : first + step, None] > 0
+        for row, column in np.argwhere(bad)[:1]:
+            cell = "NaN" if np.isnan(chunk[row, column]) else chunk[row, column]
+            raise InputError(
+                f"X holds {cell} at row {first + row}, {problem.spec.column(column)}; "
+                "drop the row, fill it in, or give it a weight of 0"
+            )
+
+
+def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None:
+    """Raise if some row's loss has no usable gradient at `x`, or (with `value_too`) no finite value."""
+    rows = problem.rows
+    for segment, first, stop in zip(rows.segments, rows.edges, rows.edges[1:], strict=False):
+        for index in range(first, stop):
+            eta, value, slope = map(np.asarray, _row_terms(problem.model, segment, index, x))
+            finite = np.isfinite(value)
+            for local in np.flatnonzero(
+                ~np.isfinite(value + slope) if value_too else finite & np.isnan(slope)
+            )[:1]:
+                row = min(index * segment.size, segment.last_start) + local
+                where = f"at row {row}, where eta is {eta[local]:.6g}"
+                if not finite[local]:
+                    raise InputError(
+                        f"the loss is {value[local]} {where}. Check that y is in its range, "
+                        "or give init a start where it is finite"
+                    )
+                raise InputError(
+                    f"the loss has a {'NaN' if np.isnan(slope[local]) else 'infinite'} gradient {where}. "
+                    "Both branches of jnp.where are differentiated, so give the unused one a safe argument, "
+                    "as in jnp.where(r > 0, jnp.sqrt(jnp.where(r > 0, r, 1)), 0)"
+                )
+
+
+@jax.jit
+def _row_terms(model: LinearModel, segment: Segment, index: Array, x: Array) -> tuple[Array, Array, Array]:
+    block = segment.block(index, model.frame)
+    local = model.local(x, block)
+    terms = model.loss.terms(local, block.y, curvature=False)
+    return local[0], *(jnp.where(block.weights > 0, term, 0) for term in (terms.value, terms.slope.sum(0)))
+
+
+def bad_start(problem: Problem, x: np.ndarray) -> InputError:
+    require_finite_cells(problem)
+    require_sound_loss(problem, x, value_too=True)
+    return InputError("the objective overflows at the starting point; rescale X and y, or give another init")

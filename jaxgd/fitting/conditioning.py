@@ -1,0 +1,86 @@
+"""Columns that depend on each other: exactly, to be set aside, or nearly, to be re-expressed.
+
+A Gram matrix resolves a column only to about 1e-8 of its length. So each doubtful column is
+replaced by its residual on the earlier ones, computed from the rows in extra precision, and the
+Gram matrix is taken again. That reaches the accuracy of QR with nothing but sums over blocks.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgd.design.blocks import Basis, Block
+from jaxgd.design.rows import Sums
+from jaxgd.fitting.problem import Problem, smooth_columns
+
+RESOLVED = 1e-10  # a squared residual that is a smaller share of its column than this is unreliable
+WORTH_MIXING = 0.1
+MAX_ROUNDS = 8
+
+
+def untangle(problem: Problem, tolerated: float) -> Problem | None:
+    """The problem with independent columns, or None if no share of curvature is below `tolerated`."""
+    spec, frame = problem.spec, problem.model.frame
+    # Position 0 is the column of ones. Mixing in a column with L1 or bounds would spoil its penalty.
+    candidates = np.flatnonzero(np.r_[spec.layout.intercept, smooth_columns(spec)])
+    mix = np.eye(spec.layout.width + 1)
+    ridge = (
+        np.r_[0, np.zeros(len(mix) - 1) if spec.l2 is None else spec.l2 * frame.unit**2]
+        / problem.traits.curvature
+    )
+    gram = _gram(problem, mix, ridge)
+    length = np.sqrt(np.diag(gram))
+    rounding = 4 * np.finfo(float).eps * np.hypot(length, np.r_[0, frame.centre * frame.unit])
+    dependent: dict[int, list[int]] = {}
+    worst = np.ones(len(mix))
+
+    for _ in range(MAX_ROUNDS):
+        orthonormal, found, settled, before = np.zeros_like(mix), 0, True, mix.copy()
+        for column in (column for column in candidates if column - 1 not in dependent):
+            overlap = gram[column] @ orthonormal[:, :found]
+            residual = -orthonormal[:, :found] @ overlap
+            residual[column] = 1
+            whole, left = gram[column, column], gram[column, column] - overlap @ overlap
+            recipe = before @ residual
+            if max(left, 0) + 1e-13 * whole <= (np.abs(recipe) @ rounding) ** 2:
+                weight = np.abs(recipe * length)[1:column]
+                dependent[int(column) - 1] = np.flatnonzero(weight > 1e-6 * length[column]).tolist()
+                mix[:, column], worst[column] = np.arange(len(mix)) == column, 1
+                continue
+            worst[column] = min(worst[column], left / whole)
+            if left > RESOLVED * whole:
+                orthonormal[:, found], found = residual / np.sqrt(left), found + 1
+                recipe = recipe / np.sqrt(left)
+            else:
+                settled = False
+            if left < WORTH_MIXING * whole:
+                mix[:, column] = recipe
+        if settled:
+            break
+        gram = _gram(problem, mix, ridge)
+
+    basis = _basis(mix) if worst.min() < tolerated else None
+    if basis is None and not dependent:
+        return None
+    # Any ridge holds a dependent column's coefficient at zero, at no cost to the fit.
+    pins = np.zeros(spec.layout.width)
+    pins[list(dependent)] = problem.traits.curvature * np.maximum(length[1:][list(dependent)] ** 2, 1)
+    ridge = problem.model.ridge + spec.layout.per_column(pins)
+    return replace(problem.with_model(frame=frame._replace(basis=basis), ridge=ridge), dependent=dependent)
+
+
+def _basis(mix: np.ndarray) -> Basis | None:
+    changed = np.flatnonzero((mix != np.eye(len(mix))).any(axis=0))
+    return Basis(changed - 1, mix[1:, changed], mix[0, changed]) if len(changed) else None
+
+
+def _gram(problem: Problem, mix: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+    frame = problem.model.frame._replace(basis=_basis(mix))
+    (products, sums), weight = problem.rows.sweep(Partial(_block_gram), frame)
+    return np.block([[weight, sums], [sums.T, products[0]]]) / weight + (mix.T * ridge) @ mix
+
+
+def _block_gram(block: Block) -> Sums:
+    weights = block.weights[None]
+    return Sums((block.design.gram(weights), block.design.weighted_sum(weights)), block.weights)

@@ -1,0 +1,80 @@
+"""Fits by a solver that sees only gradients: the user's choice, or L-BFGS when a Hessian is too large."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxgd.certificate import DENSE_LIMIT, stiffest
+from jaxgd.descent import Settings, defaults, explain_rate, run_first_order
+from jaxgd.design.blocks import Frame
+from jaxgd.design.storage import is_sparse
+from jaxgd.errors import InputError
+from jaxgd.fitting.bad_cells import bad_start
+from jaxgd.fitting.inputs import traced
+from jaxgd.fitting.problem import Problem, Solution
+from jaxgd.fitting.second_order import looks_healthy, solve_by_newton
+from jaxgd.objective.base import Objective
+from jaxgd.objective.function import Packing
+from jaxgd.objective.over_rows import MiniBatches, Resident, over_rows
+from jaxgd.objective.quadratic import Quadratic
+from jaxgd.result import Status
+from jaxgd.solvers.base import Solver
+from jaxgd.solvers.gradient_descent import GradientDescent
+from jaxgd.solvers.optax_adapter import Optax, is_optax
+
+
+def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings) -> Solution:
+    spec, layout = surveyed.spec, surveyed.spec.layout
+    if is_optax(solver):
+        solver = Optax(solver, Packing(jax.tree.structure(0), ((layout.size,),)))
+    if solver.rescalable:
+        problem = surveyed.standardised()
+        start = problem.start()
+    else:  # the textbook iteration: the user's own columns, from zero
+        problem = surveyed.reframed(Frame.identity(layout.width)).with_model(gauge=None)
+        start = problem.start(level=0.0)
+
+    dense = layout.size <= DENSE_LIMIT
+    whole: Objective = over_rows(problem.model, problem.rows)
+    if (
+        dense
+        and layout.size < spec.data.X.shape[0]
+        and traced(spec.loss, spec.data, spec.extras).is_quadratic()
+        and not layout.extras
+    ):
+        whole = Quadratic.of(whole, start)
+    objective, exact = whole, None
+    if isinstance(solver, Optax) and not whole.compiled:  # its line searches call the objective
+        objective = Resident(problem.model, problem.rows)
+    if isinstance(solver, GradientDescent) and solver.batch_size is not None:
+        if is_sparse(spec.data.X):
+            raise InputError("batch_size needs a dense X")
+        objective, exact = MiniBatches.of(problem.model, spec.data, solver.batch_size, solver.seed), whole
+        if solver.learning_rate is None:
+            solver = replace(solver, learning_rate=_batch_rate(solver, whole, start))
+
+    outcome = run_first_order(objective, solver, start, settings, dense, exact)
+    if outcome.status == Status.BAD_START:
+        raise bad_start(problem, start)
+    outcome = explain_rate(outcome, whole, solver, start, spec.parameter, "standardise the columns")
+    if outcome.status in (Status.CONVERGED, Status.LOCAL_MINIMUM):
+        outcome = outcome._replace(status=Status.CONVERGED if problem.traits.convex else Status.LOCAL_MINIMUM)
+    solution = Solution(problem.restore(outcome))
+
+    # Newton can tell a slow run from a problem with no optimum, and name collinear columns.
+    suspect = dense and outcome.converged and not looks_healthy(problem, outcome.state)  # type: ignore
+    if suspect or (
+        dense and outcome.status in (Status.MAX_STEPS, Status.STALLED) and settings.max_steps is None
+    ):
+        findings = solve_by_newton(surveyed, replace(defaults(settings), progress=False))
+        if suspect and findings.unbounded:
+            solution = Solution(solution.outcome._replace(status=Status.LIMIT))
+        solution = solution._replace(dependent=findings.dependent, unbounded=findings.unbounded)
+    return solution
+
+
+def _batch_rate(solver: GradientDescent, objective: Objective, start: np.ndarray) -> float:
+    """A batch's curvature exceeds the whole's by about the trace over the batch size."""
+    curvature = stiffest(objective, start)[0] or 1.0
+    return (1 - solver.momentum) / (2 * curvature * (1 + len(start) / solver.batch_size))  # type: ignore

@@ -1,0 +1,155 @@
+"""A `Spec` in the solver's coordinates, and the way back."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgd.arrays import Array
+from jaxgd.descent import Outcome
+from jaxgd.design.blocks import Block, Frame
+from jaxgd.design.rows import Data, Rows, Sums, arrange
+from jaxgd.fitting.inputs import Spec
+from jaxgd.fitting.survey import Traits, sample, survey
+from jaxgd.objective.linear import LinearGoal, LinearModel
+from jaxgd.penalties import L1, Bounds, GroupLasso, Penalty, Term
+
+
+class Solution(NamedTuple):
+    outcome: Outcome  # in the user's coordinates
+    dependent: dict[int, list[int]] = {}  # a column, and the earlier ones that determine it  # noqa: RUF012
+    unbounded: list[int] = []  # flat parameters  # noqa: RUF012
+    width: float = 0.0  # of the last smoothing
+
+
+@dataclass(frozen=True)
+class Problem:
+    spec: Spec
+    rows: Rows
+    sample: Data
+    traits: Traits
+    model: LinearModel
+    dependent: dict[int, list[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Problem":
+        rows = sample(spec.data)
+        frame, traits = survey(rows, spec.loss, spec.extras, spec.layout.intercept)
+        return cls(spec, arrange(spec.data), rows, traits, _model(spec, frame, traits))
+
+    def reframed(self, frame: Frame, spec: Spec | None = None) -> "Problem":
+        spec = spec or self.spec
+        return replace(self, spec=spec, model=_model(spec, frame, self.traits))
+
+    def with_model(self, **changes: object) -> "Problem":
+        return replace(self, model=replace(self.model, **changes))  # type: ignore
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each column's weighted mean and standard deviation, over all the rows."""
+        frame = self.model.frame
+        if not self.spec.layout.intercept:
+            frame = frame._replace(centre=self.sample.X[0])
+        (first, second), weight = self.rows.sweep(Partial(_moments), frame)
+        with np.errstate(invalid="ignore"):
+            mean = first[0] / weight
+            deviation = np.sqrt(np.maximum(second[0] / weight - mean**2, 0))
+        return frame.centre + mean / frame.unit, deviation / frame.unit
+
+    def standardised(self) -> "Problem":
+        """Centred and scaled by all the rows, which solvers that see no Hessian rely on."""
+        mean, deviation = self.moments()
+        if not self.spec.layout.intercept:
+            mean, deviation = np.zeros_like(mean), np.hypot(mean, deviation)
+        deviation = np.sqrt(
+            deviation**2 + (0 if self.spec.l2 is None else self.spec.l2 / self.traits.curvature)
+        )
+        return self.reframed(Frame(mean, 2.0 ** -np.round(np.log2(np.where(deviation > 0, deviation, 1)))))
+
+    def start(self, level: float | None = None) -> np.ndarray:
+        """The first point. Unless `init` gives it, the intercept puts the mean of eta at `level`."""
+        layout, spec = self.spec.layout, self.spec
+        level = self.traits.level if level is None else level
+        if spec.init is None:
+            x = np.zeros(layout.size)
+            x[: layout.coef.start], x[layout.coef.stop :] = level, spec.extras
+        else:
+            x = np.nan_to_num(self.enter(spec.init), nan=level)
+        for term in self.model.goal.penalty.terms:
+            if isinstance(term, Bounds):
+                x = np.clip(x, term.lower, term.upper)
+        return x
+
+    def enter(self, params: np.ndarray) -> np.ndarray:
+        """The user's flat parameters as the solver's."""
+        layout, frame = self.spec.layout, self.model.frame
+        intercept, coef, extras = layout.split(params)
+        intercept, coef = intercept + frame.centre @ coef, coef / frame.unit[:, None]
+        if frame.basis is not None:
+            columns, mix, shift = frame.basis
+            mixed = np.linalg.solve(mix[columns], coef[columns])
+            intercept, coef = intercept - shift @ mixed, coef - mix @ mixed
+            coef[columns] = mixed
+        return layout.join(intercept, coef, extras)
+
+    def leave(self, x: np.ndarray) -> np.ndarray:
+        """The solver's flat parameters as the user's. Leading axes are kept."""
+        layout, frame = self.spec.layout, self.model.frame
+        # A basis cancels heavily on the way out.
+        intercept, coef, extras = layout.split(x if frame.basis is None else x.astype(np.longdouble))
+        with np.errstate(invalid="ignore", over="ignore"):
+            return layout.join(*frame.restore(intercept, coef), extras).astype(np.float64, copy=False)
+
+    def restore(self, outcome: Outcome) -> Outcome:
+        """The outcome in the user's coordinates."""
+        records = outcome.records
+        if records.shape[1] == 2:
+            return outcome._replace(params=self.leave(outcome.params))
+        records[:, 2:] = self.leave(records[:, 2:])
+        return outcome._replace(params=records[-1, 2:].copy())
+
+
+def _moments(block: Block) -> Sums:
+    squares = replace(block.design, values=block.design.values**2)
+    return Sums(
+        [design.weighted_sum(block.weights[None]) for design in (block.design, squares)], block.weights
+    )
+
+
+def _model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
+    layout = spec.layout
+    ridge = np.zeros(layout.size) if spec.l2 is None else layout.per_column(spec.l2 * frame.unit**2)
+    gauge = None
+    if traits.shift_free:
+        gauge = np.r_[True, smooth_columns(spec, groups_too=True)] * (traits.curvature / layout.outputs)
+    # Measured: a Hessian costs three passes at 50 columns and twenty at 500.
+    cost = np.float64(1.5 + layout.size**2 / (27 * max(layout.width, 16) * layout.outputs**0.75))
+    return LinearModel(spec.loss, frame, LinearGoal(_penalty(spec, frame.unit), cost, layout), ridge, gauge)
+
+
+def _penalty(spec: Spec, unit: Array) -> Penalty:
+    layout, terms = spec.layout, list[Term]()
+    if spec.l1 is not None and spec.groups is None:
+        terms.append(L1(layout.per_column(spec.l1 * unit)))
+    if spec.bounds is not None:
+        sides = (
+            layout.join(np.full(layout.outputs, far), side / unit[:, None], np.full(layout.extras, far))
+            for side, far in zip(spec.bounds, (-np.inf, np.inf), strict=True)
+        )
+        terms.append(Bounds(*sides))
+    if spec.l1 is not None and spec.groups is not None:
+        sizes = np.bincount(spec.groups, spec.l1 > 0)[spec.groups]
+        terms.append(
+            GroupLasso(layout.per_column(spec.l1 * unit * np.sqrt(sizes)), layout.per_column(spec.groups))
+        )
+    return Penalty(tuple(terms))
+
+
+def smooth_columns(spec: Spec, groups_too: bool = False) -> np.ndarray:
+    """Which columns have neither an L1 penalty nor bounds."""
+    smooth = np.ones(spec.layout.width, bool)
+    if spec.l1 is not None and not (groups_too and spec.groups is not None):
+        smooth &= spec.l1 == 0
+    if spec.bounds is not None:
+        smooth &= np.isinf(spec.bounds).all(axis=(0, 2))
+    return smooth

@@ -1,0 +1,49 @@
+"""Which way to solve a problem."""
+
+from functools import partial
+
+import numpy as np
+
+from jaxgd.certificate import DENSE_LIMIT
+from jaxgd.descent import Settings
+from jaxgd.errors import InputError
+from jaxgd.fitting.first_order import solve_by_gradients
+from jaxgd.fitting.problem import Problem, Solution
+from jaxgd.fitting.second_order import solve_by_newton
+from jaxgd.fitting.wide import by_working_sets, in_row_space
+from jaxgd.solvers.lbfgs import LBFGS
+from jaxgd.solvers.newton import Newton
+
+NARROW = 256  # up to this many parameters, a Hessian costs too little to be worth avoiding
+NEWTON_LIMIT = 4 * DENSE_LIMIT
+
+
+def solve(problem: Problem, settings: Settings) -> Solution:
+    if settings.solver is not None and not isinstance(settings.solver, Newton):
+        return solve_by_gradients(problem, settings.solver, settings)
+    spec, layout = problem.spec, problem.spec.layout
+    weights = spec.data.weights
+    count = spec.data.X.shape[0] if weights is None else np.count_nonzero(weights)
+    if problem.model.goal.penalty:
+        if layout.size > (NARROW if layout.width > count else 2 * NARROW):
+            return by_working_sets(problem, settings, partial(_with_all_columns, settings=settings))
+    elif (
+        layout.width > count
+        and count * layout.outputs <= DENSE_LIMIT
+        and (layout.size > NARROW or spec.l2 is None)
+    ):
+        return in_row_space(problem, settings)
+    return _with_all_columns(problem, settings)
+
+
+def _with_all_columns(problem: Problem, settings: Settings) -> Solution:
+    size = problem.spec.layout.size
+    needs_newton = problem.traits.flat or settings.solver is not None
+    if size <= (NEWTON_LIMIT if needs_newton else DENSE_LIMIT):
+        return solve_by_newton(problem, settings)
+    if needs_newton:
+        raise InputError(
+            f"{'A loss with a kink' if problem.traits.flat else 'Newton()'} needs a Hessian, which is limited to "
+            f"{NEWTON_LIMIT:,} parameters, not {size:,}. Use an l1 that leaves fewer, or a smooth loss and solver=None"
+        )
+    return solve_by_gradients(problem, LBFGS(), settings)

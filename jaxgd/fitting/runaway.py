@@ -1,0 +1,107 @@
+"""Parameters whose best value is infinite, as when a column separates the classes.
+
+Lost curvature only suggests a direction. The proof is row by row: no row's loss rises along it,
+however far it is followed, and some rows' still falls. Nearly separated data fails that test.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgd.arrays import Array
+from jaxgd.design.blocks import Block
+from jaxgd.design.rows import Sums
+from jaxgd.errors import NoOptimumError
+from jaxgd.fitting.problem import Problem
+from jaxgd.objective.linear import LinearModel
+from jaxgd.objective.over_rows import evaluate, over_rows
+from jaxgd.solvers.base import State
+
+VANISHED = 1e-11  # of the curvature that a parameter once had
+_MULTIPLES = np.array([0.05, 1, 30, 1e3, 1e7])
+
+
+class Runaway(NamedTuple):
+    direction: np.ndarray
+    parameters: list[int]
+
+
+def find_runaway(problem: Problem, state: State) -> Runaway | None:
+    """Raises if no parameter can be estimated."""
+    x, layout = np.asarray(state.params), problem.spec.layout
+    step = np.asarray(state.query.params) - x
+    movable = np.flatnonzero(_movable(problem, x))
+    for ahead in (30, 10, 0):  # a naive loss turns NaN far out
+        hessian = evaluate(over_rows(problem.model, problem.rows), x + ahead * step, hessian=True).hessian
+        if np.isfinite(hessian).all():  # type: ignore
+            break
+    else:
+        return None
+    peak = np.asarray(state.memory.peak)[movable]
+    scale = np.sqrt(np.where(peak > 0, peak, 1))
+    values, vectors = np.linalg.eigh(hessian[np.ix_(movable, movable)] / np.outer(scale, scale))  # type: ignore
+    flat = np.zeros((layout.size, np.sum(np.abs(values) < VANISHED)))
+    flat[movable] = vectors[:, np.abs(values) < VANISHED] / scale[:, None]
+    if not flat.size:
+        return None
+    direction = flat @ (flat[movable].T @ (x[movable] * scale**2))
+
+    kernel = Partial(_follow, problem.model, x, direction)
+    falling, resisting, endless, informative = problem.rows.sweep(kernel, problem.model.frame).by_row
+    if resisting or not falling:
+        return None
+    if endless:
+        raise NoOptimumError(
+            "The loss is unbounded below on this data. Check its sign and the range of y, or add l2."
+        )
+    if not informative:
+        raise NoOptimumError(_complete(problem, direction))
+    intercept, coef, extras = layout.split(flat.T)
+    unmixed = layout.join(*problem.model.frame.unmix(intercept, coef), extras)
+    involved = np.abs(unmixed[:, movable] * scale).max(axis=0) > 1e-5
+    return Runaway(direction, movable[involved].tolist())
+
+
+def _movable(problem: Problem, x: np.ndarray) -> np.ndarray:
+    """The parameters that no penalty or bound keeps from going on the way they have gone."""
+    spec = problem.spec
+    free = np.ones((spec.layout.width, spec.layout.outputs), bool)
+    for strength in (spec.l1, spec.l2):
+        if strength is not None:
+            free &= strength[:, None] == 0
+    if spec.bounds is not None:
+        coef = spec.layout.split(x)[1]
+        free &= np.where(coef > 0, spec.bounds[1] == np.inf, (coef < 0) & (spec.bounds[0] == -np.inf))
+    return spec.layout.join(np.ones(spec.layout.outputs, bool), free, np.ones(spec.layout.extras, bool))
+
+
+def _follow(model: LinearModel, x: Array, direction: Array, block: Block) -> Sums:
+    """Count the rows that gain by the direction, that resist it, that gain without end, and that still inform."""
+    local, move = model.local(x, block), model.local(direction, block._replace(offset=None))
+    move = jnp.where(jnp.abs(move) > 1e-8 * jnp.abs(direction).sum(), move, 0)
+    slopes = jax.vmap(lambda far: model.loss.terms(local + far * move, block.y, False).slope)(_MULTIPLES)
+    rise = jnp.where(move == 0, 0, slopes * move).sum(1)
+    margin = 1e-6 * jnp.minimum(jnp.abs(slopes).sum(1) * jnp.abs(move).sum(0), 1e300)
+    settled = (move != 0).any(0) & ~(jnp.abs(slopes[-2]).sum(0) > 1e-12)
+    endless = (rise[-1] < -margin[-1]) & (rise[-1] < rise[-2] / 2e4)
+    counts = jnp.stack([rise[0] < 0, (rise > margin)[1:].any(0), endless, ~settled])
+    return Sums((), jnp.where(counts & (block.weights > 0), 1.0, 0.0))
+
+
+def _complete(problem: Problem, direction: np.ndarray) -> str:
+    spec = problem.spec
+    _, y, weights, _ = spec.data
+    if (
+        not isinstance(y, tuple)
+        and not np.ptp((y if weights is None else y[weights > 0]).astype(float), axis=0).any()
+    ):
+        return "y holds one class or value only, so the best fit is infinite. The data needs other outcomes."
+    sizes = np.abs(direction) * (np.arange(len(direction)) >= spec.layout.coef.start)
+    chief = dict.fromkeys(spec.parameter(i) for i in np.argsort(-sizes)[:5] if sizes[i] > 0.1 * sizes.max())
+    return (
+        f"Complete separation: every row can be predicted perfectly (chiefly by {', '.join(chief) or 'the intercept'}), "
+        "so the coefficients grow without end. Add a penalty such as l2=1e-4, or drop any column that leaks the target."
+    )

@@ -1,0 +1,192 @@
+"""The default route: Newton's method, and what to do when its curvature looks wrong."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxgd import losses
+from jaxgd.descent import Outcome, Settings, defaults, run_newton
+from jaxgd.fitting.bad_cells import bad_start, require_finite_cells, require_sound_loss
+from jaxgd.fitting.conditioning import untangle
+from jaxgd.fitting.problem import Problem, Solution, smooth_columns
+from jaxgd.fitting.runaway import find_runaway
+from jaxgd.fitting.sampling import head_start
+from jaxgd.fitting.survey import smoothing_width
+from jaxgd.objective.over_rows import evaluate, over_rows
+from jaxgd.objective.rowwise import RowLoss
+from jaxgd.progress import ProgressBar
+from jaxgd.result import Status
+from jaxgd.solvers.base import Solver, State
+from jaxgd.solvers.newton import Newton
+from jaxgd.solvers.smoothing import Smoothing
+
+PATIENCE = 20  # steps between looks at why a run has not finished
+PLAIN_BUDGET = 400
+COLLAPSED = 1e-5  # a pivot this far below its parameter's past curvature calls for a closer look
+
+
+def solve_by_newton(problem: Problem, settings: Settings) -> Solution:
+    with ProgressBar(settings.progress, settings.budget(Newton())) as bar:
+        return _Search(problem, settings, bar).solve()
+
+
+def looks_healthy(problem: Problem, state: State, share: float = COLLAPSED) -> bool:
+    """Whether every smooth parameter has curvature of its own."""
+    sound = np.asarray(state.memory.pivots) > share * np.asarray(state.memory.peak)
+    return bool(
+        sound.all() or sound[problem.spec.layout.per_column(smooth_columns(problem.spec), True)].all()
+    )
+
+
+class _Search:
+    """One fit's runs. The problem is replaced when its columns are untangled."""
+
+    def __init__(self, problem: Problem, settings: Settings, bar: ProgressBar) -> None:
+        self.problem, self.settings, self.bar = problem, settings, bar
+        self.records: list[np.ndarray] = []
+        self.untangled = False
+        self.unbounded: list[int] = []
+        self.width = 0.0
+        # Small data gets full digits in its coefficients; for large data that would cost whole passes.
+        self.tolerated = COLLAPSED if problem.rows.single_block else 1e-9
+
+    def solve(self) -> Solution:
+        traits = self.problem.traits
+        if traits.lost and self.problem.spec.init is None:
+            self._start_from_median_regression()
+        outcome = None
+        if traits.flat and not traits.lost:
+            outcome = self._smoothed(None)
+        outcome = outcome or self._plain()
+        if outcome.status in (Status.STALLED, Status.MAX_STEPS) and self._steps_left() > 0:
+            require_sound_loss(self.problem, np.asarray(outcome.state.query.params), value_too=False)  # type: ignore
+            outcome = self._smoothed(outcome.params) or outcome
+        if outcome.converged and not traits.convex:
+            outcome = outcome._replace(status=Status.LOCAL_MINIMUM)
+        if outcome.converged and self.unbounded:
+            outcome = outcome._replace(status=Status.LIMIT)
+
+        records = self.records[0] if len(self.records) == 1 else np.concatenate(self.records)
+        params = records[-1, 2:] if records.shape[1] > 2 else self.problem.leave(outcome.params)
+        if outcome.converged and self.problem.dependent:
+            self.problem.spec.layout.split(params)[1][list(self.problem.dependent)] = 0
+        outcome = outcome._replace(params=params.copy(), records=records)
+        return Solution(outcome, self.problem.dependent, self.unbounded, self.width)
+
+    def _steps_left(self) -> int:
+        budget = self.settings.max_steps
+        return (Smoothing.default_steps if budget is None else budget) + 1 - sum(map(len, self.records))
+
+    def _run(self, objective: object, solver: Solver, state: State, evaluations: int) -> Outcome:
+        limit = int(state.query.count) + min(evaluations, self._steps_left()) - 1
+        outcome = run_newton(objective, solver, state, limit, self.settings, self.bar)  # type: ignore
+        if outcome.status == Status.BAD_START:
+            raise bad_start(self.problem, outcome.params)
+        self.records.append(self.problem.restore(outcome).records)
+        return outcome
+
+    def _untangle(self) -> bool:
+        """Whether the problem changed. It is looked at once."""
+        if self.untangled:
+            return False
+        self.untangled, better = True, untangle(self.problem, self.tolerated)
+        self.problem = better or self.problem
+        return better is not None
+
+    def _plain(self) -> Outcome:
+        problem, solver = self.problem, Newton()
+        x, objective = problem.start(), over_rows(problem.model, problem.rows)
+        if not objective.compiled:
+            objective, x = head_start(problem, x, move=problem.spec.init is None)
+        # What is true of a healthy sample is true of all the rows: nothing is collinear or separated.
+        vouched = not objective.compiled and objective.held is not None  # type: ignore
+        if self.settings.to_the_end:
+            return self._run(objective, solver, solver.init(x), self._steps_left())
+        outcome = self._run(
+            objective, solver, solver.init(x), PATIENCE if objective.compiled or vouched else 1
+        )
+
+        while self._steps_left() > 0 or outcome.converged:
+            state = outcome.state
+            assert state is not None
+            gauges, steps = state.memory.gauges, int(state.query.count)
+            if outcome.converged and (vouched or (gauges.rate < 0.1 and looks_healthy(problem, state))):
+                break
+            if (
+                not looks_healthy(problem, state, self.tolerated)
+                and self._untangle()
+                and self._steps_left() > 0
+            ):
+                return self._plain()
+            if steps > 1 and (runaway := find_runaway(problem, state)):
+                self.unbounded = runaway.parameters
+                return self._to_the_limit(outcome, runaway.direction)
+            struggling = gauges.damping > 0 and (problem.traits.convex or steps > PLAIN_BUDGET / 2)
+            if (
+                outcome.status != Status.MAX_STEPS
+                or steps > PLAIN_BUDGET
+                or (struggling and self._may_smooth(steps))
+            ):
+                break
+            outcome = self._run(objective, solver, state, max(PATIENCE - 1, steps))
+        return outcome
+
+    def _may_smooth(self, steps: int) -> bool:
+        layout = self.problem.spec.layout
+        return steps >= (PATIENCE if layout.outputs + layout.extras == 1 else 4 * PATIENCE) and bool(
+            self._width(None)
+        )
+
+    def _to_the_limit(self, outcome: Outcome, direction: np.ndarray) -> Outcome:
+        """Go far enough that the perfect rows no longer pull, then settle the other parameters."""
+        objective = over_rows(self.problem.model, self.problem.rows)
+        for multiple in (2, 0.5, 0):
+            x = outcome.params + multiple * direction
+            if self._steps_left() > 0 and np.isfinite(evaluate(objective, x, hessian=True).gradient).all():
+                return self._run(
+                    over_rows(self.problem.model, self.problem.rows), Newton(), Newton().init(x), PLAIN_BUDGET
+                )
+        return outcome
+
+    def _width(self, x: np.ndarray | None) -> float:
+        problem = self.problem
+        return float(smoothing_width(problem.model, problem.sample, problem.start() if x is None else x))
+
+    def _smoothed(self, x: np.ndarray | None) -> Outcome | None:
+        """None if this loss cannot be smoothed."""
+        if not np.isfinite(width := self._width(x)):
+            require_finite_cells(self.problem)
+        # A kinked loss has singular Hessians at the best of times, so they cannot warn of collinearity.
+        if self._untangle():
+            x = None
+        if not 0 < width < np.inf:
+            return None
+        solver, problem = Smoothing(np.float64(width)), self.problem
+        objective = over_rows(replace(problem.model, smoothing=True), problem.rows)
+        outcome = self._run(
+            objective, solver, solver.init(problem.start() if x is None else x), self._steps_left()
+        )
+        self.width = float(outcome.state.query.width)  # type: ignore
+        value = self.records[-1][-1, 0] = float(
+            evaluate(over_rows(problem.model, problem.rows), outcome.params).value
+        )
+        return outcome._replace(value=value)
+
+    def _start_from_median_regression(self) -> None:
+        """A loss that gives up on distant rows needs a start that is already near most of them."""
+        problem, spec = self.problem, self.problem.spec
+        if isinstance(spec.data.y, tuple) or spec.data.y.size != spec.data.X.shape[0] * spec.layout.outputs:
+            return
+        loss = RowLoss(losses.absolute.function, spec.loss.outputs)
+        robust = replace(
+            spec, loss=loss, layout=replace(spec.layout, extras=0), extras=spec.extras[:0], l1=None, l2=None
+        )
+        rough = replace(defaults(self.settings), tol=1e-4, max_steps=200, progress=False)
+        init = np.r_[solve_by_newton(Problem.of(robust), rough).outcome.params, spec.extras]
+        started = replace(problem, spec=replace(spec, init=init))
+        values = [
+            evaluate(over_rows(problem.model, problem.rows), each.start()).value
+            for each in (started, problem)
+        ]
+        if values[0] < values[1]:
+            self.problem = started

@@ -1,0 +1,153 @@
+"""A first look at a few rows: how to centre and scale, where to start, what the loss is like.
+
+The survey only chooses routes and starting points. No answer's accuracy rests on it.
+"""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.arrays import Array
+from jaxgd.design.blocks import Block, Frame, power_of_two
+from jaxgd.design.rows import Data
+from jaxgd.design.storage import is_sparse
+from jaxgd.objective.linear import LinearModel
+from jaxgd.objective.rowwise import RowLoss
+
+ROWS = 128
+_LADDER = 4.0 ** np.arange(-40, 41)
+
+
+class Traits(NamedTuple):
+    level: Array  # the best constant eta among a few guesses
+    curvature: Array  # the mean size of a row's, there
+    flat: Array  # almost no row has curvature there
+    lost: Array  # many rows lie where the loss bends down or has levelled off
+    convex: Array  # as far as was seen
+    shift_free: Array  # adding a constant to all outputs changes nothing
+
+
+def sample(data: Data) -> Data:
+    """Rows that count, spread over the data, as float64."""
+    weights = data.weights
+    if weights is None or weights.all():
+        chosen = (_positions() * data.X.shape[0]).astype(int)
+    else:
+        live = np.flatnonzero(weights)
+        chosen = live[(_positions() * len(live)).astype(int)]
+
+    def pick(array: Array) -> np.ndarray:
+        return np.asarray(array[chosen].toarray() if is_sparse(array) else array[chosen], np.float64)
+
+    y = tuple(map(pick, data.y)) if isinstance(data.y, tuple) else pick(data.y)
+    return Data(pick(data.X), y, None, None if data.offset is None else pick(data.offset))
+
+
+@cache
+def _positions() -> np.ndarray:
+    """One in each of ROWS equal stretches, placed irregularly so that periodic data cannot hide."""
+    return (np.arange(ROWS) + np.arange(ROWS) ** 2 * (5**0.5 - 1) / 2 % 1) / ROWS
+
+
+def survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> tuple[Frame, Traits]:
+    packed, width = np.asarray(_survey(rows, loss, extras, intercept)), rows.X.shape[1]
+    return Frame(packed[:width], packed[width : 2 * width]), Traits(*packed[2 * width :].tolist())
+
+
+@partial(jax.jit, static_argnums=3)
+def _survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Array:
+    X = rows.X
+    # Going by way of the first row makes a constant column exactly zero.
+    centre = X[0] + (X - X[0]).mean(0) if intercept else jnp.zeros_like(X[0])
+    spread = jnp.abs(X - centre).max(0) / 2
+    spread = jnp.where(spread > 0, spread, jnp.abs(centre))
+    unit = 1 / power_of_two(jnp.where(spread > 0, spread, 1))
+    traits = jnp.stack(_traits(rows, loss, extras, intercept)).astype(X.dtype)
+    return jnp.concatenate([centre, unit, traits])
+
+
+def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits:
+    outputs, y = loss.outputs or 1, jax.tree.map(jnp.transpose, rows.y)
+    offset = jnp.zeros((1, ROWS), rows.X.dtype) if rows.offset is None else jnp.atleast_2d(rows.offset.T)
+    target = jnp.atleast_2d(jax.tree.leaves(y)[0])[0]
+    target = jnp.where(jnp.isfinite(target), target, 0)
+    left = target - offset[0]
+    middle = jnp.where((left[:, None] <= left).sum(0) > ROWS // 2, left, jnp.inf).min()
+    mean, spread = target.mean(), jnp.abs(left - middle).mean()
+    # Guesses for the identity, log and logit links. The nudge keeps the first off any row's kink.
+    linked = jnp.log(jnp.stack([jnp.abs(mean), mean / (1 - mean)])) - offset[0].mean()
+    levels = jnp.concatenate([jnp.array([0, 1, middle + spread / 7919]), linked]).astype(target.dtype)
+    probes = jnp.append(levels, middle + 20 * spread * jnp.array([-1, 1]))[:, None, None] + offset
+    probes = jnp.concatenate([probes, jnp.broadcast_to(target, (1, *offset.shape))])
+    eta = jnp.broadcast_to(probes, (len(probes), outputs, ROWS))
+    direction = np.cos(np.arange(outputs) ** 2.0).astype(target.dtype)[:, None]
+
+    def terms_at(eta: Array) -> tuple[Array, Array]:
+        local = jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), ROWS))])
+        terms = loss.terms(local, y, curvature=False)
+        return terms.value, terms.slope[:outputs]
+
+    (value, slope), (_, turn) = jax.jvp(jax.vmap(terms_at), (eta,), (jnp.broadcast_to(direction, eta.shape),))
+    curvature = (turn * direction).sum(1) / np.sum(direction**2)
+    scores = jnp.where(jnp.isfinite(value), value, jnp.inf)[: len(levels)].sum(1)
+    best = jnp.where(
+        scores <= scores.min() + 1e-12 * jnp.abs(scores.min()), jnp.arange(len(levels)), len(levels)
+    ).min()
+    best = best % len(levels) * intercept
+
+    # A convex loss lies above each of its tangents.
+    rise = (slope[:, None] * (eta - eta[:, None])).sum(2)
+    excess = value[:, None] + rise - value
+    below = (
+        excess
+        > 1e-6 * (jnp.abs(value[:, None]) + jnp.abs(rise) + jnp.abs(value))
+        + 1e-6 * jnp.abs(value[best]).mean()
+    )
+    typical = jnp.abs(curvature[best]).mean()
+    bends_down = curvature < -1e-6 * typical
+    total, size = jnp.abs(slope[best].sum(0)).sum(), jnp.abs(slope[best]).sum()
+    return Traits(
+        level=levels[best],
+        curvature=jnp.where(typical > 0, typical, 1),
+        flat=(curvature[best] > 0).mean() < 0.05,
+        lost=(bends_down[best] | (below[best].any(0) & (curvature[best] == 0))).mean() > 0.1,
+        convex=~(below.any() | bends_down.any()),
+        shift_free=(total <= 1e-6 * size) & (size > 0) & (outputs > 1),
+    )
+
+
+@jax.jit
+def smoothing_width(model: LinearModel, rows: Data, x: Array) -> Array:
+    """The narrowest smoothing that gives the loss real curvature near `x`.
+
+    Zero if the outputs interact, because each is smoothed on its own.
+    """
+    y, offset = jax.tree.map(jnp.transpose, (rows.y, rows.offset))
+    local = model.local(x, Block(model.frame.apply(rows.X, 0), y, None, offset))
+    axes = jnp.eye(model.layout.outputs, len(local), dtype=x.dtype)[:, :, None]
+    every = axes.sum(0)
+    here = model.loss.terms(local, y, curvature=False)
+
+    def turn(width: Array) -> Array:
+        low, high = (
+            model.loss.terms(local + side * width * every, y, curvature=False).slope for side in (-1, 1)
+        )
+        return jnp.nan_to_num(jnp.abs((high - low) * every).sum(), nan=0, posinf=0)
+
+    ladder = jnp.asarray(_LADDER, x.dtype)
+    turns = jax.vmap(turn)(ladder)
+    width = jnp.where(
+        turns >= jnp.minimum(jnp.abs(here.slope * every).sum(), turns.max()), ladder, jnp.inf
+    ).min()
+    width = jnp.maximum(width, 1e4 * jnp.finfo(x.dtype).eps * jnp.abs(local * every).max())
+    if len(axes) == 1:
+        return width
+
+    def rise(axis: Array) -> Array:
+        return model.loss.terms(local + width * axis, y, curvature=False).value - here.value
+
+    apart = jax.vmap(rise)(axes)
+    return jnp.where(jnp.abs(rise(every) - apart.sum(0)).sum() <= 1e-5 * jnp.abs(apart).sum(), width, 0)

@@ -1,0 +1,195 @@
+"""Losses: each is a function of one row, `loss(eta, y)`. Autodiff supplies every derivative."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy import special
+from jax.tree_util import Partial
+
+from jaxgd import targets
+from jaxgd.arrays import Array
+from jaxgd.errors import InputError
+
+
+@dataclass(frozen=True)
+class Positive:
+    """The starting value of a fitted parameter that must stay above zero."""
+
+    start: Any
+
+
+def positive(start: Any) -> Positive:
+    """Mark an entry of `extra` as positive: `extra={"sigma": jaxgd.positive(1.0)}`."""
+    return Positive(start)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A function of one row, with optional facts about it. `fit` also takes the bare function.
+
+    Attributes:
+        function: `function(eta, y, **extra)`, returning a scalar.
+        mean: maps one row's `eta` to what `predict` returns. Without it, `predict` returns `eta`.
+        outputs: the length of `eta`, when it is a vector.
+        extra: fitted parameters and their starting values, as for `fit(extra=...)`.
+        target: checks `y` and turns it into numbers (see `jaxgd.targets`).
+        pure: the function is a `jax.tree_util.Partial` that reads nothing but its arguments,
+            so it need not be traced on every call to see whether it has changed.
+    """
+
+    function: Callable[..., Array]
+    mean: Callable[[Array], Array] | None = None
+    outputs: int | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    target: targets.Encoder = targets.numbers
+    pure: bool = False
+
+    def __call__(self, eta: Array, y: Any, **extra: Array) -> Array:
+        return self.function(eta, y, **extra)
+
+
+def _built_in(function: Callable[..., Array], *constants: float, **facts: Any) -> Loss:
+    return Loss(Partial(function, *map(float, constants)), pure=True, **facts)
+
+
+def _squared(eta: Array, y: Array) -> Array:
+    return jnp.sum((eta - y) ** 2) / 2
+
+
+def _logistic(eta: Array, y: Array) -> Array:
+    # log(1 + e^eta) - y eta, arranged so that neither tail cancels, in the value or its derivatives.
+    upper = eta >= 0
+    return jnp.log1p(jnp.exp(jnp.where(upper, -eta, eta))) + jnp.where(upper, 1 - y, -y) * eta
+
+
+def _probit(eta: Array, y: Array) -> Array:
+    return -y * special.log_ndtr(eta) - (1 - y) * special.log_ndtr(-eta)
+
+
+def _hinge(eta: Array, y: Array) -> Array:
+    return y * jnp.maximum(0, 1 - eta) + (1 - y) * jnp.maximum(0, 1 + eta)
+
+
+def _multinomial(eta: Array, y: Array) -> Array:
+    shifted = eta - jax.lax.stop_gradient(eta.max())
+    return jnp.log(jnp.exp(shifted).sum()) - jnp.where(jnp.arange(len(eta)) == y, shifted, 0).sum()
+
+
+def _poisson(eta: Array, y: Array) -> Array:
+    return jnp.exp(eta) - y * eta
+
+
+def _gamma(eta: Array, y: Array) -> Array:
+    return y * jnp.exp(-eta) + eta
+
+
+def _tweedie(power: Array, eta: Array, y: Array) -> Array:
+    return jnp.exp((2 - power) * eta) / (2 - power) - y * jnp.exp((1 - power) * eta) / (1 - power)
+
+
+def _negative_binomial(eta: Array, y: Array, alpha: Array) -> Array:
+    growth = jnp.log1p(alpha * jnp.exp(eta))
+    return (y + 1 / alpha) * growth - y * eta - _log_rising_factorial(alpha, y)
+
+
+def _log_rising_factorial(alpha: Array, y: Array) -> Array:
+    """log of (1)(1 + alpha)...(1 + (y - 1) alpha), for real y.
+
+    As a difference of gammaln it cancels to noise when alpha nears the Poisson limit. So take
+    the first factors one by one, and the rest by Stirling's series, which is exact from there.
+    """
+    lead = 10
+    after = 1 + lead * alpha
+    ratios = jnp.asarray(1.0)
+    for k in range(lead):
+        ratios *= (1 + k * alpha) / (1 + (k + y) * alpha)
+    share = y * alpha / after
+    stirling = (after / alpha + y - 0.5) * jnp.log1p(share) + y * (jnp.log1p(lead * alpha) - 1)
+
+    def series(t: Array) -> Array:
+        u = t * t
+        return t * (1 / 12 - u * (1 / 360 - u * (1 / 1260 - u * (1 / 1680 - u / 1188))))
+
+    return jnp.log(ratios) + stirling + series(alpha / (after + y * alpha)) - series(alpha / after)
+
+
+def _huber(delta: Array, eta: Array, y: Array) -> Array:
+    error = eta - y
+    return jnp.sum(jnp.where(jnp.abs(error) <= delta, error**2 / 2, delta * (jnp.abs(error) - delta / 2)))
+
+
+def _quantile(tau: Array, eta: Array, y: Array) -> Array:
+    return jnp.sum(jnp.maximum(tau * (y - eta), (tau - 1) * (y - eta)))
+
+
+def _absolute(eta: Array, y: Array) -> Array:
+    return jnp.sum(jnp.abs(eta - y))
+
+
+squared = _built_in(_squared)
+absolute = _built_in(_absolute)
+logistic = _built_in(_logistic, mean=jax.nn.sigmoid, target=targets.two_classes)
+probit = _built_in(_probit, mean=special.ndtr, target=targets.two_classes)
+hinge = _built_in(_hinge, target=targets.two_classes)
+multinomial = _built_in(_multinomial, mean=jax.nn.softmax, target=targets.many_classes)
+poisson = _built_in(_poisson, mean=jnp.exp, target=targets.non_negative)
+gamma = _built_in(_gamma, mean=jnp.exp, target=targets.positive)
+negative_binomial = _built_in(
+    _negative_binomial, mean=jnp.exp, target=targets.non_negative, extra={"alpha": positive(1.0)}
+)
+
+
+def huber(delta: float) -> Loss:
+    """Squared within `delta` of the target, linear beyond. `delta` is in the units of y."""
+    if not 0 < delta < float("inf"):
+        raise InputError(f"huber needs delta > 0, not {delta}")
+    return _built_in(_huber, delta)
+
+
+def quantile(tau: float) -> Loss:
+    """The pinball loss, whose minimum has a share `tau` of the targets below the fit."""
+    if not 0 < tau < 1:
+        raise InputError(f"quantile needs 0 < tau < 1, not {tau}")
+    return _built_in(_quantile, tau)
+
+
+def tweedie(power: float) -> Loss:
+    """Log link, variance mean**power. Power 1 is Poisson and 2 is gamma; between, y may be 0."""
+    if not 1 <= power < float("inf"):
+        raise InputError(f"tweedie needs power >= 1, not {power}")
+    if power in (1, 2):
+        return poisson if power == 1 else gamma
+    return _built_in(
+        _tweedie, power, mean=jnp.exp, target=targets.non_negative if power < 2 else targets.positive
+    )
+
+
+NAMED = {
+    "squared": squared,
+    "absolute": absolute,
+    "logistic": logistic,
+    "probit": probit,
+    "hinge": hinge,
+    "multinomial": multinomial,
+    "poisson": poisson,
+    "gamma": gamma,
+    "negative_binomial": negative_binomial,
+}
+FACTORIES = {"huber": huber, "quantile": quantile, "tweedie": tweedie}
+
+
+def resolve(loss: str | Callable[..., Array]) -> Loss:
+    """The `Loss` that a name or a function stands for."""
+    if isinstance(loss, Loss):
+        return loss
+    for name, factory in FACTORIES.items():
+        if loss is factory or (isinstance(loss, str) and loss == name):
+            raise InputError(f"the {name} loss needs its constant: pass jaxgd.losses.{name}(...)")
+    if callable(loss):
+        return Loss(loss)
+    if not isinstance(loss, str) or loss not in NAMED:
+        raise InputError(f"unknown loss {loss!r}; give a function of (eta, y) or one of: {', '.join(NAMED)}")
+    return NAMED[loss]

@@ -1,0 +1,1 @@
+"""Objectives: all that a solver sees of a problem."""

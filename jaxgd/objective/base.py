@@ -1,0 +1,69 @@
+"""The contract between objectives and solvers: a query goes in, an evaluation comes out."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxgd.arrays import Array
+from jaxgd.penalties import Penalty
+
+
+class Query(NamedTuple):
+    """What a solver wants evaluated next."""
+
+    params: Array
+    count: Array  # evaluations so far
+    refresh: Array  # the Hessian is worth computing again, even if that is dear
+    width: Array  # how far to smooth a loss with kinks
+
+    @classmethod
+    def first(cls, params: Array, width: Array = 0) -> "Query":
+        return cls(params, np.int32(0), np.False_, params.dtype.type(0) + width)
+
+
+class Evaluation(NamedTuple):
+    value: Array  # with the penalty
+    gradient: Array  # without it
+    noise: Array  # how much of the value may be rounding
+    hessian: Array | None = None
+    # An objective may hand back an older Hessian, or one of some rows only. None means exact.
+    fresh: Array | None = None
+    coverage: Array | None = None
+    inexact: Array = 0.0  # the value's further error, when it is a quadrature
+    details: Any = None  # for the objective's own `Goal`, and for smoothing
+
+
+class Goal(Protocol):
+    """The light part of an objective. A solver's compiled step takes this and not the data."""
+
+    @property
+    def penalty(self) -> Penalty: ...
+
+    @property
+    def hessian_cost(self) -> Array:
+        """In evaluations."""
+
+    @property
+    def convex(self) -> bool:
+        """Whether saddles need no looking for."""
+
+    def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
+        """The change in value that tolerances are relative to. `curve` multiplies by the Hessian."""
+
+
+class Objective(Protocol):
+    @property
+    def goal(self) -> Goal: ...
+
+    @property
+    def compiled(self) -> bool:
+        """Whether this is a pytree that compiled code can evaluate. If not, Python drives it."""
+
+    def evaluate(self, query: Query, hessian: bool) -> Evaluation: ...
+
+    def curve(self, params: Array, direction: Array) -> Array:
+        """The Hessian times a vector."""
+
+    def hoisted(self) -> "Objective":
+        """The same objective, with the work that all evaluations share done now."""

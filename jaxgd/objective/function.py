@@ -1,0 +1,157 @@
+"""Any function of a pytree, as an objective of one flat vector."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.arrays import Array, epsilon, pytree, real_array, reject, static
+from jaxgd.errors import InputError
+from jaxgd.objective.base import Evaluation, Query
+from jaxgd.penalties import Penalty
+from jaxgd.tracing import Traced, trace
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How the leaves of a pytree lie in a flat vector."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    def unpack(self, flat: Array) -> Any:
+        """The pytree. Leading axes of `flat` become leading axes of every leaf."""
+        leaves, start = [], 0
+        for shape in self.shapes:
+            stop = start + math.prod(shape)
+            leaves.append(flat[..., start:stop].reshape((*flat.shape[:-1], *shape))[()])
+            start = stop
+        return self.structure.unflatten(leaves)
+
+    def pack(self, tree: Any) -> Array:
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in self.structure.flatten_up_to(tree)])
+
+    def name(self, index: int) -> str:
+        """The Python expression for one entry of the flat vector."""
+        for path, places in jax.tree.leaves_with_path(
+            self.unpack(np.arange(sum(map(math.prod, self.shapes))))
+        ):
+            for place in np.argwhere(places == index):
+                return f"params{jax.tree_util.keystr(path)}{place.tolist() or ''}"
+        raise IndexError(index)
+
+
+def is_number_list(node: Any) -> bool:
+    """A list of numbers is a vector to users, though to JAX it is a pytree of scalars."""
+    if not isinstance(node, list) or not node:
+        return False
+    return all(isinstance(item, int | float | np.number) or is_number_list(item) for item in node)
+
+
+def flatten(name: str, params: Any) -> tuple[np.ndarray, Packing]:
+    leaves, structure = jax.tree.flatten(params, is_leaf=is_number_list)
+    arrays = [real_array(name, leaf) for leaf in leaves]
+    if not sum(array.size for array in arrays):
+        raise InputError(f"{name} holds no numbers")
+    for array in arrays:
+        reject(name, array, ~np.isfinite(array), "it must be finite")
+    flat = np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
+    return flat, Packing(structure, tuple(array.shape for array in arrays))
+
+
+@pytree
+class Flat:
+    """`fun(params, *args)` as a function of the flat vector."""
+
+    traced: Traced
+    arrays: list[Array]
+    packing: Packing = static()
+
+    @classmethod
+    def of(cls, name: str, fun: Callable[..., Any], params: Any, args: tuple) -> tuple["Flat", np.ndarray]:
+        """Arrays and floats in `args` are passed as data; the rest (sizes, flags, text) is compiled in."""
+        if not callable(fun):
+            raise InputError(f"{name} must be a function, not {type(fun).__name__}")
+        flat, packing = flatten("the starting point", params)
+        leaves, structure = jax.tree.flatten(args if isinstance(args, tuple) else (args,))
+        leaves = [_as_data(leaf) for leaf in leaves]
+        slots = [index for index, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | jax.Array)]
+
+        def call(params: Any, arrays: list[Array]) -> Array:
+            given = dict(zip(slots, arrays, strict=True))
+            return fun(params, *structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+        arrays = [leaves[slot] for slot in slots]
+        return cls(trace(name, call, packing.unpack(flat), arrays), arrays, packing), flat
+
+    def __call__(self, flat: Array) -> Array:
+        return self.traced(self.packing.unpack(flat), self.arrays).astype(flat.dtype)
+
+    def require_scalar(self) -> None:
+        if math.prod(self.traced.shape) != 1:
+            raise InputError(f"fun must return one number, not an array of shape {self.traced.shape}; sum it")
+
+
+def _as_data(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array) and (isinstance(leaf, float) or hasattr(leaf, "__array__")):
+        array = np.asarray(leaf)
+        if array.dtype.kind in "fiubc":
+            return array.view()  # JAX ties each array object to the precision it first saw it in
+    return leaf
+
+
+@pytree
+class FunctionGoal:
+    penalty: Penalty
+    start: Array
+    start_value: Array
+    hessian_cost = 0
+    convex = False
+
+    def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
+        # Either the progress made or the value's size may be huge for no good reason; take the smaller.
+        gained = jnp.minimum(self.start_value - evaluation.value, jnp.abs(evaluation.value))
+        # Both vanish at a minimum of zero, where only the size of the parameters sets a scale.
+        size = (jnp.abs(params) + 1e-2 * jnp.abs(self.start)) * np.cos(np.arange(len(params)) ** 2.0).astype(
+            params.dtype
+        )
+        return jnp.maximum(gained, epsilon(params) ** 0.5 * jnp.abs(size * curve(size)).sum())
+
+
+@pytree
+class FunctionObjective:
+    function: Flat
+    goal: FunctionGoal
+    compiled = True
+
+    def smooth_value(self, params: Array) -> Array:
+        return self.function(params).reshape(())
+
+    def evaluate(self, query: Query, hessian: bool) -> Evaluation:
+        x = query.params
+
+        def gradient_of(x: Array) -> tuple[Array, tuple[Array, Array]]:
+            value, gradient = jax.value_and_grad(self.smooth_value)(x)
+            return gradient, (value, gradient)
+
+        matrix, (value, gradient) = (jax.jacfwd(gradient_of, has_aux=True) if hessian else gradient_of)(x)
+        return with_noise(x, value + self.goal.penalty.value(x), gradient, matrix if hessian else None)
+
+    @jax.jit
+    def curve(self, params: Array, direction: Array) -> Array:
+        return jax.jvp(jax.grad(self.smooth_value), (params,), (direction,))[1]
+
+    def hoisted(self) -> "FunctionObjective":
+        return self
+
+
+def with_noise(x: Array, value: Array, gradient: Array, hessian: Array | None) -> Evaluation:
+    """An evaluation whose noise is guessed from the size of the terms that may have cancelled."""
+    size = jnp.abs(value) + jnp.abs(gradient * x).sum()
+    if hessian is not None:
+        size += jnp.nan_to_num(jnp.abs(jnp.diag(hessian)) * x**2, posinf=0).sum()
+    return Evaluation(value, gradient, 4 * epsilon(x) * size, hessian)

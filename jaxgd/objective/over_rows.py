@@ -1,0 +1,144 @@
+"""A linear model joined to its data. The objectives differ only in how blocks are summed."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgd.arrays import Array, pytree, static
+from jaxgd.design.blocks import Block
+from jaxgd.design.rows import Data, Rows, reduce_rows
+from jaxgd.objective.base import Evaluation, Objective, Query
+from jaxgd.objective.linear import Curvature, Derivatives, LinearGoal, LinearModel
+
+
+@pytree
+class Resident:
+    """Evaluated inside the solver's compiled loop."""
+
+    model: LinearModel
+    rows: Rows
+    block: Block | None = None
+    compiled = True
+
+    @property
+    def goal(self) -> LinearGoal:
+        return self.model.goal
+
+    def hoisted(self) -> "Resident":
+        if not self.rows.single_block:
+            return self
+        return replace(self, block=self.rows.segments[0].block(0, self.model.frame))
+
+    def evaluate(self, query: Query, hessian: bool) -> Evaluation:
+        kernel = Derivatives(self.model, query.params, query.width, hessian)
+        sums = (
+            self.rows.total(kernel, self.model.frame)
+            if self.block is None
+            else reduce_rows(kernel(self.block))
+        )
+        return self.model.finish(query.params, sums)[0]
+
+    def curve(self, params: Array, direction: Array) -> Array:
+        kernel = Partial(LinearModel.block_curve, self.model, params, direction)
+        return self.model.finish_curve(direction, self.rows.total(kernel, self.model.frame))
+
+
+@dataclass
+class Swept:
+    """Evaluated from Python, a sweep over the rows at a time, with a Hessian only on request."""
+
+    model: LinearModel
+    rows: Rows
+    stride: int = 1  # above 1, the objective of a sample of the blocks
+    held: Curvature | None = None
+    compiled = False
+
+    @property
+    def goal(self) -> LinearGoal:
+        return self.model.goal
+
+    def hoisted(self) -> "Swept":
+        return self
+
+    def evaluate(self, query: Query, hessian: bool) -> Evaluation:
+        fresh = hessian and (self.held is None or self.model.smoothing or bool(query.refresh))
+        kernel = Derivatives(self.model, query.params, query.width, fresh)
+        sums = self.rows.sweep(kernel, self.model.frame, self.stride)
+        evaluation, curvature = self.model.finish(
+            query.params, sums, self.held if hessian and not fresh else None
+        )
+        if curvature is None or self.model.smoothing:
+            return evaluation
+        self.held = curvature
+        with np.errstate(invalid="ignore", divide="ignore"):
+            coverage = np.asarray(curvature.weight) / sums.by_row["weight"]
+        return evaluation._replace(fresh=np.bool_(fresh), coverage=coverage)
+
+    def curve(self, params: Array, direction: Array) -> Array:
+        kernel = Partial(LinearModel.block_curve, self.model, params, direction)
+        return self.model.finish_curve(direction, self.rows.sweep(kernel, self.model.frame, self.stride))
+
+
+def over_rows(model: LinearModel, rows: Rows) -> Resident | Swept:
+    """The faster of the two for this data."""
+    return Resident(model, rows) if rows.single_block else Swept(model, rows)
+
+
+def evaluate(objective: Objective, params: Array, hessian: bool = False, width: float = 0) -> Evaluation:
+    """One exact evaluation, as NumPy arrays."""
+    query = Query.first(params, width)._replace(refresh=np.True_)
+    found = _compiled(objective, query, hessian) if objective.compiled else objective.evaluate(query, hessian)
+    return jax.tree.map(np.asarray, found)
+
+
+@partial(jax.jit, static_argnums=2)
+def _compiled(objective: Objective, query: Query, hessian: bool) -> Evaluation:
+    return objective.evaluate(query, hessian)
+
+
+@pytree
+class MiniBatches:
+    """Each evaluation sees the next few rows. An epoch visits every row once, in a new order."""
+
+    model: LinearModel
+    data: Data
+    order: Array  # the rows that count, shuffled
+    shuffles: Array  # per epoch, a and b with a coprime to the row count: position i takes a i + b
+    mean_weight: Array
+    size: int = static()
+    compiled = True
+
+    @classmethod
+    def of(cls, model: LinearModel, data: Data, size: int, seed: int) -> "MiniBatches":
+        random = np.random.default_rng(seed)
+        order = random.permutation(len(data.X) if data.weights is None else np.flatnonzero(data.weights))
+        shuffles = random.integers(1, len(order) + 1, (1024, 2))
+        shuffles[np.gcd(shuffles[:, 0], len(order)) > 1, 0] = 1
+        mean_weight = 1.0 if data.weights is None else data.weights[order].mean()
+        return cls(model, *jax.device_put((data, order, shuffles)), mean_weight, min(size, len(order)))
+
+    @property
+    def goal(self) -> LinearGoal:
+        return self.model.goal
+
+    def hoisted(self) -> "MiniBatches":
+        return self
+
+    def evaluate(self, query: Query, hessian: bool) -> Evaluation:
+        x, count = query.params, len(self.order)
+        epoch, position = jnp.divmod(query.count.astype(int) * self.size + jnp.arange(self.size), count)
+        factor, shift = self.shuffles[epoch % len(self.shuffles)].T
+        chosen = self.order[(factor * position + shift) % count]
+        X, y, weights, offset = jax.tree.map(lambda array: array[chosen].astype(x.dtype).T, self.data)
+        block = Block(
+            self.model.frame.apply(X.T, 0), y, jnp.ones(self.size) if weights is None else weights, offset
+        )
+        sums = reduce_rows(self.model.block_sums(x, query.width, block, hessian))
+        # Dividing by the batch's own weight would bias the gradient.
+        return self.model.finish(
+            x, sums._replace(by_row=sums.by_row | {"weight": self.size * self.mean_weight})
+        )[0]

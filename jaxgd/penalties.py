@@ -1,0 +1,188 @@
+"""The part of an objective that is not smooth: L1, group lasso and bounds.
+
+Each term is smooth on a face (the points with the same signs, zeros and active bounds). Solvers
+move within a face and use these methods to meet its edge and to leave it.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd.arrays import Array, pytree
+
+
+class Term:
+    """One nonsmooth term. The defaults are those of a term that is zero everywhere."""
+
+    def change(self, x: Array, z: Array) -> Array:
+        """The value at z less that at x, without cancellation. The value at the origin is zero."""
+        return 0.0
+
+    def gradient(self, x: Array) -> Array:
+        """The gradient within the face of x."""
+        return 0.0
+
+    def hessian(self, x: Array) -> Array:
+        """The Hessian within the face of x."""
+        return 0.0
+
+    def bend(self, x: Array, z: Array) -> Array:
+        """How much the gradient changes from x to z, leaving out its jumps between faces."""
+        return 0.0
+
+    def pinned(self, x: Array) -> Array:
+        """Which entries of x sit on a kink or a bound."""
+        raise NotImplementedError
+
+    def resist(self, x: Array, gradient: Array) -> Array:
+        """What is left of `gradient` once the pinned entries have absorbed all that they can."""
+        raise NotImplementedError
+
+    def reach(self, x: Array, step: Array) -> Array:
+        """The multiple of `step` at which the face of x ends."""
+        raise NotImplementedError
+
+    def project(self, x: Array, z: Array, slope: Array) -> Array:
+        """z, stopped at the edge of the face that descent from x along `-slope` enters."""
+        raise NotImplementedError
+
+
+@pytree
+class L1(Term):
+    strength: Array
+
+    def change(self, x: Array, z: Array) -> Array:
+        return jnp.sum(self.strength * (jnp.abs(z) - jnp.abs(x)))
+
+    def gradient(self, x: Array) -> Array:
+        return self.strength * jnp.sign(x)
+
+    def pinned(self, x: Array) -> Array:
+        return (x == 0) & (self.strength > 0)
+
+    def resist(self, x: Array, gradient: Array) -> Array:
+        return jnp.where(x == 0, gradient - jnp.clip(gradient, -self.strength, self.strength), gradient)
+
+    def reach(self, x: Array, step: Array) -> Array:
+        return jnp.min(jnp.where((x * step < 0) & (self.strength > 0), -x / step, jnp.inf))
+
+    def project(self, x: Array, z: Array, slope: Array) -> Array:
+        side = jnp.sign(jnp.where(x == 0, -slope, x))
+        return jnp.where((z * side <= 0) & (self.strength > 0), 0, z)
+
+
+@pytree
+class Bounds(Term):
+    lower: Array
+    upper: Array
+
+    def pinned(self, x: Array) -> Array:
+        return (x <= self.lower) | (x >= self.upper)
+
+    def resist(self, x: Array, gradient: Array) -> Array:
+        return jnp.where(jnp.where(gradient > 0, x <= self.lower, x >= self.upper), 0, gradient)
+
+    def reach(self, x: Array, step: Array) -> Array:
+        ahead = jnp.where(step < 0, self.lower, self.upper) - x
+        return jnp.min(jnp.where(ahead * step > 0, ahead / step, jnp.inf))
+
+    def project(self, x: Array, z: Array, slope: Array) -> Array:
+        return jnp.clip(z, self.lower, self.upper)
+
+
+@pytree
+class GroupLasso(Term):
+    """The sum over groups of |strength * x|. Entries of strength zero belong to no group."""
+
+    strength: Array
+    group: Array  # each entry's group, numbered below len(x)
+
+    def _total(self, values: Array) -> Array:
+        """For each entry, the sum of `values` over its group."""
+        return jax.ops.segment_sum(values, self.group, len(values))[self.group]
+
+    def _norm(self, x: Array) -> Array:
+        """For each entry, its group's value; 1 in place of 0, to be safe to divide by."""
+        squares = self._total((self.strength * x) ** 2)
+        return jnp.sqrt(jnp.where(squares > 0, squares, 1))
+
+    def change(self, x: Array, z: Array) -> Array:
+        both = sum(jnp.where(self.pinned(point), 0, self._norm(point)) for point in (x, z))
+        return jnp.sum(self.strength**2 * (z - x) * (z + x) / jnp.where(both > 0, both, 1))
+
+    def gradient(self, x: Array) -> Array:
+        return self.strength**2 * x / self._norm(x)
+
+    def hessian(self, x: Array) -> Array:
+        gradient = self.gradient(x)
+        within = jnp.where(self.group[:, None] == self.group, jnp.outer(gradient, gradient), 0)
+        return (jnp.diag(self.strength**2) - within) * jnp.where(self.pinned(x), 0, 1 / self._norm(x))
+
+    def bend(self, x: Array, z: Array) -> Array:
+        return jnp.where(self.pinned(x) | self.pinned(z), 0, self.gradient(z) - self.gradient(x))
+
+    def pinned(self, x: Array) -> Array:
+        return (self._total((self.strength * x) ** 2) == 0) & (self.strength > 0)
+
+    def _per_strength(self, values: Array) -> Array:
+        return values / jnp.where(self.strength > 0, self.strength, jnp.inf)
+
+    def resist(self, x: Array, gradient: Array) -> Array:
+        pull = jnp.sqrt(self._total(self._per_strength(gradient) ** 2))
+        return jnp.where(self.pinned(x), gradient * (1 - 1 / jnp.maximum(pull, 1)), gradient)
+
+    def reach(self, x: Array, step: Array) -> Array:
+        growth = self._total(self.gradient(x) * step)
+        return jnp.min(jnp.where((growth < 0) & (self.strength > 0), -self._norm(x) / growth, jnp.inf))
+
+    def project(self, x: Array, z: Array, slope: Array) -> Array:
+        # A group leaves zero along one ray, and returns to zero when it would pass through it.
+        ray = -self._per_strength(self._per_strength(slope))
+        along = jnp.maximum(self._total(self.gradient(ray) * z), 0) / self._norm(ray)
+        crossed = (self._total(self.gradient(x) * z) <= 0) & (self.strength > 0)
+        return jnp.where(self.pinned(x), along * ray, jnp.where(crossed, 0, z))
+
+
+@pytree
+class Penalty:
+    """A sum of terms, in the order L1, bounds, groups. False when it has none."""
+
+    terms: tuple[Term, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.terms)
+
+    def change(self, x: Array, z: Array) -> Array:
+        return sum(term.change(x, z) for term in self.terms)
+
+    def value(self, x: Array) -> Array:
+        return self.change(jnp.zeros_like(x), x)
+
+    def hessian(self, x: Array) -> Array:
+        return sum(term.hessian(x) for term in self.terms)
+
+    def bend(self, x: Array, z: Array) -> Array:
+        return sum(term.bend(x, z) for term in self.terms)
+
+    def pinned(self, x: Array) -> Array:
+        pinned = jnp.zeros(x.shape, bool)
+        for term in self.terms:
+            pinned |= term.pinned(x)
+        return pinned
+
+    def slope(self, x: Array, gradient: Array) -> Array:
+        """The smallest subgradient of the whole objective: zero exactly at an optimum."""
+        for term in self.terms:
+            gradient = gradient + term.gradient(x)
+        for term in self.terms:
+            gradient = term.resist(x, gradient)
+        return gradient
+
+    def reach(self, x: Array, step: Array) -> Array:
+        return jnp.min(jnp.stack([term.reach(x, step) for term in self.terms]))
+
+    def move(self, x: Array, step: Array, slope: Array) -> Array:
+        """x + step, stopped at the edge of the face. Bounds have the last word."""
+        z = x + step
+        for term in reversed(self.terms):
+            z = term.project(x, z, slope)
+        return z

@@ -1,0 +1,40 @@
+"""A progress bar that appears only once a run has proved long."""
+
+import sys
+import time
+from typing import Any
+
+PATIENCE = 1.0  # seconds
+
+
+class ProgressBar:
+    """`wanted` is True to show it at once, False never, and None on a terminal after a while."""
+
+    def __init__(self, wanted: bool | None, total: int) -> None:
+        self._wanted, self._total = wanted, total
+        self._began = time.monotonic()
+        self._bar: Any = None
+
+    def update(self, steps: int, value: Any) -> None:
+        if self._bar is None and self._due():
+            from rich.console import Console
+            from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+            columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
+            self._bar = Progress(*columns, console=Console(stderr=True), transient=not self._wanted)
+            self._task = self._bar.add_task("", total=self._total)
+            self._bar.start()
+        if self._bar is not None:
+            self._bar.update(self._task, completed=steps, description=f"objective {float(value):.10g}")
+
+    def _due(self) -> bool:
+        if self._wanted is not None:
+            return self._wanted
+        return time.monotonic() - self._began > PATIENCE and sys.stderr is not None and sys.stderr.isatty()
+
+    def __enter__(self) -> "ProgressBar":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()

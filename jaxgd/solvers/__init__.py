@@ -1,0 +1,1 @@
+"""Solvers: frozen settings with a pure `init` and `step`."""

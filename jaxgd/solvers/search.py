@@ -1,0 +1,56 @@
+"""Whether to accept a trial point, and how far to back off if not."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.arrays import Array, select
+from jaxgd.objective.base import Evaluation
+from jaxgd.penalties import Penalty
+from jaxgd.result import Status
+from jaxgd.solvers.base import State
+
+SUFFICIENT = 1e-4  # the share of the promised decrease that a step must deliver
+
+
+class Trial(NamedTuple):
+    first: Array
+    accepted: Array
+    step: Array
+    promised: Array  # the decrease to first order
+    delivered: Array
+    shorter: Array  # the multiple of a rejected step to try next
+    # The point to go on from:
+    params: Array
+    value: Array
+    gradient: Array
+
+
+def judge(state: State, gradient: Array, evaluation: Evaluation, penalty: Penalty, first: Array) -> Trial:
+    """Compare the point just evaluated with the current iterate, whose gradient is given."""
+    step = state.query.params - state.params
+    penalty_change = penalty.change(state.params, state.query.params)
+    promised = -jnp.sum(gradient * step) - penalty_change
+    by_values = state.value - evaluation.value
+    # Gradients stay informative long after the change in value is lost in rounding.
+    by_gradients = -jnp.sum((gradient + evaluation.gradient) * step) / 2 - penalty_change
+    convincing = (by_gradients >= 0.4 * promised) & (by_values < 0) & (-by_values <= 1e3 * evaluation.noise)
+    unclear = jnp.abs(by_values) <= evaluation.noise + evaluation.inexact
+    delivered = jnp.where(unclear | convincing, by_gradients, by_values)
+    finite = jnp.isfinite(evaluation.value) & jnp.isfinite(evaluation.gradient).all()
+    accepted = finite & (first | (delivered > SUFFICIENT * jnp.maximum(promised, 0)))
+    parabola = promised / (2 * (promised - delivered))
+    shorter = jnp.where(finite & (parabola > 0), jnp.clip(parabola, 0.05, 0.5), 0.1)
+    reached = (state.query.params, evaluation.value, evaluation.gradient)
+    kept = select(accepted, reached, (state.params, state.value, gradient))
+    return Trial(first, accepted, step, promised, delivered, shorter, *kept)
+
+
+def status_after(trial: Trial, evaluation: Evaluation, following: Array, rejections: Array) -> Array:
+    """RUNNING, unless the search can go no further from here."""
+    vast = float(jnp.finfo(following.dtype).max) ** 0.35
+    plunging = (evaluation.value == -jnp.inf) | (trial.accepted & (jnp.abs(trial.step).max() > vast))
+    stuck = (following == trial.params).all() | (rejections > 60) | ~jnp.isfinite(following).all()
+    status = jnp.where(plunging, Status.UNBOUNDED, jnp.where(stuck, Status.STALLED, Status.RUNNING))
+    return jnp.where(trial.first & ~trial.accepted, Status.BAD_START, status).astype(np.int32)

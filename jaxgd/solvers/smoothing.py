@@ -1,0 +1,73 @@
+"""Newton's method for a loss with kinks: solve it smoothed, then narrow the smoothing."""
+
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgd.arrays import Array, pytree
+from jaxgd.objective.base import Evaluation
+from jaxgd.result import Status
+from jaxgd.solvers.base import Solver, State, Task
+from jaxgd.solvers.newton import Gauges, Memory, Newton
+from jaxgd.solvers.newton_step import propose
+
+NARROWING = 0.3
+STAGE_ACCURACY = 0.03  # the gap to reach at each width, as a share of what that width costs
+
+
+class Stage(NamedTuple):
+    newton: Memory
+    room: Array
+    bias: Array
+    drift: Array
+
+
+@pytree
+class Smoothing(Solver):
+    """Its optimality bounds the gap of the loss itself: that of the smoothed loss, plus the bias."""
+
+    width: Array
+    uses_hessian: ClassVar[bool] = True
+    chunk: ClassVar[int] = 32
+    default_steps: ClassVar[int] = 10_000
+
+    def init(self, params: Array) -> State:
+        zero = params.dtype.type(0)
+        stage = Stage(Newton().init(params).memory, zero, zero, np.zeros(params.shape, params.dtype))
+        return State.first(params, stage, self.width)
+
+    def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
+        stage, details, width = state.memory, evaluation.details, state.query.width
+        inner = Newton().step(state._replace(memory=stage.newton), evaluation, task)
+        gauges = inner.memory.gauges
+        accepted = gauges.rejections == 0
+        bias = jnp.where(accepted, details.bias, stage.bias)
+        drift = jnp.where(accepted, details.drift, stage.drift)
+        # Narrow smoothing has vast curvature, which says nothing of the loss's scale; wide does.
+        solved = (gauges.gap <= jnp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / 4)) | (
+            (inner.status == Status.CONVERGED) | (inner.status == Status.STALLED)
+        )
+        room = jnp.maximum(stage.room, jnp.where(solved, gauges.room, 0))
+        left = gauges.gap + bias
+        optimality = jnp.where(left == 0, 0, left / jnp.where(room > 0, room, gauges.room))
+        finest = width * NARROWING < 16 * details.resolution
+        result = inner._replace(optimality=optimality, memory=Stage(inner.memory, room, bias, drift))
+        at_limit = finest & solved & (gauges.gap <= jnp.maximum(bias, gauges.noise))
+        result = result._replace(status=jnp.where(at_limit, Status.CONVERGED, inner.status).astype(np.int32))
+
+        def narrow() -> State:
+            # The optimum moves in a straight line while the same rows sit on their kinks.
+            memory = inner.memory
+            gradient = memory.gradient + drift * width * (NARROWING - 1)
+            ahead = propose(
+                inner.params, gradient, memory.hessian, memory.metric, gauges.damping, task.goal.penalty
+            )
+            restart = jnp.stack(Gauges(damping=gauges.damping, bent=gauges.bent)).astype(width.dtype)
+            query = inner.query._replace(params=ahead.target, width=width * NARROWING)
+            memory = Stage(memory._replace(packed=restart), room, bias, drift)
+            return result._replace(query=query, status=np.int32(Status.RUNNING), memory=memory)
+
+        proceed = solved & ~finest & (optimality > task.threshold) & (inner.status <= Status.STALLED)
+        return lax.cond(proceed, narrow, lambda: result)

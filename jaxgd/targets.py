@@ -1,0 +1,105 @@
+"""What `y` may hold for each family of loss, and how it becomes numbers."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxgd.arrays import Array, real_array, reject
+from jaxgd.errors import InputError
+
+
+class Target(NamedTuple):
+    values: Array
+    classes: np.ndarray | None = None  # the labels that were given, in the order of their codes
+    outputs: int | None = None  # set when the target decides how many outputs a row has
+
+
+# Takes y and a mask of the rows that count (None for all). The other rows may hold anything.
+Encoder: TypeAlias = Callable[[np.ndarray, np.ndarray | None], Target]
+MAX_CLASSES = 1000
+
+
+def numbers(y: np.ndarray, live: np.ndarray | None) -> Target:
+    """Any finite numbers. They are checked along with X, in the first pass over the rows."""
+    return Target(real_array("y", y))
+
+
+def non_negative(y: np.ndarray, live: np.ndarray | None) -> Target:
+    y = _one_column(real_array("y", y))
+    if not y.min() >= 0:
+        _require(y, y >= 0, live, "this loss needs y >= 0")
+    return Target(y)
+
+
+def positive(y: np.ndarray, live: np.ndarray | None) -> Target:
+    y = _one_column(real_array("y", y))
+    if not y.min() > 0:
+        _require(y, y > 0, live, "this loss needs y > 0")
+    return Target(y)
+
+
+def two_classes(y: np.ndarray, live: np.ndarray | None) -> Target:
+    """Proportions in [0, 1], or two labels, of which the later in sorted order is coded 1."""
+    y = _one_column(y)
+    if y.dtype.kind in "fiu" and y.min() >= 0 and y.max() <= 1:
+        return Target(y)
+    classes, codes = _labels(y, live)
+    numeric = classes.dtype.kind in "fiu"
+    if numeric and classes[0] >= 0 and classes[-1] <= 1:
+        return Target(real_array("y", y))
+    if len(classes) <= 2:
+        return Target(codes, classes)
+    rule = "a two-class loss needs two labels, or proportions from 0 to 1"
+    if numeric:
+        y = real_array("y", y)
+        usual = (
+            np.abs(y) == 1 if np.mean(np.abs(y) == 1) > np.mean((y >= 0) & (y <= 1)) else (y >= 0) & (y <= 1)
+        )
+        _require(y, usual, live, f'{rule} (for more classes, use "multinomial")')
+    raise InputError(f'y holds {len(classes)} labels ({_some(classes)}); {rule}. For more, use "multinomial"')
+
+
+def many_classes(y: np.ndarray, live: np.ndarray | None) -> Target:
+    y = _one_column(y)
+    classes, codes = _labels(y, live)
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"y holds {len(classes)} labels ({_some(classes)}); the limit is {MAX_CLASSES} classes"
+        )
+    return Target(codes, classes, len(classes))
+
+
+def _labels(y: np.ndarray, live: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels, sorted, and each row's index among them."""
+    if y.dtype.kind in "fO":
+        present = np.isfinite(y) if y.dtype.kind == "f" else np.vectorize(_is_label, otypes=[bool])(y)
+        _require(y, present, live, "every row needs a class")
+    counted = y if live is None else y[live]
+    try:
+        classes = np.unique(counted)
+    except TypeError:
+        raise InputError("y mixes text and numbers; use one kind of label") from None
+    codes = np.zeros(len(y), np.int16 if len(classes) <= MAX_CLASSES else np.int64)
+    codes[slice(None) if live is None else live] = np.searchsorted(classes, counted)
+    return (np.array(classes.tolist()) if classes.dtype == object else classes), codes
+
+
+def _is_label(cell: object) -> bool:
+    return isinstance(cell, str | bytes | int | np.integer | np.bool_) or (
+        isinstance(cell, float | np.floating) and bool(np.isfinite(cell))
+    )
+
+
+def _one_column(y: np.ndarray) -> np.ndarray:
+    if y.ndim != 1:
+        raise InputError(f"y has shape {y.shape}; this loss needs one value per row")
+    return y
+
+
+def _require(y: np.ndarray, valid: np.ndarray, live: np.ndarray | None, rule: str) -> None:
+    reject("y", y, ~valid if live is None else ~valid & live, rule)
+
+
+def _some(classes: np.ndarray) -> str:
+    return ", ".join(map(repr, classes[:4].tolist())) + (", ..." if len(classes) > 4 else "")

@@ -1,0 +1,178 @@
+"""A user's function as a value: equal code shares one compiled program, changed code does not.
+
+JAX keys its cache on a function's identity. A fresh lambda would then compile again, and a
+function whose closed-over value has changed would silently give the old answer. So the function
+is traced on every call, and the trace's content is the key.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxgd.arrays import Array, pytree, static
+from jaxgd.errors import InputError
+
+_ADVICE = {
+    jax.errors.TracerArrayConversionError: "calls NumPy on a traced value; use jax.numpy (jnp.exp for np.exp)",
+    jax.errors.TracerBoolConversionError: (
+        "branches in Python on a traced value; use jnp.where(condition, a, b) for `if`, "
+        "and jnp.maximum or jnp.minimum for max or min"
+    ),
+    jax.errors.ConcretizationTypeError: (
+        "turns a traced value into a Python number; use jax.numpy in place of math, float() and int()"
+    ),
+    jax.errors.TracerIntegerConversionError: (
+        "uses a traced value as a Python integer; index a jnp.asarray(...) with it instead"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Program:
+    jaxpr: Any = field(compare=False)
+    key: tuple
+
+
+@pytree
+class Traced:
+    """A traced function that returns one array. The arrays it closed over are passed as data."""
+
+    constants: list[Array]
+    program: _Program = static()
+
+    def __call__(self, *args: Any, **named: Any) -> Array:
+        return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves((args, named)))[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.program.jaxpr.outvars[0].aval.shape
+
+    def is_quadratic(self) -> bool:
+        """Whether the code is a polynomial of degree two or less in its first argument."""
+        jaxpr = self.program.jaxpr
+        return _degrees(jaxpr, [1] + [0] * (len(jaxpr.invars) - 1))[0] <= 2
+
+
+def trace(name: str, function: Callable[..., Any], *args: Any, **named: Any) -> Traced:
+    """Trace `function` at arguments of these shapes."""
+
+    def fresh(args: tuple, named: dict) -> Array:  # a new object each time, or JAX reuses a stale trace
+        result = function(*args, **named)
+        if result is None or isinstance(result, tuple | list | dict):
+            raise InputError(f"{name} must return one number, not {type(result).__name__}")
+        if jnp.iscomplexobj(result):
+            raise InputError(f"{name} must return a real number, not a complex one")
+        return result
+
+    try:
+        closed = jax.make_jaxpr(fresh)(args, named)
+    except tuple(_ADVICE) as error:
+        advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
+        raise InputError(f"{name} {advice}") from error
+    # The cache must not keep the user's own arrays alive: JAX ties each to one precision while it does.
+    jaxpr = closed.jaxpr.replace(constvars=closed.jaxpr.constvars)
+    constants = [np.asarray(c).view() if isinstance(c, np.ndarray) else c for c in closed.consts]
+    return Traced(constants, _Program(jaxpr, _key(jaxpr, with_rules=True)))
+
+
+def _key(jaxpr: Any, with_rules: bool) -> tuple:
+    number = {var: index for index, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def name(atom: Any) -> Any:
+        return _digest(atom.val) if isinstance(atom, core.Literal) else number[atom]
+
+    parts: list[Any] = [tuple(var.aval for var in number)]
+    for eqn in jaxpr.eqns:
+        if with_rules and eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+            settings = _rule_key(_SameRule(tuple(map(id, eqn.params.values())), eqn, jaxpr))
+        else:
+            settings = _settings(eqn, with_rules)
+        parts.append((eqn.primitive, settings, tuple(map(name, eqn.invars))))
+        for var in eqn.outvars:
+            number[var] = len(number)
+    return (*parts, tuple(map(name, jaxpr.outvars)))
+
+
+def _settings(eqn: Any, with_rules: bool) -> tuple:
+    if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+        return (_frozen(eqn.params["call_jaxpr"], with_rules),)
+    return tuple(_frozen(value, with_rules) for value in eqn.params.values())
+
+
+def _frozen(value: Any, with_rules: bool) -> Any:
+    if isinstance(value, core.ClosedJaxpr):
+        return _key(value.jaxpr, with_rules), tuple(map(_digest, value.consts))
+    if isinstance(value, core.Jaxpr):
+        return _key(value, with_rules)
+    if isinstance(value, tuple | list):
+        return tuple(_frozen(item, with_rules) for item in value)
+    return value
+
+
+def _digest(constant: Any) -> tuple:
+    array = np.asarray(jax.random.key_data(constant) if _is_random_key(constant) else constant)
+    content = array.tobytes()
+    return array.dtype, array.shape, content if len(content) <= 64 else hashlib.blake2b(content).digest()
+
+
+def _is_random_key(constant: Any) -> bool:
+    return isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
+
+
+@dataclass(frozen=True)
+class _SameRule:
+    """Equal when two equations hold the very same objects, as each use of jnp.logaddexp does."""
+
+    identities: tuple[int, ...]
+    eqn: Any = field(compare=False)
+    jaxpr: Any = field(compare=False)
+
+
+@lru_cache(maxsize=64)
+def _rule_key(rule: _SameRule) -> tuple:
+    """A custom derivative is code that the trace does not show, so trace the derivative too."""
+    inputs = list(dict.fromkeys(atom for atom in rule.eqn.invars if not isinstance(atom, core.Literal)))
+    alone = rule.jaxpr.replace(constvars=[], invars=inputs, outvars=rule.eqn.outvars, eqns=[rule.eqn])
+
+    def pulled_back(*args: Array) -> Any:
+        outputs, pull = jax.vjp(lambda *args: jax.core.eval_jaxpr(alone, [], *args), *args)
+        return outputs, pull(outputs)
+
+    shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in inputs]
+    return _frozen(jax.make_jaxpr(pulled_back)(*shapes), with_rules=False)
+
+
+_LINEAR = frozenset(
+    "add add_any sub neg reduce_sum broadcast_in_dim reshape squeeze slice transpose copy".split()  # noqa: SIM905
+)
+
+
+def _degrees(jaxpr: Any, inputs: list[float]) -> list[float]:
+    """The polynomial degree of each output, given those of the inputs; infinite if it has none."""
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def of(atoms: list) -> Iterator[float]:
+        return (0 if isinstance(atom, core.Literal) else known.get(atom, 0) for atom in atoms)
+
+    for eqn in jaxpr.eqns:
+        name, operands = eqn.primitive.name, list(of(eqn.invars))
+        degree = np.inf if any(operands) else 0
+        if name in _LINEAR or (name == "convert_element_type" and eqn.params["new_dtype"] == np.float64):
+            degree = max(operands)
+        elif name in ("mul", "dot_general"):
+            degree = sum(operands)
+        elif name == "div" and not operands[1]:
+            degree = operands[0]
+        elif name == "square" or (name == "integer_pow" and eqn.params["y"] == 2):
+            degree = 2 * operands[0]
+        elif name == "jit":
+            degree = max(_degrees(eqn.params["jaxpr"].jaxpr, operands), default=0)
+        known.update(dict.fromkeys(eqn.outvars, degree))
+    return list(of(jaxpr.outvars))
