@@ -25,10 +25,14 @@ class Dense:
         """weights X: (K, rows) to (K, p)."""
         return contract(weights, self.values, 1, self.row_axis)
 
-    def gram(self, weights: Array) -> Array:
-        """X' diag(w) X for each row w of `weights`: (K, rows) to (K, p, p)."""
-        weighted = jnp.expand_dims(weights, 2 - self.row_axis) * self.values
-        return contract(weighted, self.values, 1 + self.row_axis, self.row_axis)
+    def gram(self, weights: Array, rough: bool = False) -> Array:
+        """X' diag(w) X for each row w of `weights`: (K, rows) to (K, p, p). `rough` means in float32."""
+        values, weights = (
+            part.astype(np.float32 if rough else part.dtype) for part in (self.values, weights)
+        )
+        return contract(
+            jnp.expand_dims(weights, 2 - self.row_axis) * values, values, 1 + self.row_axis, self.row_axis
+        )
 
 
 class Block(NamedTuple):
@@ -85,7 +89,7 @@ class Frame(NamedTuple):
         """The same model on the user's columns. `coef` is (..., p, K)."""
         intercept, coef = self.unmix(intercept, coef)
         coef = coef * self.unit[:, None]
-        return intercept - self.centre @ coef, coef
+        return intercept - np.einsum("j,...jk->...k", self.centre, coef), coef
 
 
 def _precise_product(values: Array, lost: Array, basis: Basis) -> Array:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -46,11 +47,16 @@ class Segment:
 
     data: Data
     rows: Array  # how many the whole data has, padding aside
-    last_start: Array  # the last block starts early, overlapping its neighbour, to stay in bounds
+    readable: Array  # and with padding
     size: int = static()
+    pieces: int = static(default=1)  # a wide block is read in this many, to fit the cache
+
+    def start(self, index: Array) -> Array:
+        """The last block starts early, overlapping its neighbour, to stay in bounds."""
+        return jnp.minimum(index * self.size, self.readable - self.size)
 
     def block(self, index: Array, frame: Frame) -> Block:
-        start = jnp.minimum(index * self.size, self.last_start)
+        start = self.start(index)
         row = start + jnp.arange(self.size)
         dtype = frame.unit.dtype
 
@@ -68,16 +74,20 @@ class Segment:
     @partial(jax.jit, inline=True)
     def total(self, kernel: Kernel, frame: Frame, first: Array, count: Array, stride: Array) -> Sums:
         """The kernel summed over `count` blocks, `stride` apart."""
+        # A Gram matrix is bound by arithmetic, not memory, and gains from whole blocks.
+        pieces = 1 if getattr(kernel, "forms_gram", False) else self.pieces
+        finer = replace(self, size=self.size // pieces)
 
         @jax.jit  # traced once, for its shapes and for the loop
         def term(index: Array) -> Sums:
-            return kernel(self.block(index, frame))
+            return kernel(finer.block(index, frame))
 
         def add(step: Array, sums: Sums) -> Sums:
-            return jax.tree.map(jnp.add, sums, term(first + step * stride))
+            index = (first + lax.div(step, pieces) * stride) * pieces + lax.rem(step, pieces)
+            return jax.tree.map(jnp.add, sums, term(index))
 
         zero = jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), term.eval_shape(first))
-        return reduce_rows(lax.fori_loop(0, count, add, zero))
+        return reduce_rows(lax.fori_loop(0, count * pieces, add, zero))
 
 
 def reduce_rows(sums: Sums) -> Sums:
@@ -165,7 +175,7 @@ def arrange(data: Data) -> Rows:
             data = data._replace(X=data.X.toarray())
         size = bucket(count, 256, per_doubling=4) if width <= SMALL_CELLS // 256 else count
         stored = jax.tree.map(lambda array: storage.padded(np.asarray(array), size), data)
-        return Rows((Segment(stored, np.int64(count), np.int64(0), size),), (0, 1), single_block=True)
+        return Rows((Segment(stored, np.int64(count), np.int64(size), size),), (0, 1), single_block=True)
 
     remote = on_accelerator(data.X)
     cells = DEVICE_BLOCK_CELLS if remote else HOST_BLOCK_CELLS
@@ -173,7 +183,11 @@ def arrange(data: Data) -> Rows:
     blocks, lanes = -(-count // size), 1 if remote else _cores()
 
     def segment(stored: Data) -> Segment:
-        return Segment(stored, np.int64(count), np.int64(count - size), size)
+        shortest = 128 if stored.X.by_column else 8  # columns are read in strips, which must not be short
+        pieces = 1 if size == count else max(1, min(size // shortest, bucket(size * width // cells)))
+        return Segment(
+            stored, np.int64(count), np.int64(count), size, 1 if storage.is_sparse(data.X) else pieces
+        )
 
     if remote or storage.is_sparse(data.X):
 

@@ -91,9 +91,9 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 def padded(array: np.ndarray, rows: int) -> Whole:
     """A float64 copy with `rows` rows, so that neither the row count nor the type is compiled in."""
-    copy = aligned_zeros((rows, *array.shape[1:]), np.float64)
-    copy[: len(array)] = array
-    return Whole(copy)
+    copy = aligned_zeros((*array.shape[1:], rows), np.float64)
+    copy[..., : len(array)] = array.T
+    return Whole(copy, by_column=True)
 
 
 def shareable(array: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None
             for local in np.flatnonzero(
                 ~np.isfinite(value + slope) if value_too else finite & np.isnan(slope)
             )[:1]:
-                row = min(index * segment.size, segment.last_start) + local
+                row = int(segment.start(index)) + local
                 where = f"at row {row}, where eta is {eta[local]:.6g}"
                 if not finite[local]:
                     raise InputError(

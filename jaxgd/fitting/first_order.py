@@ -11,7 +11,7 @@ from jaxgd.design.blocks import Frame
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.bad_cells import bad_start
-from jaxgd.fitting.inputs import traced
+from jaxgd.fitting.inputs import Spec, traced
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.second_order import looks_healthy, solve_by_newton
 from jaxgd.objective.base import Objective
@@ -22,6 +22,7 @@ from jaxgd.result import Status
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.gradient_descent import GradientDescent
 from jaxgd.solvers.optax_adapter import Optax, is_optax
+from jaxgd.tracing import Traced
 
 
 def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings) -> Solution:
@@ -37,12 +38,7 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings) ->
 
     dense = layout.size <= DENSE_LIMIT
     whole: Objective = over_rows(problem.model, problem.rows)
-    if (
-        dense
-        and layout.size < spec.data.X.shape[0]
-        and traced(spec.loss, spec.data, spec.extras).is_quadratic()
-        and not layout.extras
-    ):
+    if dense and layout.size < spec.data.X.shape[0] and _is_quadratic(spec):
         whole = Quadratic.of(whole, start)
     objective, exact = whole, None
     if isinstance(solver, Optax) and not whole.compiled:  # its line searches call the objective
@@ -78,3 +74,17 @@ def _batch_rate(solver: GradientDescent, objective: Objective, start: np.ndarray
     """A batch's curvature exceeds the whole's by about the trace over the batch size."""
     curvature = stiffest(objective, start)[0] or 1.0
     return (1 - solver.momentum) / (2 * curvature * (1 + len(start) / solver.batch_size))  # type: ignore
+
+
+_QUADRATIC: dict[tuple, bool] = {}
+
+
+def _is_quadratic(spec: Spec) -> bool:
+    """Tracing takes longer than thousands of reduced steps, so a pure loss is traced once."""
+    function = spec.loss.function
+    if spec.layout.extras or isinstance(function, Traced):
+        return not spec.layout.extras and traced(spec.loss, spec.data, spec.extras).is_quadratic()
+    key = (jax.tree.structure(function), spec.loss.outputs)
+    if key not in _QUADRATIC:
+        _QUADRATIC[key] = traced(spec.loss, spec.data, spec.extras).is_quadratic()
+    return _QUADRATIC[key]

@@ -95,6 +95,8 @@ class Problem:
     def leave(self, x: np.ndarray) -> np.ndarray:
         """The solver's flat parameters as the user's. Leading axes are kept."""
         layout, frame = self.spec.layout, self.model.frame
+        if frame.basis is None and not frame.centre.any() and (frame.unit == 1).all():
+            return x
         # A basis cancels heavily on the way out.
         intercept, coef, extras = layout.split(x if frame.basis is None else x.astype(np.longdouble))
         with np.errstate(invalid="ignore", over="ignore"):
@@ -105,7 +107,8 @@ class Problem:
         records = outcome.records
         if records.shape[1] == 2:
             return outcome._replace(params=self.leave(outcome.params))
-        records[:, 2:] = self.leave(records[:, 2:])
+        if (restored := self.leave(path := records[:, 2:])) is not path:
+            path[:] = restored
         return outcome._replace(params=records[-1, 2:].copy())
 
 

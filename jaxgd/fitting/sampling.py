@@ -9,50 +9,64 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgd.descent import Settings, run_newton
+from jaxgd.driver import drive
 from jaxgd.fitting.problem import Problem, smooth_columns
 from jaxgd.objective.over_rows import Swept
 from jaxgd.progress import ProgressBar
 from jaxgd.solvers.newton import Newton
 
-_ROUGH = Settings(None, None, tol=0.1, progress=False)  # the sample's own error dwarfs what is left
-_HEALTHY = 1e-7
+_LOOSE = Settings(None, None, tol=0.2, progress=False)  # the sample's own error dwarfs what is left
+_FLOAT32_PAYS = 6  # for a Hessian that costs this many passes
+_RESOLVED = {True: 1e-4, False: 1e-7}  # the least pivot to trust, with float32 products and without
 
 
 def head_start(problem: Problem, x: np.ndarray, move: bool) -> tuple[Swept, np.ndarray]:
     """The objective of all the rows and a start for it. With `move` false, the start stays `x`."""
-    rows, layout = problem.rows, problem.spec.layout
-    whole = Swept(problem.model, rows)
-    strides = _strides(problem)
+    whole, strides = Swept(problem.model, problem.rows), _strides(problem)
+    rough = bool(problem.model.goal.hessian_cost > _FLOAT32_PAYS)
     for stride in strides if move else strides[-1:]:
-        # A weak ridge keeps the sample's answer finite where it holds no events for some level.
-        prior = layout.per_column(
-            np.full(layout.width, 1e-3 * problem.traits.curvature * stride / _count(problem))
-        )
-        objective = Swept(replace(problem.model, ridge=problem.model.ridge + prior), rows, stride)
-        outcome = run_newton(objective, Newton(), Newton().init(x), 12 * move, _ROUGH, ProgressBar(False, 0))
-        if move and outcome.converged:
-            x = outcome.params
-        if stride == strides[-1] and (outcome.converged or not move):
-            memory = outcome.state.memory  # type: ignore
-            watched = layout.per_column(smooth_columns(problem.spec), True)
-            pivots, diagonal = np.asarray(memory.pivots), np.asarray(memory.peak)
-            if (pivots > _HEALTHY * diagonal + 3 * prior)[watched].all():
-                whole.held = objective.held
+        if whole.held is not None:  # a Hessian is worth far more when taken nearer the optimum
+            nearer = Swept(problem.model, problem.rows, stride, held=whole.held)
+            x = np.asarray(
+                drive(Newton(), nearer, Newton().init(x), 0, 0, ProgressBar(False, 0))[0].query.params
+            )
+        sample, x, least_pivot = _fit_sample(problem, x, stride, rough, move)
+        if rough and 0 <= least_pivot < _RESOLVED[rough]:
+            rough = False
+            sample, x, least_pivot = _fit_sample(problem, x, stride, rough, move)
+        whole.held = sample.held if least_pivot >= _RESOLVED[rough] else None
     return whole, x
 
 
-def _count(problem: Problem) -> int:
-    return problem.spec.data.X.shape[0]
+def _fit_sample(
+    problem: Problem, x: np.ndarray, stride: int, rough: bool, move: bool
+) -> tuple[Swept, np.ndarray, float]:
+    """Also the least share of its curvature that a parameter owns; negative if the sample has no hold on one."""
+    layout = problem.spec.layout
+    # A weak ridge keeps the sample's answer finite where it holds no events for some level.
+    strength = 1e-3 * problem.traits.curvature * stride / problem.spec.data.X.shape[0]
+    prior = layout.per_column(np.full(layout.width, strength))
+    sample = Swept(replace(problem.model, ridge=problem.model.ridge + prior), problem.rows, stride, rough)
+    outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, ProgressBar(False, 0))
+    memory = outcome.state.memory  # type: ignore
+    pivots, peak = np.asarray(memory.pivots), np.asarray(memory.peak)
+    if move and not outcome.converged:
+        return sample, x, 0.0 if rough else -1.0
+    watched = layout.per_column(smooth_columns(problem.spec), True)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        shares = np.where(peak > 20 * prior, np.maximum(pivots - 20 * prior, 0) / peak, -1)
+    return sample, outcome.params if move else x, float(np.min(shares[watched], initial=1))
 
 
 def _strides(problem: Problem) -> list[int]:
     """One block in how many: for the first answer, then for the Hessian. Empty if sampling would not pay."""
-    count, size, cost = _count(problem), problem.spec.layout.size, problem.model.goal.hessian_cost
-    options = np.arange(2, max(2, min(count // (10 * size), problem.rows.blocks // 4)) + 1)
-    error = size * (options - 1) / count  # about what a pass leaves of the gap
-    passes = np.log(1e-11 / options) / np.log(np.minimum(error, 0.5)) + (1 + cost) / options
-    if count < 16 * size or problem.rows.blocks < 4:
+    count, size, blocks = problem.spec.data.X.shape[0], problem.spec.layout.size, problem.rows.blocks
+    if count < 16 * size or blocks < 4:
         return []
-    fine = int(options[passes.argmin()])
-    coarse = min(count // max(12 * size, 2048), problem.rows.blocks // 4, 16 * fine)
+    cost = problem.model.goal.hessian_cost
+    options = np.arange(2, max(2, min(count // (10 * size), blocks // 4, 256)) + 1)
+    error = 1.5 * size * (options - 1) / count  # about what a pass leaves of the gap
+    passes = np.log(1e-11 / options) / np.log(np.minimum(error, 0.5))
+    fine = int(options[(passes + (2 + (0.55 if cost > _FLOAT32_PAYS else 1) * cost) / options).argmin()])
+    coarse = min(count // max(12 * size, 2048), blocks // 4, 16 * fine)
     return [coarse, fine] if coarse >= 2 * fine else [fine]

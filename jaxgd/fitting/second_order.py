@@ -98,7 +98,7 @@ class _Search:
         x, objective = problem.start(), over_rows(problem.model, problem.rows)
         if not objective.compiled:
             objective, x = head_start(problem, x, move=problem.spec.init is None)
-        # What is true of a healthy sample is true of all the rows: nothing is collinear or separated.
+        # Columns that are independent in a sample are independent in all the rows.
         vouched = not objective.compiled and objective.held is not None  # type: ignore
         if self.settings.to_the_end:
             return self._run(objective, solver, solver.init(x), self._steps_left())
@@ -110,7 +110,7 @@ class _Search:
             state = outcome.state
             assert state is not None
             gauges, steps = state.memory.gauges, int(state.query.count)
-            if outcome.converged and (vouched or (gauges.rate < 0.1 and looks_healthy(problem, state))):
+            if outcome.converged and gauges.rate < 0.2 and (vouched or looks_healthy(problem, state)):
                 break
             if (
                 not looks_healthy(problem, state, self.tolerated)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.arrays import bucket
+from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Outcome, Settings
 from jaxgd.design.storage import is_sparse
 from jaxgd.fitting.bad_cells import bad_start, require_finite_cells

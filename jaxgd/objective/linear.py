@@ -108,7 +108,7 @@ class LinearModel:
             eta += block.offset
         return jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), eta.shape[1]))])
 
-    def block_sums(self, x: Array, width: Array, block: Block, hessian: bool) -> Sums:
+    def block_sums(self, x: Array, width: Array, block: Block, hessian: bool, rough: bool = False) -> Sums:
         outputs, design = self.layout.outputs, block.design
         local = self.local(x, block)
         plain = self.loss.terms(local, block.y, hessian, width if self.smoothing else None)
@@ -130,7 +130,7 @@ class LinearModel:
             by_row |= {"drift": terms.drift, "bias": terms.bias, "error": terms.error}
         if terms.curvature is not None:
             pairs = [terms.curvature[k, k:outputs] for k in range(outputs)]
-            totals["gram"] = design.gram(jnp.concatenate(pairs))
+            totals["gram"] = design.gram(jnp.concatenate(pairs), rough)
             totals["cross"] = design.weighted_sum(terms.curvature[:outputs].reshape(-1, local.shape[1]))
             by_row["curvature"] = terms.curvature
             by_row["bend"] = weigh(sum(jnp.abs(plain.curvature[k, k]) for k in range(outputs)))  # type: ignore
@@ -163,7 +163,7 @@ class LinearModel:
         pair = np.zeros((outputs, outputs), int)
         pair[np.triu_indices(outputs)] = np.arange(outputs * (outputs + 1) // 2)
         gram = sums.totals["gram"][np.maximum(pair, pair.T)] if outputs > 1 else sums.totals["gram"][None]
-        gram = gram.transpose(2, 0, 3, 1).reshape(width * outputs, width * outputs)
+        gram = gram.transpose(2, 0, 3, 1).reshape(width * outputs, width * outputs).astype(self.ridge.dtype)
         local = sums.by_row["curvature"]
         cross = sums.totals["cross"].T.reshape(width * outputs, len(local))
         first, last = slice(outputs * self.layout.intercept), slice(outputs, None)
@@ -211,10 +211,11 @@ class LinearModel:
 class Derivatives:
     """The kernel of an evaluation."""
 
-    loss_model: LinearModel
+    model: LinearModel
     x: Array
     width: Array
-    hessian: bool = static()
+    forms_gram: bool = static()
+    rough: bool = static(default=False)
 
     def __call__(self, block: Block) -> Sums:
-        return self.loss_model.block_sums(self.x, self.width, block, self.hessian)
+        return self.model.block_sums(self.x, self.width, block, self.forms_gram, self.rough)

@@ -54,6 +54,7 @@ class Swept:
     model: LinearModel
     rows: Rows
     stride: int = 1  # above 1, the objective of a sample of the blocks
+    rough: bool = False  # its Hessians need only float32's accuracy
     held: Curvature | None = None
     compiled = False
 
@@ -66,7 +67,7 @@ class Swept:
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         fresh = hessian and (self.held is None or self.model.smoothing or bool(query.refresh))
-        kernel = Derivatives(self.model, query.params, query.width, fresh)
+        kernel = Derivatives(self.model, query.params, query.width, fresh, fresh and self.rough)
         sums = self.rows.sweep(kernel, self.model.frame, self.stride)
         evaluation, curvature = self.model.finish(
             query.params, sums, self.held if hessian and not fresh else None

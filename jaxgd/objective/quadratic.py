@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, epsilon, pytree
+from jaxgd.arrays import Array, epsilon, matmul, pytree
 from jaxgd.objective.base import Evaluation, Goal, Objective, Query
 from jaxgd.objective.over_rows import evaluate
 
@@ -34,7 +34,7 @@ class Quadratic:
         return self
 
     def curve(self, params: Array, direction: Array) -> Array:
-        return jnp.matmul(self.at_centre.hessian, direction, precision="highest")  # type: ignore
+        return matmul(self.at_centre.hessian, direction)  # type: ignore
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         known, step = self.at_centre, query.params - self.centre

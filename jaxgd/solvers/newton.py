@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, pytree, select
+from jaxgd.arrays import Array, matmul, pytree, select
 from jaxgd.objective.base import Evaluation
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
@@ -60,7 +60,7 @@ class Newton(Solver):
 
     uses_hessian: ClassVar[bool] = True
     last_step_is_safe: ClassVar[bool] = True
-    chunk: ClassVar[int] = 16
+    chunk: ClassVar[int] = 8
     default_steps: ClassVar[int] = 2000
 
     def init(self, params: Array) -> State:
@@ -78,7 +78,7 @@ class Newton(Solver):
         damping, radius = _trust(old, trial, memory)
 
         hessian, doubt = _next_hessian(memory, trial, evaluation)
-        room = goal.room(x, evaluation, lambda vector: jnp.matmul(hessian, vector, precision="highest"))
+        room = goal.room(x, evaluation, lambda vector: matmul(hessian, vector))
         noise, room, doubt = select(
             accepted, (evaluation.noise, room, doubt), (old.noise, old.room, old.doubt)
         )
@@ -128,7 +128,7 @@ def _trust(old: Gauges, trial: Trial, memory: Memory) -> tuple[Array, Array]:
     """The damping and the radius for the next step, given how the last one went."""
     step = trial.step
     squared_length = jnp.sum(memory.metric * step**2)
-    predicted = trial.promised - jnp.sum(step * jnp.matmul(memory.hessian, step, precision="highest")) / 2
+    predicted = trial.promised - jnp.sum(step * matmul(memory.hessian, step)) / 2
     good = trial.accepted & (trial.delivered > 0.1 * predicted)
     natural = jnp.abs(trial.promised) / squared_length  # a damping of this size halves such a step
     eased = jnp.where(old.damping > 1e-2 * natural, old.damping / 4, old.damping / 100)
@@ -147,7 +147,7 @@ def _next_hessian(memory: Memory, trial: Trial, evaluation: Evaluation) -> tuple
     hessian, doubt = jnp.where(jnp.isfinite(evaluation.hessian), evaluation.hessian, 0), 1.0
     if evaluation.fresh is not None:
         change = trial.gradient - memory.gradient
-        expected = jnp.matmul(memory.hessian, trial.step, precision="highest")
+        expected = matmul(memory.hessian, trial.step)
         seen, modelled = jnp.sum(change * trial.step), jnp.sum(expected * trial.step)
         update = jnp.outer(change / seen, change) - jnp.outer(expected / modelled, expected)
         trusted = (modelled > 0) & (seen > 1e-3 * modelled) & (trial.promised > 1e-6 * evaluation.noise)

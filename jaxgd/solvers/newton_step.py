@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.arrays import Array, epsilon
+from jaxgd.arrays import Array, epsilon, matmul
 from jaxgd.penalties import Penalty
 
 
@@ -77,7 +77,7 @@ def _convexify(matrix: Array, held: Array, floor: float) -> tuple[Array, Array]:
     largest = jnp.abs(values).max()
     flipped = jnp.maximum(jnp.abs(values), 4 * floor * jnp.maximum(largest, 1))
     saddle = values[0] < -(epsilon(matrix) ** 0.5) * largest
-    return jnp.matmul(vectors * flipped, vectors.T, precision="highest"), jnp.where(saddle, vectors[:, 0], 0)
+    return matmul(vectors * flipped, vectors.T), jnp.where(saddle, vectors[:, 0], 0)
 
 
 class _Search(NamedTuple):
@@ -102,7 +102,7 @@ def _minimise_on_faces(
 
     def improve(search: _Search) -> _Search:
         z = search.point
-        smooth = gradient + jnp.matmul(matrix, z - x, precision="highest")
+        smooth = gradient + matmul(matrix, z - x)
         slope, pinned = penalty.slope(z, smooth), penalty.pinned(z)
         entering = pinned & search.admitted & (slope != 0)
         free = ~pinned | entering
@@ -114,7 +114,7 @@ def _minimise_on_faces(
         tried = jnp.concatenate([lengths, jnp.stack([to_edge, to_edge / 32, to_edge / 1024])])
         points = jax.vmap(lambda length: penalty.move(z, length * step, slope))(tried)
         moves = points - z
-        costs = jnp.sum(moves * (smooth + jnp.matmul(moves, matrix, precision="highest") / 2), axis=1)
+        costs = jnp.sum(moves * (smooth + matmul(moves, matrix) / 2), axis=1)
         costs += jax.vmap(lambda point: penalty.change(z, point))(points)
         lowest = costs.min()
         best = jnp.min(jnp.where(costs == lowest, jnp.arange(len(costs)), len(costs) - 1))
@@ -125,7 +125,7 @@ def _minimise_on_faces(
         expected = -jnp.sum(slope * step) / 2
         exact = (jnp.abs(lowest + expected) <= 1e-6 * expected) & (best == 0)
         solved = exact | ~(expected > 1e-10 * gain) | (~(lowest < 0) & ~refused.any())
-        after = penalty.slope(point, gradient + jnp.matmul(matrix, point - x, precision="highest"))
+        after = penalty.slope(point, gradient + matmul(matrix, point - x))
         waiting = (penalty.pinned(point) & (after != 0)).any()
         stale = search.complete & ~(gain > search.gain * (1 + 1e-10)) & solved
         admitted = solved | (entering & ~refused)

@@ -1,0 +1,50 @@
+"""Timing a contender at the loosest tolerance that is accurate enough."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+PEER_EXCESS = 1e-8
+TOLERANCES = tuple(10.0 ** (-k / 2) for k in range(2, 25))
+HOPELESS = 4  # a peer this many times slower than the best one so far is not tightened further
+
+
+@dataclass
+class Contender:
+    name: str
+    run: Callable[[Any], Any]  # takes a tolerance and returns an answer
+    tolerances: Sequence[Any] = TOLERANCES
+
+
+def timed(run: Callable[[Any], Any], tolerance: Any) -> tuple[float, Any]:
+    began = time.perf_counter()
+    answer = run(tolerance)
+    return time.perf_counter() - began, answer
+
+
+def measure(
+    contender: Contender, excess: Callable[[Any], float], needed: float, best: float
+) -> dict[str, Any]:
+    """The first call, and the median of later ones. Without the accuracy, `later` is only a lower bound."""
+    first = None
+    for tolerance in contender.tolerances:
+        seconds, answer = timed(contender.run, tolerance)
+        warm, first = first is not None, first or seconds
+        if (error := excess(answer)) <= needed or (warm and seconds > HOPELESS * best):
+            break
+    if error <= needed:
+        time.sleep(0.3)  # BLAS threads spin for a while after the excess is computed
+        times = [timed(contender.run, tolerance)[0]]
+        repeats = 0 if times[0] > HOPELESS * best else min(200, max(4, int(1.5 / times[0])))
+        times += [timed(contender.run, tolerance)[0] for _ in range(repeats)]
+        seconds = sorted(times)[len(times) // 2]
+    accurate = bool(error <= needed)
+    return {
+        "name": contender.name,
+        "tol": tolerance,
+        "first": first,
+        "later": seconds,
+        "excess": error,
+        "accurate": accurate,
+    }
