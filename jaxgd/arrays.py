@@ -48,7 +48,7 @@ def epsilon(array: Array) -> float:
 
 def bucket(size: int, smallest: int = 1, per_doubling: int = 1) -> int:
     """Round a size up to one of a few, so that nearby sizes share a compiled program."""
-    size = max(size, smallest)
+    size = max(int(size), smallest)
     grain = max(1, (1 << (size - 1).bit_length()) // (2 * per_doubling))
     return -(-size // grain) * grain
 

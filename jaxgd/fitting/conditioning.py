@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 
 from jaxgd.design.blocks import Basis, Block
 from jaxgd.design.rows import Sums
+from jaxgd.fitting.bad_cells import require_finite_cells
 from jaxgd.fitting.problem import Problem, smooth_columns
 
 RESOLVED = 1e-10  # a squared residual that is a smaller share of its column than this is unreliable
@@ -30,6 +31,9 @@ def untangle(problem: Problem, tolerated: float) -> Problem | None:
         / problem.traits.curvature
     )
     gram = _gram(problem, mix, ridge)
+    if not np.isfinite(gram).all():
+        require_finite_cells(problem)
+        return None
     length = np.sqrt(np.diag(gram))
     rounding = 4 * np.finfo(float).eps * np.hypot(length, np.r_[0, frame.centre * frame.unit])
     dependent: dict[int, list[int]] = {}

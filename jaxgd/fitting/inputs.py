@@ -136,8 +136,16 @@ def traced(loss: RowLoss, data: Data, extras: np.ndarray) -> Traced:
     eta = np.zeros(() if loss.outputs is None else loss.outputs)
     y = jax.tree.map(lambda array: np.zeros(array.shape[1:]), data.y)
     named = name_extras(loss.extras, extras, np.exp)
+    kinds = jax.tree.map(lambda array: {"i": int, "u": int, "b": bool}.get(array.dtype.kind, float), data.y)
+
+    def with_given_types(eta: Any, y: Any, **named: Any) -> Any:
+        return loss.function(eta, jax.tree.map(lambda value, kind: value.astype(kind), y, kinds), **named)
+
     try:
-        function = trace("the loss", loss.function, eta, y, **named)
+        try:  # floats are safest for arithmetic, but eta[y] and ~censored need y as it was given
+            function = trace("the loss", loss.function, eta, y, **named)
+        except TypeError:
+            function = trace("the loss", with_given_types, eta, y, **named)
     except (TypeError, IndexError) as error:
         try:
             inspect.signature(loss.function).bind(eta, y, **named)

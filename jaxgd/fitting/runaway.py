@@ -21,7 +21,7 @@ from jaxgd.objective.over_rows import evaluate, over_rows
 from jaxgd.solvers.base import State
 
 VANISHED = 1e-11  # of the curvature that a parameter once had
-_MULTIPLES = np.array([0.05, 1, 30, 1e3, 1e7])
+_MULTIPLES = np.array([-1, 0, 0.05, 1, 30, 1e3, 1e7])
 
 
 class Runaway(NamedTuple):
@@ -32,37 +32,38 @@ class Runaway(NamedTuple):
 def find_runaway(problem: Problem, state: State) -> Runaway | None:
     """Raises if no parameter can be estimated."""
     x, layout = np.asarray(state.params), problem.spec.layout
-    step = np.asarray(state.query.params) - x
-    movable = np.flatnonzero(_movable(problem, x))
-    for ahead in (30, 10, 0):  # a naive loss turns NaN far out
-        hessian = evaluate(over_rows(problem.model, problem.rows), x + ahead * step, hessian=True).hessian
-        if np.isfinite(hessian).all():  # type: ignore
-            break
-    else:
-        return None
-    peak = np.asarray(state.memory.peak)[movable]
+    step, movable = np.asarray(state.query.params) - x, _movable(problem, x)
+    peak = np.asarray(state.memory.peak)
     scale = np.sqrt(np.where(peak > 0, peak, 1))
-    values, vectors = np.linalg.eigh(hessian[np.ix_(movable, movable)] / np.outer(scale, scale))  # type: ignore
-    flat = np.zeros((layout.size, np.sum(np.abs(values) < VANISHED)))
-    flat[movable] = vectors[:, np.abs(values) < VANISHED] / scale[:, None]
-    if not flat.size:
-        return None
-    direction = flat @ (flat[movable].T @ (x[movable] * scale**2))
+    flat = _flat_directions(problem, x, step, movable, scale)
+    # The way that the fit has come is the steadier guide; the way it is going, the more exact.
+    directions = [flat @ (flat.T @ (guide * scale**2)) for guide in (x, 20 * step) if flat.size]
+    # A loss that turns NaN far out stops the fit before any curvature is lost.
+    for index, direction in enumerate([*directions, x * movable]):
+        kernel = Partial(_follow, problem.model, x, direction)
+        falling, resisting, endless, informative = problem.rows.sweep(kernel, problem.model.frame).by_row
+        if not falling or resisting:
+            continue
+        if endless:
+            raise NoOptimumError("The loss is unbounded below on this data. Check its sign and the range of y.")
+        if not informative:
+            raise NoOptimumError(_complete(problem, direction))
+        intercept, coef, extras = layout.split(flat.T if index < len(directions) else direction[None])
+        sizes = np.abs(layout.join(*problem.model.frame.unmix(intercept, coef), extras) * scale).max(axis=0)
+        return Runaway(direction, np.flatnonzero(sizes > 1e-5 * sizes.max()).tolist())
+    return None
 
-    kernel = Partial(_follow, problem.model, x, direction)
-    falling, resisting, endless, informative = problem.rows.sweep(kernel, problem.model.frame).by_row
-    if resisting or not falling:
-        return None
-    if endless:
-        raise NoOptimumError(
-            "The loss is unbounded below on this data. Check its sign and the range of y, or add l2."
-        )
-    if not informative:
-        raise NoOptimumError(_complete(problem, direction))
-    intercept, coef, extras = layout.split(flat.T)
-    unmixed = layout.join(*problem.model.frame.unmix(intercept, coef), extras)
-    involved = np.abs(unmixed[:, movable] * scale).max(axis=0) > 1e-5
-    return Runaway(direction, movable[involved].tolist())
+
+def _flat_directions(problem: Problem, x: np.ndarray, step: np.ndarray, movable: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """As columns: those with no curvature left, some way further on."""
+    for ahead in (30, 10, 0):
+        hessian = evaluate(over_rows(problem.model, problem.rows), x + ahead * step, hessian=True).hessian
+        if hessian is not None and np.isfinite(hessian).all():
+            values, vectors = np.linalg.eigh((hessian / scale / scale[:, None])[np.ix_(movable, movable)])
+            flat = np.zeros((len(x), np.sum(np.abs(values) < VANISHED)))
+            flat[movable] = vectors[:, np.abs(values) < VANISHED]
+            return flat / scale[:, None]
+    return np.zeros((len(x), 0))
 
 
 def _movable(problem: Problem, x: np.ndarray) -> np.ndarray:
@@ -84,10 +85,14 @@ def _follow(model: LinearModel, x: Array, direction: Array, block: Block) -> Sum
     move = jnp.where(jnp.abs(move) > 1e-8 * jnp.abs(direction).sum(), move, 0)
     slopes = jax.vmap(lambda far: model.loss.terms(local + far * move, block.y, False).slope)(_MULTIPLES)
     rise = jnp.where(move == 0, 0, slopes * move).sum(1)
-    margin = 1e-6 * jnp.minimum(jnp.abs(slopes).sum(1) * jnp.abs(move).sum(0), 1e300)
-    settled = (move != 0).any(0) & ~(jnp.abs(slopes[-2]).sum(0) > 1e-12)
-    endless = (rise[-1] < -margin[-1]) & (rise[-1] < rise[-2] / 2e4)
-    counts = jnp.stack([rise[0] < 0, (rise > margin)[1:].any(0), endless, ~settled])
+    size = jnp.nan_to_num(jnp.abs(slopes).sum(1), posinf=0)
+    margin = (1e-6 * size + 1e-9 * size[0]) * jnp.abs(move).sum(0)  # what rounding alone could give
+    backwards, _, near, *_, far, farthest = rise
+    endless = (farthest < -margin[-1]) & (farthest < far / 2e4)
+    # A hinge's slope ends too, but at once and at a true minimum. Wait until a slope has faded.
+    abrupt = (near < -1e-3 * jnp.abs(backwards) - margin[2]) & (far == 0)
+    settled = (move[: model.layout.outputs] != 0).any(0) & (size[-2] <= 1e-9 * size[0] + 1e-12)
+    counts = jnp.stack([near < 0, (rise > margin)[1:].any(0) | abrupt, endless, ~settled])
     return Sums((), jnp.where(counts & (block.weights > 0), 1.0, 0.0))
 
 

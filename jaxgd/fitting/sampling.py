@@ -5,57 +5,68 @@ predicts as many times over as the sample is small, and takes the exact one if p
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxgd.descent import Settings, run_newton
 from jaxgd.driver import drive
 from jaxgd.fitting.problem import Problem, smooth_columns
-from jaxgd.objective.over_rows import Swept
+from jaxgd.objective.base import Query
+from jaxgd.objective.linear import Curvature
+from jaxgd.objective.over_rows import Swept, evaluate
 from jaxgd.progress import ProgressBar
 from jaxgd.solvers.newton import Newton
 
 _LOOSE = Settings(None, None, tol=0.2, progress=False)  # the sample's own error dwarfs what is left
+_QUIET = ProgressBar(False, 0)
 _FLOAT32_PAYS = 6  # for a Hessian that costs this many passes
 _RESOLVED = {True: 1e-4, False: 1e-7}  # the least pivot to trust, with float32 products and without
 
 
-def head_start(problem: Problem, x: np.ndarray, move: bool) -> tuple[Swept, np.ndarray]:
-    """The objective of all the rows and a start for it. With `move` false, the start stays `x`."""
-    whole, strides = Swept(problem.model, problem.rows), _strides(problem)
+class _Sampled(NamedTuple):
+    params: np.ndarray
+    value: float
+    curvature: Curvature | None
+    least_pivot: float  # the least share of its curvature that a parameter owns; negative if it has none
+
+
+def head_start(problem: Problem) -> tuple[Swept, np.ndarray]:
+    """The objective of all the rows and a start for it. A start that the user gave stays."""
+    start, move = problem.start(), problem.spec.init is None
+    whole, strides, x = Swept(problem.model, problem.rows), _strides(problem), start
     rough = bool(problem.model.goal.hessian_cost > _FLOAT32_PAYS)
     for stride in strides if move else strides[-1:]:
         if whole.held is not None:  # a Hessian is worth far more when taken nearer the optimum
-            nearer = Swept(problem.model, problem.rows, stride, held=whole.held)
-            x = np.asarray(
-                drive(Newton(), nearer, Newton().init(x), 0, 0, ProgressBar(False, 0))[0].query.params
-            )
-        sample, x, least_pivot = _fit_sample(problem, x, stride, rough, move)
-        if rough and 0 <= least_pivot < _RESOLVED[rough]:
-            rough = False
-            sample, x, least_pivot = _fit_sample(problem, x, stride, rough, move)
-        whole.held = sample.held if least_pivot >= _RESOLVED[rough] else None
+            larger = Swept(problem.model, problem.rows, stride, held=whole.held)
+            x = np.asarray(drive(Newton(), larger, Newton().init(x), 0, 0, _QUIET)[0].query.params)
+        found = _fit_sample(problem, x, stride, rough, move)
+        if rough and 0 <= found.least_pivot < _RESOLVED[rough]:
+            rough, found = False, _fit_sample(problem, found.params, stride, False, move)
+        x, whole.held = found.params, found.curvature if found.least_pivot >= _RESOLVED[rough] else None
+    if move and strides:
+        # A wild row that the sample missed can make its answer far worse than no answer at all.
+        value = float(whole.evaluate(Query.first(x), hessian=True).value)
+        if not value <= found.value + abs(found.value) and not value <= evaluate(whole, start).value:
+            return Swept(problem.model, problem.rows), start
     return whole, x
 
 
-def _fit_sample(
-    problem: Problem, x: np.ndarray, stride: int, rough: bool, move: bool
-) -> tuple[Swept, np.ndarray, float]:
-    """Also the least share of its curvature that a parameter owns; negative if the sample has no hold on one."""
+def _fit_sample(problem: Problem, x: np.ndarray, stride: int, rough: bool, move: bool) -> _Sampled:
     layout = problem.spec.layout
     # A weak ridge keeps the sample's answer finite where it holds no events for some level.
     strength = 1e-3 * problem.traits.curvature * stride / problem.spec.data.X.shape[0]
     prior = layout.per_column(np.full(layout.width, strength))
     sample = Swept(replace(problem.model, ridge=problem.model.ridge + prior), problem.rows, stride, rough)
-    outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, ProgressBar(False, 0))
+    outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, _QUIET)
+    if move and not outcome.converged:
+        return _Sampled(problem.start(), outcome.value, None, 0 if rough else -1)
     memory = outcome.state.memory  # type: ignore
     pivots, peak = np.asarray(memory.pivots), np.asarray(memory.peak)
-    if move and not outcome.converged:
-        return sample, x, 0.0 if rough else -1.0
-    watched = layout.per_column(smooth_columns(problem.spec), True)
     with np.errstate(invalid="ignore", divide="ignore"):
         shares = np.where(peak > 20 * prior, np.maximum(pivots - 20 * prior, 0) / peak, -1)
-    return sample, outcome.params if move else x, float(np.min(shares[watched], initial=1))
+    least = np.min(shares[layout.per_column(smooth_columns(problem.spec), True)], initial=1)
+    return _Sampled(outcome.params if move else x, outcome.value, sample.held, least)
 
 
 def _strides(problem: Problem) -> list[int]:

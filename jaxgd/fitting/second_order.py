@@ -1,18 +1,23 @@
 """The default route: Newton's method, and what to do when its curvature looks wrong."""
 
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgd import losses
 from jaxgd.descent import Outcome, Settings, defaults, run_newton
-from jaxgd.fitting.bad_cells import bad_start, require_finite_cells, require_sound_loss
+from jaxgd.errors import InputError
+from jaxgd.fitting.bad_cells import bad_start, require_sound_loss
 from jaxgd.fitting.conditioning import untangle
 from jaxgd.fitting.problem import Problem, Solution, smooth_columns
 from jaxgd.fitting.runaway import find_runaway
 from jaxgd.fitting.sampling import head_start
 from jaxgd.fitting.survey import smoothing_width
-from jaxgd.objective.over_rows import evaluate, over_rows
+from jaxgd.objective.base import Objective
+from jaxgd.objective.over_rows import Swept, evaluate, over_rows
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Status
@@ -22,7 +27,10 @@ from jaxgd.solvers.smoothing import Smoothing
 
 PATIENCE = 20  # steps between looks at why a run has not finished
 PLAIN_BUDGET = 400
-COLLAPSED = 1e-5  # a pivot this far below its parameter's past curvature calls for a closer look
+COLLAPSED = 1e-4  # a pivot this far below its parameter's past curvature calls for a closer look
+_UNSOLVED = (
+    "The loss may have a jump, a kink that involves several outputs at once, or a range where it is NaN."
+)
 
 
 def solve_by_newton(problem: Problem, settings: Settings) -> Solution:
@@ -52,6 +60,11 @@ class _Search:
 
     def solve(self) -> Solution:
         traits = self.problem.traits
+        if traits.inert:
+            raise InputError(
+                "the loss has no slope at any eta that was tried, so nothing guides the fit. "
+                "It must use eta, and not only through comparisons or rounding"
+            )
         if traits.lost and self.problem.spec.init is None:
             self._start_from_median_regression()
         outcome = None
@@ -60,9 +73,15 @@ class _Search:
         outcome = outcome or self._plain()
         if outcome.status in (Status.STALLED, Status.MAX_STEPS) and self._steps_left() > 0:
             require_sound_loss(self.problem, np.asarray(outcome.state.query.params), value_too=False)  # type: ignore
-            outcome = self._smoothed(outcome.params) or outcome
+            with suppress(InputError):  # the smoothing may reach where the loss is not defined
+                outcome = self._smoothed(outcome.params) or outcome
+        if not outcome.converged and self.settings.max_steps is None:
+            outcome = outcome._replace(cause=_UNSOLVED)
         if outcome.converged and not traits.convex:
             outcome = outcome._replace(status=Status.LOCAL_MINIMUM)
+            if not self.width and not np.any(np.asarray(outcome.state.memory.peak)):  # type: ignore
+                cause = "Every row is where the loss has levelled off. Start nearer with init, or widen the loss."
+                outcome = outcome._replace(status=Status.STALLED, cause=cause)
         if outcome.converged and self.unbounded:
             outcome = outcome._replace(status=Status.LIMIT)
 
@@ -77,9 +96,12 @@ class _Search:
         budget = self.settings.max_steps
         return (Smoothing.default_steps if budget is None else budget) + 1 - sum(map(len, self.records))
 
-    def _run(self, objective: object, solver: Solver, state: State, evaluations: int) -> Outcome:
+    def _run(
+        self, objective: Objective, solver: Solver, state: State, evaluations: int, **changes: Any
+    ) -> Outcome:
+        settings = replace(self.settings, **changes) if changes else self.settings
         limit = int(state.query.count) + min(evaluations, self._steps_left()) - 1
-        outcome = run_newton(objective, solver, state, limit, self.settings, self.bar)  # type: ignore
+        outcome = run_newton(objective, solver, state, limit, settings, self.bar)
         if outcome.status == Status.BAD_START:
             raise bad_start(self.problem, outcome.params)
         self.records.append(self.problem.restore(outcome).records)
@@ -95,21 +117,20 @@ class _Search:
 
     def _plain(self) -> Outcome:
         problem, solver = self.problem, Newton()
-        x, objective = problem.start(), over_rows(problem.model, problem.rows)
+        objective, state = over_rows(problem.model, problem.rows), solver.init(problem.start())
         if not objective.compiled:
-            objective, x = head_start(problem, x, move=problem.spec.init is None)
+            objective, x = head_start(problem)
+            state = solver.init(x)
         # Columns that are independent in a sample are independent in all the rows.
-        vouched = not objective.compiled and objective.held is not None  # type: ignore
+        vouched = isinstance(objective, Swept) and objective.held is not None
         if self.settings.to_the_end:
-            return self._run(objective, solver, solver.init(x), self._steps_left())
-        outcome = self._run(
-            objective, solver, solver.init(x), PATIENCE if objective.compiled or vouched else 1
-        )
+            return self._run(objective, solver, state, self._steps_left())
+        outcome = self._run(objective, solver, state, PATIENCE if objective.compiled or vouched else 1)
 
         while self._steps_left() > 0 or outcome.converged:
-            state = outcome.state
-            assert state is not None
+            state = outcome.state  # type: ignore
             gauges, steps = state.memory.gauges, int(state.query.count)
+            brisk = gauges.rate < 0.2 or int(state.status) == Status.CONVERGED
             if outcome.converged and gauges.rate < 0.2 and (vouched or looks_healthy(problem, state)):
                 break
             if (
@@ -121,6 +142,9 @@ class _Search:
             if steps > 1 and (runaway := find_runaway(problem, state)):
                 self.unbounded = runaway.parameters
                 return self._to_the_limit(outcome, runaway.direction)
+            if outcome.converged and not brisk and self._steps_left() > PLAIN_BUDGET:
+                # A wild row whose curvature is still fading can hide the gap that the others leave.
+                return self._run(objective, solver, state, PLAIN_BUDGET, tol=1e-40)
             struggling = gauges.damping > 0 and (problem.traits.convex or steps > PLAIN_BUDGET / 2)
             if (
                 outcome.status != Status.MAX_STEPS
@@ -128,7 +152,7 @@ class _Search:
                 or (struggling and self._may_smooth(steps))
             ):
                 break
-            outcome = self._run(objective, solver, state, max(PATIENCE - 1, steps))
+            outcome = self._run(objective, solver, state, max(PATIENCE - 1, steps // 2))
         return outcome
 
     def _may_smooth(self, steps: int) -> bool:
@@ -150,12 +174,15 @@ class _Search:
 
     def _width(self, x: np.ndarray | None) -> float:
         problem = self.problem
-        return float(smoothing_width(problem.model, problem.sample, problem.start() if x is None else x))
+        target = jax.tree.leaves(problem.spec.data.y)[0]
+        spread = float(np.std(target, dtype=float, where=np.isfinite(target)))
+        return float(
+            smoothing_width(problem.model, problem.sample, problem.start() if x is None else x, spread)
+        )
 
     def _smoothed(self, x: np.ndarray | None) -> Outcome | None:
         """None if this loss cannot be smoothed."""
-        if not np.isfinite(width := self._width(x)):
-            require_finite_cells(self.problem)
+        width = self._width(x)
         # A kinked loss has singular Hessians at the best of times, so they cannot warn of collinearity.
         if self._untangle():
             x = None

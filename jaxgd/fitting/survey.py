@@ -26,6 +26,7 @@ class Traits(NamedTuple):
     curvature: Array  # the mean size of a row's, there
     flat: Array  # almost no row has curvature there
     lost: Array  # many rows lie where the loss bends down or has levelled off
+    inert: Array  # the loss has a value but no slope, wherever it was tried
     convex: Array  # as far as was seen
     shift_free: Array  # adding a constant to all outputs changes nothing
 
@@ -60,10 +61,16 @@ def survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> tuple[F
 @partial(jax.jit, static_argnums=3)
 def _survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Array:
     X = rows.X
-    # Going by way of the first row makes a constant column exactly zero.
-    centre = X[0] + (X - X[0]).mean(0) if intercept else jnp.zeros_like(X[0])
-    spread = jnp.abs(X - centre).max(0) / 2
-    spread = jnp.where(spread > 0, spread, jnp.abs(centre))
+    # A median of three makes a constant column exactly zero. Wild values must not set the centre
+    # or the scale, or the other rows would lose their digits.
+    a, b, c = X[ROWS // 6], X[ROWS // 2], X[-ROWS // 6]
+    typical = jnp.clip(a, jnp.minimum(b, c), jnp.maximum(b, c)) * intercept
+    distance = jnp.abs(X - typical)
+    tame = jnp.where(distance <= 8 * distance.mean(0), X - typical, 0)
+    centre = typical + tame.mean(0) * intercept
+    spread = jnp.abs(tame).max(0) / 2
+    for fallback in (distance.max(0), jnp.abs(centre)):
+        spread = jnp.where(spread > 0, spread, fallback)
     unit = 1 / power_of_two(jnp.where(spread > 0, spread, 1))
     traits = jnp.stack(_traits(rows, loss, extras, intercept)).astype(X.dtype)
     return jnp.concatenate([centre, unit, traits])
@@ -114,16 +121,17 @@ def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits
         curvature=jnp.where(typical > 0, typical, 1),
         flat=(curvature[best] > 0).mean() < 0.05,
         lost=(bends_down[best] | (below[best].any(0) & (curvature[best] == 0))).mean() > 0.1,
+        inert=(slope == 0).all() & (curvature == 0).all() & (value != 0).any() & jnp.isfinite(value).all(),
         convex=~(below.any() | bends_down.any()),
         shift_free=(total <= 1e-6 * size) & (size > 0) & (outputs > 1),
     )
 
 
 @jax.jit
-def smoothing_width(model: LinearModel, rows: Data, x: Array) -> Array:
-    """The narrowest smoothing that gives the loss real curvature near `x`.
+def smoothing_width(model: LinearModel, rows: Data, x: Array, fallback: Array) -> Array:
+    """How far a row is from its kink near `x`, on average; `fallback` if these rows all sit on theirs.
 
-    Zero if the outputs interact, because each is smoothed on its own.
+    Zero if the loss never turns, or if its outputs interact, because each is smoothed on its own.
     """
     y, offset = jax.tree.map(jnp.transpose, (rows.y, rows.offset))
     local = model.local(x, Block(model.frame.apply(rows.X, 0), y, None, offset))
@@ -135,14 +143,16 @@ def smoothing_width(model: LinearModel, rows: Data, x: Array) -> Array:
         low, high = (
             model.loss.terms(local + side * width * every, y, curvature=False).slope for side in (-1, 1)
         )
-        return jnp.nan_to_num(jnp.abs((high - low) * every).sum(), nan=0, posinf=0)
+        return jnp.nan_to_num(jnp.abs((high - low) * every).sum(0), nan=0, posinf=0)
 
     ladder = jnp.asarray(_LADDER, x.dtype)
     turns = jax.vmap(turn)(ladder)
-    width = jnp.where(
-        turns >= jnp.minimum(jnp.abs(here.slope * every).sum(), turns.max()), ladder, jnp.inf
-    ).min()
-    width = jnp.maximum(width, 1e4 * jnp.finfo(x.dtype).eps * jnp.abs(local * every).max())
+    enough = jnp.minimum(jnp.abs(here.slope * every).sum(0), turns.max(0) / 2)
+    width = jnp.where((turns >= enough) & (turns > 0), ladder[:, None], jnp.inf).min(0)
+    width = jnp.where(jnp.isfinite(width), width, 0).mean() / 2
+    finest = jnp.maximum(1e4 * jnp.finfo(x.dtype).eps * jnp.abs(local * every).max(), ladder[1])
+    width = jnp.where(width > finest, width, jnp.maximum(fallback, finest))
+    width = jnp.where(turns.max() > 0, width, 0)
     if len(axes) == 1:
         return width
 

@@ -88,7 +88,7 @@ def _some_columns(spec: Spec, columns: np.ndarray, init: np.ndarray | None) -> S
 def _widen(spec: Spec, columns: np.ndarray, solution: Solution, records: np.ndarray) -> Solution:
     layout = spec.layout
     intercept, coef, extras = layout.split(np.arange(layout.size))
-    places = layout.join(intercept, coef[columns], extras)
+    places = replace(layout, width=len(columns)).join(intercept, coef[columns], extras)
     params = np.zeros(layout.size)
     params[places] = solution.outcome.params
     dependent = {

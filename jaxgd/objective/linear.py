@@ -79,8 +79,10 @@ class LinearGoal:
             return explained
         # A near-perfect fit explains far more than its noise, and must be accurate beside the noise.
         dispersion, resolution, curvature = evaluation.details[:3]
-        rounding = curvature * resolution**2 / epsilon(params) ** 0.625
-        return jnp.maximum(jnp.clip(explained, epsilon(params) ** 0.5 * dispersion, dispersion), rounding)
+        eps = epsilon(params)
+        least = eps**0.5 * jnp.minimum(dispersion, evaluation.noise / eps)  # for when nothing is explained
+        rounding = jnp.minimum(curvature * resolution**2, 16 * evaluation.noise)  # for an exact fit
+        return jnp.maximum(jnp.clip(explained, least, dispersion), rounding / eps**0.625)
 
 
 @pytree
@@ -183,13 +185,21 @@ class LinearModel:
         mean = {name: total / sums.by_row["weight"] for name, total in sums.by_row.items()}
         quadratic, pull = jax.value_and_grad(self.quadratic)(x)
         penalty = quadratic + self.goal.penalty.value(x)
-        rounding = 4 * epsilon(x)
-        terms = jnp.abs(x[: self.layout.coef.stop]).sum()  # of eta, which may cancel
-        noise = rounding * (mean["size"] + jnp.sqrt(mean["spread"]) * terms + penalty)
-        evaluation = Evaluation(
-            mean["value"] + penalty, self._mean(sums, "slope") + pull, noise, inexact=mean.get("error", 0.0)
-        )
         curvature = self.curvature(sums) if "gram" in sums.totals else held
+        # eta is rounded to the size of its terms, which may cancel. The Hessian knows each column's.
+        linear = slice(self.layout.coef.stop)
+        sizes = (
+            1
+            if curvature is None
+            else jnp.sqrt(jnp.abs(jnp.diag(curvature.hessian)[linear]) / curvature.mean)
+        )
+        rounding, terms = (
+            4 * epsilon(x),
+            jnp.sum(jnp.abs(x[linear]) * jnp.where(jnp.isfinite(sizes), sizes, 1)),
+        )
+        noise = rounding * (mean["size"] + jnp.sqrt(mean["spread"]) * terms + penalty)
+        gradient = self._mean(sums, "slope") + pull
+        evaluation = Evaluation(mean["value"] + penalty, gradient, noise, inexact=mean.get("error", 0.0))
         if curvature is None:
             return evaluation, None
         details = Details(

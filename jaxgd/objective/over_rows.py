@@ -57,6 +57,7 @@ class Swept:
     rough: bool = False  # its Hessians need only float32's accuracy
     held: Curvature | None = None
     compiled = False
+    _last: tuple[bytes, Evaluation] | None = None
 
     @property
     def goal(self) -> LinearGoal:
@@ -67,6 +68,9 @@ class Swept:
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         fresh = hessian and (self.held is None or self.model.smoothing or bool(query.refresh))
+        key = np.asarray(query.params).tobytes()
+        if hessian and not fresh and self._last is not None and self._last[0] == key:
+            return self._last[1]
         kernel = Derivatives(self.model, query.params, query.width, fresh, fresh and self.rough)
         sums = self.rows.sweep(kernel, self.model.frame, self.stride)
         evaluation, curvature = self.model.finish(
@@ -74,10 +78,13 @@ class Swept:
         )
         if curvature is None or self.model.smoothing:
             return evaluation
-        self.held = curvature
         with np.errstate(invalid="ignore", divide="ignore"):
             coverage = np.asarray(curvature.weight) / sums.by_row["weight"]
-        return evaluation._replace(fresh=np.bool_(fresh), coverage=coverage)
+        self.held, self._last = (
+            curvature,
+            (key, evaluation._replace(fresh=np.bool_(fresh), coverage=coverage)),
+        )
+        return self._last[1]
 
     def curve(self, params: Array, direction: Array) -> Array:
         kernel = Partial(LinearModel.block_curve, self.model, params, direction)

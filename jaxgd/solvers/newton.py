@@ -97,7 +97,7 @@ class Newton(Solver):
         rejections = jnp.where(accepted, 0, old.rejections + 1)
         halved = gap < old.mark / 2
         idle = jnp.where(halved, 0, old.idle + 1)
-        status = status_after(trial, evaluation, following, rejections)
+        status = status_after(trial, evaluation, following, jnp.where(damping > 1e30, jnp.inf, rejections))
         negligible = doubt * gap <= jnp.maximum(noise, task.threshold * room)
         at_limit = negligible & (
             (status == Status.STALLED) | ((status == Status.RUNNING) & (idle >= 4) & ~saddle)
@@ -106,7 +106,8 @@ class Newton(Solver):
 
         rate = jnp.where(accepted, gap / old.gap, old.rate)
         steps_left = jnp.log(optimality / jnp.abs(task.threshold)) / -jnp.log(jnp.minimum(rate, 0.99))
-        refresh = accepted & ((steps_left > goal.hessian_cost + 2) | (old.rejections > 0) | saddle)
+        slow = (steps_left > goal.hessian_cost + 2) | (old.rejections > 0) | saddle
+        refresh = jnp.where(accepted, slow, state.query.refresh)  # one taken at a rejected point is no use
         gauges = Gauges(
             damping, radius, rejections, noise, room, doubt, gap, rate,
             jnp.where(halved, gap, old.mark), idle, jnp.maximum(old.bent, saddle), 1,
