@@ -25,7 +25,8 @@ from jaxgd.solvers.optax_adapter import Optax, is_optax
 from jaxgd.tracing import Traced
 
 
-def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings) -> Solution:
+def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, dense: bool = True) -> Solution:
+    """With `dense` false, no Hessian is formed however few the parameters."""
     spec, layout = surveyed.spec, surveyed.spec.layout
     if is_optax(solver):
         solver = Optax(solver, Packing(jax.tree.structure(0), ((layout.size,),)))
@@ -36,7 +37,7 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings) ->
         problem = surveyed.reframed(Frame.identity(layout.width)).with_model(gauge=None)
         start = problem.start(level=0.0)
 
-    dense = layout.size <= DENSE_LIMIT
+    dense &= layout.size <= DENSE_LIMIT
     whole: Objective = over_rows(problem.model, problem.rows)
     if dense and layout.size < spec.data.X.shape[0] and _is_quadratic(spec):
         whole = Quadratic.of(whole, start)

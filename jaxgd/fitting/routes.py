@@ -1,6 +1,6 @@
 """Which way to solve a problem."""
 
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,9 +26,9 @@ def solve(problem: Problem, settings: Settings) -> Solution:
     count = spec.data.X.shape[0] if weights is None else np.count_nonzero(weights)
     if problem.model.goal.penalty:
         if layout.size > (NARROW if layout.width > count else 2 * NARROW):
-            return by_working_sets(problem, settings, partial(_with_all_columns, settings=settings))
+            return by_working_sets(problem, settings, _with_all_columns)
     elif (
-        layout.width > count
+        count < layout.width
         and count * layout.outputs <= DENSE_LIMIT
         and (layout.size > NARROW or spec.l2 is None)
     ):
@@ -39,11 +39,21 @@ def solve(problem: Problem, settings: Settings) -> Solution:
 def _with_all_columns(problem: Problem, settings: Settings) -> Solution:
     size = problem.spec.layout.size
     needs_newton = problem.traits.flat or settings.solver is not None
-    if size <= (NEWTON_LIMIT if needs_newton else DENSE_LIMIT):
-        return solve_by_newton(problem, settings)
-    if needs_newton:
+    if needs_newton and size > NEWTON_LIMIT:
         raise InputError(
             f"{'A loss with a kink' if problem.traits.flat else 'Newton()'} needs a Hessian, which is limited to "
             f"{NEWTON_LIMIT:,} parameters, not {size:,}. Use an l1 that leaves fewer, or a smooth loss and solver=None"
         )
-    return solve_by_gradients(problem, LBFGS(), settings)
+    if needs_newton or size <= 3 * NARROW or (size <= DENSE_LIMIT and not problem.model.goal.penalty):
+        return solve_by_newton(problem, settings)
+    # L-BFGS ends without Newton's last, very accurate step, so it aims lower.
+    strict = replace(settings, tol=settings.tol / 100)
+    if size > DENSE_LIMIT + problem.spec.layout.outputs or settings.max_steps is not None:
+        return solve_by_gradients(problem, LBFGS(), strict, dense=False)
+    # Each face of the penalty costs Newton a factorisation. Spend about as much on gradients first.
+    attempt = solve_by_gradients(problem, LBFGS(), replace(strict, max_steps=size // 8), dense=False)
+    if attempt.outcome.converged:
+        return attempt
+    return solve_by_newton(
+        replace(problem, spec=replace(problem.spec, init=attempt.outcome.params)), settings
+    )

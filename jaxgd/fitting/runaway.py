@@ -45,7 +45,9 @@ def find_runaway(problem: Problem, state: State) -> Runaway | None:
         if not falling or resisting:
             continue
         if endless:
-            raise NoOptimumError("The loss is unbounded below on this data. Check its sign and the range of y.")
+            raise NoOptimumError(
+                "The loss is unbounded below on this data. Check its sign and the range of y."
+            )
         if not informative:
             raise NoOptimumError(_complete(problem, direction))
         intercept, coef, extras = layout.split(flat.T if index < len(directions) else direction[None])
@@ -54,7 +56,9 @@ def find_runaway(problem: Problem, state: State) -> Runaway | None:
     return None
 
 
-def _flat_directions(problem: Problem, x: np.ndarray, step: np.ndarray, movable: np.ndarray, scale: np.ndarray) -> np.ndarray:
+def _flat_directions(
+    problem: Problem, x: np.ndarray, step: np.ndarray, movable: np.ndarray, scale: np.ndarray
+) -> np.ndarray:
     """As columns: those with no curvature left, some way further on."""
     for ahead in (30, 10, 0):
         hessian = evaluate(over_rows(problem.model, problem.rows), x + ahead * step, hessian=True).hessian

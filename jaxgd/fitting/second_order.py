@@ -52,7 +52,7 @@ class _Search:
     def __init__(self, problem: Problem, settings: Settings, bar: ProgressBar) -> None:
         self.problem, self.settings, self.bar = problem, settings, bar
         self.records: list[np.ndarray] = []
-        self.untangled = False
+        self.untangled = self.smoothed = False
         self.unbounded: list[int] = []
         self.width = 0.0
         # Small data gets full digits in its coefficients; for large data that would cost whole passes.
@@ -72,15 +72,13 @@ class _Search:
             outcome = self._smoothed(None)
         outcome = outcome or self._plain()
         if outcome.status in (Status.STALLED, Status.MAX_STEPS) and self._steps_left() > 0:
-            require_sound_loss(self.problem, np.asarray(outcome.state.query.params), value_too=False)  # type: ignore
-            with suppress(InputError):  # the smoothing may reach where the loss is not defined
-                outcome = self._smoothed(outcome.params) or outcome
-        if not outcome.converged and self.settings.max_steps is None:
-            outcome = outcome._replace(cause=_UNSOLVED)
+            outcome = self._rescue(outcome) or outcome._replace(cause=_UNSOLVED)
         if outcome.converged and not traits.convex:
             outcome = outcome._replace(status=Status.LOCAL_MINIMUM)
             if not self.width and not np.any(np.asarray(outcome.state.memory.peak)):  # type: ignore
-                cause = "Every row is where the loss has levelled off. Start nearer with init, or widen the loss."
+                cause = (
+                    "Every row is where the loss has levelled off. Start nearer with init, or widen the loss."
+                )
                 outcome = outcome._replace(status=Status.STALLED, cause=cause)
         if outcome.converged and self.unbounded:
             outcome = outcome._replace(status=Status.LIMIT)
@@ -145,21 +143,27 @@ class _Search:
             if outcome.converged and not brisk and self._steps_left() > PLAIN_BUDGET:
                 # A wild row whose curvature is still fading can hide the gap that the others leave.
                 return self._run(objective, solver, state, PLAIN_BUDGET, tol=1e-40)
-            struggling = gauges.damping > 0 and (problem.traits.convex or steps > PLAIN_BUDGET / 2)
-            if (
-                outcome.status != Status.MAX_STEPS
-                or steps > PLAIN_BUDGET
-                or (struggling and self._may_smooth(steps))
-            ):
+            if outcome.status != Status.MAX_STEPS or steps > PLAIN_BUDGET or self._steps_left() <= 0:
                 break
+            # Still damped by now: a kink, unless the objective is one whose Newton steps often fail.
+            plain = problem.traits.convex and problem.spec.layout.outputs + problem.spec.layout.extras == 1
+            if (
+                gauges.damping > 0
+                and steps >= (1 if plain else 4) * PATIENCE
+                and (rescued := self._rescue(outcome))
+            ):
+                return rescued
             outcome = self._run(objective, solver, state, max(PATIENCE - 1, steps // 2))
         return outcome
 
-    def _may_smooth(self, steps: int) -> bool:
-        layout = self.problem.spec.layout
-        return steps >= (PATIENCE if layout.outputs + layout.extras == 1 else 4 * PATIENCE) and bool(
-            self._width(None)
-        )
+    def _rescue(self, outcome: Outcome) -> Outcome | None:
+        """Go on with the loss smoothed, unless that has been tried or cannot be done."""
+        if self.smoothed:
+            return None
+        require_sound_loss(self.problem, np.asarray(outcome.state.query.params), value_too=False)  # type: ignore
+        with suppress(InputError):  # the smoothing may reach where the loss is not defined
+            return self._smoothed(outcome.params)
+        return None
 
     def _to_the_limit(self, outcome: Outcome, direction: np.ndarray) -> Outcome:
         """Go far enough that the perfect rows no longer pull, then settle the other parameters."""
@@ -172,22 +176,19 @@ class _Search:
                 )
         return outcome
 
-    def _width(self, x: np.ndarray | None) -> float:
-        problem = self.problem
-        target = jax.tree.leaves(problem.spec.data.y)[0]
-        spread = float(np.std(target, dtype=float, where=np.isfinite(target)))
-        return float(
-            smoothing_width(problem.model, problem.sample, problem.start() if x is None else x, spread)
-        )
-
     def _smoothed(self, x: np.ndarray | None) -> Outcome | None:
         """None if this loss cannot be smoothed."""
-        width = self._width(x)
+        self.smoothed, problem = True, self.problem
+        target = jax.tree.leaves(problem.spec.data.y)[0]
+        spread = float(np.std(target, dtype=float, where=np.isfinite(target)))
+        width = float(
+            smoothing_width(problem.model, problem.sample, problem.start() if x is None else x, spread)
+        )
+        if not 0 < width < np.inf:
+            return None
         # A kinked loss has singular Hessians at the best of times, so they cannot warn of collinearity.
         if self._untangle():
             x = None
-        if not 0 < width < np.inf:
-            return None
         solver, problem = Smoothing(np.float64(width)), self.problem
         objective = over_rows(replace(problem.model, smoothing=True), problem.rows)
         outcome = self._run(

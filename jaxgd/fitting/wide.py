@@ -16,9 +16,11 @@ from jaxgd.fitting.second_order import solve_by_newton
 from jaxgd.objective.over_rows import evaluate, over_rows
 from jaxgd.result import Status
 
+FIRST_SIZE = 128  # sizes are few and far between, because each one compiles
+
 
 def by_working_sets(
-    problem: Problem, settings: Settings, fallback: Callable[[Problem], Solution]
+    problem: Problem, settings: Settings, solve: Callable[[Problem, Settings], Solution]
 ) -> Solution:
     """Fit the columns that are in use or nearest to it, and check the rest against their gradient."""
     problem = problem.standardised()
@@ -43,9 +45,9 @@ def by_working_sets(
         # With no progress, only rounding wants those columns. Keep them, so that the search ends.
         stuck = solution is not None and before - solution.outcome.value <= 1e3 * evaluation.noise
         kept = in_use | (working & stuck)
-        size = bucket(max(2 * kept.sum(), 32))
-        if size * layout.outputs > 2 * DENSE_LIMIT or size >= layout.width:
-            return fallback(replace(problem, spec=replace(spec, init=problem.leave(x))))
+        size = bucket(1.3 * kept.sum() + 16, max(16, bucket(FIRST_SIZE // layout.outputs)))
+        if size * layout.outputs > DENSE_LIMIT or size >= layout.width:
+            return solve(replace(problem, spec=replace(spec, init=problem.leave(x))), settings)
         nearness = pull if spec.l1 is None else pull / np.maximum(spec.l1 * problem.model.frame.unit, 1e-300)
         order = np.lexsort((-nearness, ~wanting, ~kept))
         working = np.isin(np.arange(layout.width), order[:size])
@@ -58,7 +60,7 @@ def by_working_sets(
             return solution._replace(outcome=solution.outcome._replace(status=Status.MAX_STEPS))
         columns = np.flatnonzero(working)
         narrow = _some_columns(spec, columns, problem.leave(x) if solution or spec.init is not None else None)
-        solution = solve_by_newton(Problem.of(narrow), replace(settings, max_steps=left))
+        solution = solve(Problem.of(narrow), replace(settings, max_steps=left))
         records.append(solution.outcome.records[:, :2])
         solution = _widen(spec, columns, solution, np.concatenate(records))
         x = problem.enter(solution.outcome.params)

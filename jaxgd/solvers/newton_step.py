@@ -85,6 +85,7 @@ class _Search(NamedTuple):
     gain: Array
     admitted: Array  # the pinned entries that may leave their kink or bound in this round
     complete: Array  # all were admitted
+    damping: Array
     rounds: Array
     done: Array
 
@@ -99,6 +100,7 @@ def _minimise_on_faces(
     """
     identity = jnp.eye(len(x), dtype=x.dtype)
     lengths = (0.5 ** np.arange(10)).astype(x.dtype)
+    rounding = (4 * epsilon(x)) ** 2 * jnp.sum((x / unit) ** 2 + (gradient * unit) ** 2)
 
     def improve(search: _Search) -> _Search:
         z = search.point
@@ -106,9 +108,9 @@ def _minimise_on_faces(
         slope, pinned = penalty.slope(z, smooth), penalty.pinned(z)
         entering = pinned & search.admitted & (slope != 0)
         free = ~pinned | entering
-        face = jnp.where(free & free[:, None], (matrix + penalty.hessian(z)) * unit * unit[:, None], identity)
-        step = -unit * _solve(_cholesky(face), jnp.where(free, unit * slope, 0))
         slope = jnp.where(free, slope, 0)
+        face = (matrix + penalty.hessian(z)) * unit * unit[:, None] + search.damping * identity
+        step = -unit * _solve(_cholesky(jnp.where(free & free[:, None], face, identity)), unit * slope)
 
         to_edge = jnp.minimum(penalty.reach(z, step) * (1 + 16 * epsilon(x)), 1)
         tried = jnp.concatenate([lengths, jnp.stack([to_edge, to_edge / 32, to_edge / 1024])])
@@ -122,15 +124,27 @@ def _minimise_on_faces(
         gain = search.gain - jnp.where(lowest < 0, lowest, 0)
 
         refused = entering & (points[0] == z)
-        expected = -jnp.sum(slope * step) / 2
-        exact = (jnp.abs(lowest + expected) <= 1e-6 * expected) & (best == 0)
-        solved = exact | ~(expected > 1e-10 * gain) | (~(lowest < 0) & ~refused.any())
+        expected, squared = -jnp.sum(slope * step) / 2, jnp.sum((step / unit) ** 2)
+        exact = (jnp.abs(lowest + expected + search.damping * squared / 2) <= 1e-6 * expected) & (best == 0)
+        solved = exact | ~(expected > 1e-10 * gain + rounding) | (~(lowest < 0) & ~refused.any())
         after = penalty.slope(point, gradient + matmul(matrix, point - x))
         waiting = (penalty.pinned(point) & (after != 0)).any()
-        stale = search.complete & ~(gain > search.gain * (1 + 1e-10)) & solved
-        admitted = solved | (entering & ~refused)
-        return _Search(point, gain, admitted, solved, search.rounds + 1, (solved & ~waiting) | stale)
+        stale = search.complete & ~(gain > search.gain * (1 + 1e-10) + rounding)
+        done = solved & (search.damping == 0) & (~waiting | stale)
 
-    start = _Search(x, jnp.zeros((), x.dtype), jnp.ones(x.shape, bool), np.True_, np.int32(0), np.False_)
-    found = lax.while_loop(lambda search: ~search.done & (search.rounds < 40 + 2 * len(x)), improve, start)
+        # On a face with more entries than rank, an undamped step meets an edge at once and sheds just one.
+        raised = jnp.maximum(
+            10 * search.damping, jnp.minimum(0.3 * expected / squared / jnp.maximum(tried[best], 0.01), 1)
+        )
+        damping = jnp.where(
+            best == 0, search.damping / 4, jnp.where(tried[best] < 0.25, raised, search.damping)
+        )
+        damping = jnp.where(
+            solved, jnp.where(waiting & ~stale & (search.damping > 1e-9), search.damping / 16, 0), damping
+        )
+        return _Search(point, gain, solved | (entering & ~refused), solved, damping, search.rounds + 1, done)
+
+    zero = jnp.zeros((), x.dtype)
+    start = _Search(x, zero, jnp.ones(x.shape, bool), np.True_, zero, np.int32(0), np.False_)
+    found = lax.while_loop(lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
     return found.point, found.gain

@@ -1,0 +1,3 @@
+from jaxgd.cli.app import app
+
+app(prog_name="jaxgd")

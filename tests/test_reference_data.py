@@ -1,0 +1,60 @@
+"""Published answers, from the reference data beside the checkout."""
+
+import json
+import os
+import subprocess
+import sys
+
+import duckdb
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxgd
+
+
+def test_hard_cases(shared):
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    run = subprocess.run(
+        [sys.executable, shared / "cases" / "check.py"], capture_output=True, text=True, env=environment
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_nist_linear_problems_to_seven_digits(shared):
+    problems = json.loads((shared / "data" / "nist_linear.json").read_text())
+    assert len(problems) == 11
+    for problem in problems:
+        x = np.array(problem["x"], float)
+        X = x[:, None] ** np.arange(1, problem["degree"] + 1) if x.ndim == 1 else x
+        X = X if len(X) == len(problem["y"]) else X.T
+        model = jaxgd.fit(X, problem["y"], intercept=problem["intercept"])
+        assert_allclose(model.params, problem["certified_params"], rtol=1e-7, err_msg=problem["name"])
+
+
+# The tolerances are those of the published figures.
+@pytest.mark.parametrize(
+    ("name", "loss", "tolerance"),
+    [
+        ("california_ols", "squared", 1e-9),
+        ("randhie_poisson", "poisson", 1e-6),
+        ("randhie_nb2", "negative_binomial", 1e-6),
+        ("anes96_mnlogit", "multinomial", 1e-6),
+        ("engel_q50", jaxgd.losses.quantile(0.5), 2e-6),
+        ("engel_q75", jaxgd.losses.quantile(0.75), 2e-6),
+        ("stackloss_huber", None, 3e-5),
+    ],
+)
+def test_published_coefficients(shared, name, loss, tolerance):
+    (entry,) = (
+        each for each in json.loads((shared / "data" / "published.json").read_text()) if each["id"] == name
+    )
+    table = duckdb.sql(
+        "select * from query_table(?)", params=[str(shared / "data" / entry["file"])]
+    ).fetchnumpy()
+    terms = [term for term in entry["terms"] if term != "Intercept"]
+    X, y = np.column_stack([table[term] for term in terms]), table[entry["formula"].split(" ~")[0]]
+    model = jaxgd.fit(X, y, loss or jaxgd.losses.huber(1.345 * entry["scale"]))
+    found = np.insert(model.coef, entry["terms"].index("Intercept"), model.intercept, axis=0)
+    assert_allclose(found[:, 1:] - found[:, :1] if found.ndim == 2 else found, entry["coef"], rtol=tolerance)
+    assert model.extra.get("alpha") == pytest.approx(entry.get("alpha"), rel=1e-7)
