@@ -31,7 +31,7 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
 
 def contract(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
     """Sum over one axis of each, without the copy that a transpose would make."""
-    # A GPU rounds float32 factors unless told not to. A CPU never does, and being told costs it its vector units.
+    # A GPU rounds float32 factors unless told not to. Telling a CPU costs it its vector units.
     rounds = jnp.result_type(a, b) != np.float64 and jax.default_backend() != "cpu"
     return jax.lax.dot_general(
         a, b, (((axis_a,), (axis_b,)), ((), ())), precision="highest" if rounds else None

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd.certificate import Verdict, certify, stiffest
 from jaxgd.driver import NEVER, drive
 from jaxgd.errors import ConvergenceError, InputError, NoOptimumError
-from jaxgd.objective.base import Objective
+from jaxgd.objective.base import Evaluable, Objective
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Result, Status
 from jaxgd.solvers.base import Solver, State
@@ -34,7 +34,8 @@ class Settings:
     ) -> "Settings":
         if not (solver is None or isinstance(solver, Solver) or is_optax(solver)):
             raise InputError(
-                f"solver must be None, GradientDescent(), Newton(), LBFGS() or an optax optimiser, not {solver!r}"
+                f"solver must be None, GradientDescent(), Newton(), LBFGS() or an optax optimiser, "
+                f"not {solver!r}"
             )
         if max_steps is not None:
             if (
@@ -92,19 +93,20 @@ def run_first_order(
     start: np.ndarray,
     settings: Settings,
     dense: bool,
-    exact: Objective | None = None,
+    view: Evaluable | None = None,
 ) -> Outcome:
     """Run a solver that sees only gradients. It pauses when they are small, for a certificate.
 
-    `exact` is the objective to certify, when the solver's own sees only some rows at a time.
+    `view` is what the solver evaluates, if not the objective itself: mini-batches of it, say.
     """
     budget, tol = settings.budget(solver), settings.tol
+    steady = getattr(solver, "batch_size", None) is None  # one batch's gradient says little
     state, threshold, pieces, steps, bent = solver.init(start), np.inf, [], 0, False
     with ProgressBar(settings.progress, budget) as bar:
         while True:
             limit = budget if settings.to_the_end else min(budget, max(4 * steps, 1000))
             state, more = drive(
-                solver, objective, state, limit, NEVER if settings.to_the_end else threshold, bar
+                solver, view or objective, state, limit, NEVER if settings.to_the_end else threshold, bar
             )
             pieces += more
             status, steps = Status(int(state.status)), int(state.query.count) - 1
@@ -112,10 +114,10 @@ def run_first_order(
             if status > Status.STALLED:
                 return Outcome(params, value, status, np.concatenate(pieces), state)
             if steps == 0 < budget and gradient > 0 and status == Status.RUNNING:
-                threshold = gradient * max(tol**0.5, 1e-6) if exact is None else 0
+                threshold = gradient * max(tol**0.5, 1e-6) if steady else 0
                 continue
 
-            verdict = certify(exact or objective, params, tol, dense, solver.scales(state))
+            verdict = certify(objective, params, tol, dense, solver.scales(state))
             stuck = status == Status.STALLED or gradient == 0
             flat = verdict.optimality <= tol or (stuck and verdict.within_noise)
             bent |= verdict.escape is not None
@@ -128,7 +130,7 @@ def run_first_order(
             else:
                 if flat or stuck:
                     state = restart  # type: ignore
-                if exact is None:
+                if steady:
                     threshold = gradient * float(
                         np.clip(0.3 * (tol / max(verdict.optimality, tol)) ** 0.5, 1e-4, 0.3)
                     )
@@ -177,7 +179,7 @@ def explain_rate(
     if outcome.status == Status.DIVERGED:
         cause = f"The learning rate {rate:g} suits the start, but not where the steps led. Lower it, {remedy}"
     elif limit < np.inf:
-        cause = f"Rates up to {limit:.2g} are stable at the start, a limit that {name(index)} sets. To go faster, {remedy}"
+        cause = f"The rate is limited to {limit:.2g} by {name(index)}. To go faster, {remedy}"
     else:
         return outcome
     return outcome._replace(cause=f"{outcome.cause} {cause}".strip())
@@ -186,7 +188,8 @@ def explain_rate(
 _MESSAGES = {
     Status.CONVERGED: "Converged after {steps}.",
     Status.LOCAL_MINIMUM: (
-        "Reached a local minimum after {steps}. The objective is not convex, so another start may find a lower one."
+        "Reached a local minimum after {steps}. "
+        "The objective is not convex, so another start may find a lower one."
     ),
     Status.LIMIT: "Converged to a limit after {steps}.",
     Status.MAX_STEPS: "Not converged after {steps}.",
@@ -199,7 +202,7 @@ _MESSAGES = {
 }
 _REMEDIES = {
     Status.MAX_STEPS: "Raise max_steps, or leave solver=None.",
-    Status.STALLED: "The objective may have a kink or a jump there, or a gradient that does not match its value.",
+    Status.STALLED: "There may be a kink or a jump there, or a gradient that does not match the value.",
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd.arrays import Array
-from jaxgd.objective.base import Evaluation, Goal, Objective, Query
+from jaxgd.objective.base import Evaluable, Evaluation, Goal, Query
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
@@ -21,7 +21,7 @@ NEVER = -1e-12  # a threshold that runs to the limit, through convergence and st
 
 
 def drive(
-    solver: Solver, objective: Objective, state: State, limit: int, threshold: float, bar: ProgressBar
+    solver: Solver, objective: Evaluable, state: State, limit: int, threshold: float, bar: ProgressBar
 ) -> tuple[State, list[np.ndarray]]:
     """Step until the optimality is at most `threshold`, the solver stops, or step `limit` is evaluated.
 
@@ -75,7 +75,7 @@ def _single_step(
 
 @jax.jit
 def _scan(
-    solver: Solver, objective: Objective, state: State, last: Array, threshold: Array
+    solver: Solver, objective: Evaluable, state: State, last: Array, threshold: Array
 ) -> tuple[State, Array, Array]:
     objective = objective.hoisted()
     task = Task(objective.goal, threshold, partial(_value_at, objective, state.query))
@@ -98,7 +98,7 @@ def _scan(
     return state, records, _summary(state, going)
 
 
-def _value_at(objective: Objective, query: Query, params: Array) -> Array:
+def _value_at(objective: Evaluable, query: Query, params: Array) -> Array:
     """The value, with the objective's own gradient as its derivative, for line searches that want both."""
 
     @jax.custom_jvp

@@ -21,7 +21,8 @@ class GradientReport:
     reference: Any
 
     def __str__(self) -> str:
-        return f"gradient {'ok' if self.ok else 'WRONG'}: largest relative error {self.max_error:.1e}, at {self.worst}"
+        verdict = "ok" if self.ok else "WRONG"
+        return f"gradient {verdict}: largest relative error {self.max_error:.1e}, at {self.worst}"
 
 
 def check_gradient(

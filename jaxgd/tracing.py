@@ -20,7 +20,7 @@ from jaxgd.arrays import Array, pytree, static
 from jaxgd.errors import InputError
 
 _ADVICE = {
-    jax.errors.TracerArrayConversionError: "calls NumPy on a traced value; use jax.numpy (jnp.exp for np.exp)",
+    jax.errors.TracerArrayConversionError: "calls NumPy on a traced value; use jax.numpy, as in jnp.exp",
     jax.errors.TracerBoolConversionError: (
         "branches in Python on a traced value; use jnp.where(condition, a, b) for `if`, "
         "and jnp.maximum or jnp.minimum for max or min"
@@ -57,7 +57,7 @@ class Traced:
     def is_quadratic(self) -> bool:
         """Whether the code is a polynomial of degree two or less in its first argument."""
         jaxpr = self.program.jaxpr
-        return _degrees(jaxpr, [1] + [0] * (len(jaxpr.invars) - 1))[0] <= 2
+        return _degrees(jaxpr, [1.0] + [0.0] * (len(jaxpr.invars) - 1))[0] <= 2
 
 
 def trace(name: str, function: Callable[..., Any], *args: Any, **named: Any) -> Traced:

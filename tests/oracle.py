@@ -96,7 +96,7 @@ def linear_program(name, X, y, weights=None, offset=0, l1=0, bounds=(None, None)
         "quantile": (y, 1 - TAU, TAU),
         "hinge": (2 * y - 1, 1 - y, y),
     }[name]
-    # The variables: intercept, the coefficients' two signs, and eta's distance above and below the kink.
+    # The variables: intercept, each sign of the coefficients, and eta's distance above and below the kink.
     cost = np.r_[0, np.tile(np.broadcast_to(l1, columns), 2), weights * over, weights * under]
     equalities = np.hstack([np.ones((rows, 1)), X, -X, -np.eye(rows), np.eye(rows)])
     limits = [(None, None)] + [(0, bounds[1])] * columns + [(0, bounds[0] and -bounds[0])] * columns
@@ -114,7 +114,7 @@ def kinked_objective(name, model, X, y, weights=None, offset=0, l1=0):
 
 
 def newton(name, X, y, weights=None):
-    """Coefficients and intercept of a smooth single-output loss, by Newton's method on standardised columns."""
+    """Coefficients and intercept of a smooth single-output loss, by Newton's method."""
     weights = np.ones(len(y)) if weights is None else weights
     X = np.asarray(X, float)
     centre = np.median(X, axis=0)

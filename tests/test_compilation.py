@@ -38,10 +38,8 @@ def test_a_value_hidden_in_a_custom_derivative_or_an_inner_jit():
         return jax.jit(lambda x: jnp.mean((x - held) ** 2))
 
     for make in (with_rule, with_jit):
-        assert [float(jaxgd.check_gradient(make(c), 0.0, reference=0.0).autodiff) for c in (1.0, 2.0)] == [
-            -2,
-            -4,
-        ]
+        found = [jaxgd.check_gradient(make(centre), 0.0, reference=0.0).autodiff for centre in (1.0, 2.0)]
+        assert found == pytest.approx([-2, -4])
 
 
 def test_new_lambdas_strengths_and_data_compile_nothing(compilations):

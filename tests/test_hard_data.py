@@ -67,7 +67,14 @@ def test_a_wild_row_that_is_well_predicted_hides_nothing(size):
 
 def test_huber_with_almost_no_curvature():
     y = 3e5 + 5e4 * Y
-    assert oracle.violation("huber", jaxgd.fit(X, y, oracle.LOSSES["huber"]), X, y) < 1e-6
+    model, A = jaxgd.fit(X, y, oracle.LOSSES["huber"]), np.column_stack([np.ones(ROWS), X])
+    # Given which rows are in the quadratic part, the optimum solves a linear system.
+    residual = model.predict(X) - y
+    inside = np.abs(residual) < oracle.DELTA
+    pull = oracle.DELTA * np.sign(residual[~inside]) @ A[~inside]
+    expected = np.linalg.solve(A[inside].T @ A[inside], y[inside] @ A[inside] - pull)
+    assert ((np.abs(A @ expected - y) < oracle.DELTA) == inside).all()
+    assert_allclose(model.params, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("y", [np.round(Y), np.maximum(Y - 1.5, 0) * 1e6, np.full(ROWS, 2.5)])

@@ -57,4 +57,4 @@ def test_published_coefficients(shared, name, loss, tolerance):
     model = jaxgd.fit(X, y, loss or jaxgd.losses.huber(1.345 * entry["scale"]))
     found = np.insert(model.coef, entry["terms"].index("Intercept"), model.intercept, axis=0)
     assert_allclose(found[:, 1:] - found[:, :1] if found.ndim == 2 else found, entry["coef"], rtol=tolerance)
-    assert model.extra.get("alpha") == pytest.approx(entry.get("alpha"), rel=1e-7)
+    assert model.extra.get("alpha", 0) == pytest.approx(entry.get("alpha", 0), rel=1e-7)

@@ -80,7 +80,7 @@ def test_a_rate_that_diverges_explains_itself(max_steps):
 
 
 def test_a_run_that_only_looks_flat_is_not_converged():
-    model = jaxgd.fit(X, PRICE, intercept=False, solver=GradientDescent(6e-6), max_steps=200_000)
+    model = jaxgd.fit(X, PRICE, intercept=False, solver=GradientDescent(6e-6), max_steps=400_000)
     assert 1 - model.history.value[-1] / model.history.value[-2] < 1e-6
     assert not model.converged
     with pytest.raises(jaxgd.ConvergenceError, match="Not converged after 100,000 steps"):

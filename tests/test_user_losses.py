@@ -36,7 +36,8 @@ def test_a_kink_on_top_of_curvature():
     residual = model.predict(X) - Y
     on_kink = np.abs(residual) < 1e-7
     pull = (np.sign(residual) * ~on_kink + 0.2 * residual) @ A
-    assert optimize.lsq_linear(A[on_kink].T, -pull, bounds=(-1, 1)).cost < 1e-10
+    least = optimize.lsq_linear(A[on_kink].T, -pull, bounds=(-1, 1)).fun / ROWS  # the smallest subgradient
+    assert least @ np.linalg.solve(0.2 * A.T @ A / ROWS, least) / 2 < 1e-10  # which bounds the gap
 
 
 def tukey(eta, y):

@@ -21,7 +21,9 @@ def run(config: dict[str, Any]) -> None:
         table = Table(boston if config["data"] == "boston" else config["data"], config.get("decimal"))
     classifies = loss.target in (targets.two_classes, targets.many_classes)
     y = (table.labels if classifies else table.numbers)(config["target"])
-    per_row = {key: table.numbers(config[key]) for key in ("weights", "offset") if key in config}
+    per_row: dict[str, Any] = {
+        key: table.numbers(config[key]) for key in ("weights", "offset") if key in config
+    }
     taken = [config[key] for key in ("target", *per_row)]
     names = [
         str(name) for name in config.get("features", [name for name in table.names if name not in taken])

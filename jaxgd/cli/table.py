@@ -13,6 +13,7 @@ from jaxgd.errors import InputError
 
 MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A"]
 _TRUTH = {"true": "1", "false": "0"}
+_SWAPPED = str.maketrans(",.", ".,")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
@@ -29,7 +30,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
             copy.writelines(line for line in lines if line.strip())
         if not tidy.stat().st_size:
             raise InputError(f"{path} is empty")
-        options = {"all_varchar": True, "header": True, "na_values": MISSING, "comment": ""}
+        options = {"all_varchar": True, "header": True, "na_values": MISSING, "comment": "", "skiprows": 0}
         return database.read_csv(glob.escape(str(tidy)), **options).fetchnumpy()  # type: ignore
 
 
@@ -46,7 +47,9 @@ class Table:
             raise InputError(f"{path} is not in UTF-8; save it as CSV UTF-8") from None
         except duckdb.Error as error:
             reason = " ".join(str(error).split("Possible")[0].split())[:300]
-            raise InputError(f"cannot read {path} as a table: {reason}") from None
+            raise InputError(
+                f"cannot read {path} as a table with its names on the first line: {reason}"
+            ) from None
         # Spreadsheets save empty rows, and a separator at the end of each line.
         absent = {name: np.ma.getmaskarray(column) for name, column in columns.items()}
         self._rows = np.flatnonzero(~np.all(list(absent.values()), axis=0))
@@ -82,7 +85,7 @@ class Table:
             )
         text = column.astype(str)
         if self._decimal == ",":  # swap the marks, so that a point is refused
-            text = np.char.translate(text, str.maketrans(",.", ".,"))
+            text = np.array([cell.translate(_SWAPPED) for cell in text])
         try:
             values = text.astype(np.float64)
         except ValueError:
@@ -97,14 +100,15 @@ class Table:
             raise self._error(
                 name,
                 row,
-                f'holds {column[row]!r}, where "." may mark thousands; if it is the decimal mark, set decimal = "."',
+                f'holds {column[row]!r}, where "." may mark thousands; if not, set decimal = "."',
             )
         return values
 
     def _complete(self, name: str) -> np.ndarray:
         if name not in self._columns:
             raise InputError(
-                f"{self._path} has no column {name!r}; {suggestion(name, self.names)} (names are read from the first line)"
+                f"{self._path} has no column {name!r}; {suggestion(name, self.names)} "
+                "(names are read from the first line)"
             )
         column = self._columns[name]
         if np.ma.is_masked(column):

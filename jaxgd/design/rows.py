@@ -51,12 +51,9 @@ class Segment:
     size: int = static()
     pieces: int = static(default=1)  # a wide block is read in this many, to fit the cache
 
-    def start(self, index: Array) -> Array:
-        """The last block starts early, overlapping its neighbour, to stay in bounds."""
-        return jnp.minimum(index * self.size, self.readable - self.size)
-
     def block(self, index: Array, frame: Frame) -> Block:
-        start = self.start(index)
+        # The last block starts early, overlapping its neighbour, to stay in bounds.
+        start = jnp.minimum(index * self.size, self.readable - self.size)
         row = start + jnp.arange(self.size)
         dtype = frame.unit.dtype
 
@@ -116,6 +113,15 @@ class Rows:
             for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False)
         ]
         return jax.tree.map(lambda *terms: sum(terms), *parts)
+
+    def per_row(self, compute: Callable[[Segment, int], Array]) -> np.ndarray:
+        """What `compute(segment, block index)` gives for each row, joined along the last axis."""
+        parts = []
+        for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False):
+            for index in range(first, stop):
+                overlap = max(0, (index + 1) * segment.size - segment.readable)
+                parts.append(np.asarray(compute(segment, index))[..., overlap:])
+        return np.concatenate(parts, axis=-1)[..., : self.segments[0].rows]
 
     def sweep(self, kernel: Kernel, frame: Frame, stride: int = 1) -> Sums:
         """The kernel summed over one block in every `stride`, on all cores, as NumPy arrays.

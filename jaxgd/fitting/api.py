@@ -161,8 +161,9 @@ def _notes(spec: Spec, solution: Solution) -> str:
     if solution.unbounded:
         columns = [spec.parameter(i) for i in solution.unbounded if i >= spec.layout.coef.start]
         notes.append(
-            f"No finite value is best for {_listed(dict.fromkeys(columns)) or 'the intercept'}, as happens when some "
-            "rows can be predicted perfectly. The fit is the limit, and the other coefficients are right."
+            f"No finite value is best for {_listed(dict.fromkeys(columns)) or 'the intercept'}, "
+            "as when some rows can be predicted perfectly. "
+            "The fit is the limit, and the other coefficients are right."
         )
     return " ".join(notes)
 

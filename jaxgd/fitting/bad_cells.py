@@ -33,34 +33,28 @@ def require_finite_cells(problem: Problem) -> None:
 
 def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None:
     """Raise if some row's loss has no usable gradient at `x`, or (with `value_too`) no finite value."""
-    rows = problem.rows
-    for segment, first, stop in zip(rows.segments, rows.edges, rows.edges[1:], strict=False):
-        for index in range(first, stop):
-            eta, value, slope = map(np.asarray, _row_terms(problem.model, segment, index, x))
-            finite = np.isfinite(value)
-            for local in np.flatnonzero(
-                ~np.isfinite(value + slope) if value_too else finite & np.isnan(slope)
-            )[:1]:
-                row = int(segment.start(index)) + local
-                where = f"at row {row}, where eta is {eta[local]:.6g}"
-                if not finite[local]:
-                    raise InputError(
-                        f"the loss is {value[local]} {where}. Check that y is in its range, "
-                        "or give init a start where it is finite"
-                    )
-                raise InputError(
-                    f"the loss has a {'NaN' if np.isnan(slope[local]) else 'infinite'} gradient {where}. "
-                    "Both branches of jnp.where are differentiated, so give the unused one a safe argument, "
-                    "as in jnp.where(r > 0, jnp.sqrt(jnp.where(r > 0, r, 1)), 0)"
-                )
+    eta, value, slope = problem.rows.per_row(lambda *block: _row_terms(problem.model, *block, x))
+    finite = np.isfinite(value)
+    for row in np.flatnonzero(~(finite & np.isfinite(slope)) if value_too else finite & np.isnan(slope))[:1]:
+        where = f"at row {row}, where eta is {eta[row]:.6g}"
+        if not finite[row]:
+            raise InputError(
+                f"the loss is {value[row]} {where}. Check that y is in its range, "
+                "or give init a start where it is finite"
+            )
+        raise InputError(
+            f"the loss has {'a NaN' if np.isnan(slope[row]) else 'an infinite'} gradient {where}. "
+            "Both branches of jnp.where are differentiated, so give the unused one a safe argument, "
+            "as in jnp.where(r > 0, jnp.sqrt(jnp.where(r > 0, r, 1)), 0)"
+        )
 
 
 @jax.jit
-def _row_terms(model: LinearModel, segment: Segment, index: Array, x: Array) -> tuple[Array, Array, Array]:
+def _row_terms(model: LinearModel, segment: Segment, index: Array, x: Array) -> Array:
     block = segment.block(index, model.frame)
     local = model.local(x, block)
     terms = model.loss.terms(local, block.y, curvature=False)
-    return local[0], *(jnp.where(block.weights > 0, term, 0) for term in (terms.value, terms.slope.sum(0)))
+    return jnp.where(block.weights > 0, jnp.stack([local[0], terms.value, terms.slope.sum(0)]), 0)
 
 
 def bad_start(problem: Problem, x: np.ndarray) -> InputError:

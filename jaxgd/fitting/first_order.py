@@ -14,7 +14,7 @@ from jaxgd.fitting.bad_cells import bad_start
 from jaxgd.fitting.inputs import Spec, traced
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.second_order import looks_healthy, solve_by_newton
-from jaxgd.objective.base import Objective
+from jaxgd.objective.base import Evaluable, Objective
 from jaxgd.objective.function import Packing
 from jaxgd.objective.over_rows import MiniBatches, Resident, over_rows
 from jaxgd.objective.quadratic import Quadratic
@@ -41,17 +41,17 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, de
     whole: Objective = over_rows(problem.model, problem.rows)
     if dense and layout.size < spec.data.X.shape[0] and _is_quadratic(spec):
         whole = Quadratic.of(whole, start)
-    objective, exact = whole, None
+    view: Evaluable | None = None
     if isinstance(solver, Optax) and not whole.compiled:  # its line searches call the objective
-        objective = Resident(problem.model, problem.rows)
+        view = Resident(problem.model, problem.rows)
     if isinstance(solver, GradientDescent) and solver.batch_size is not None:
         if is_sparse(spec.data.X):
             raise InputError("batch_size needs a dense X")
-        objective, exact = MiniBatches.of(problem.model, spec.data, solver.batch_size, solver.seed), whole
+        view = MiniBatches.of(problem.model, spec.data, solver.batch_size, solver.seed)
         if solver.learning_rate is None:
             solver = replace(solver, learning_rate=_batch_rate(solver, whole, start))
 
-    outcome = run_first_order(objective, solver, start, settings, dense, exact)
+    outcome = run_first_order(whole, solver, start, settings, dense, view)
     if outcome.status == Status.BAD_START:
         raise bad_start(problem, start)
     outcome = explain_rate(outcome, whole, solver, start, spec.parameter, "standardise the columns")

@@ -151,7 +151,7 @@ def traced(loss: RowLoss, data: Data, extras: np.ndarray) -> Traced:
             inspect.signature(loss.function).bind(eta, y, **named)
         except TypeError as mismatch:
             raise InputError(
-                f"the loss is called as loss(eta, y{''.join(f', {name}=...' for name in named)}): {mismatch}. "
+                f"the loss is called as loss({', '.join(['eta', 'y', *named])}): {mismatch}. "
                 "Name each parameter to be fitted in extra={...}"
             ) from None
         raise InputError(

@@ -41,8 +41,9 @@ def _with_all_columns(problem: Problem, settings: Settings) -> Solution:
     needs_newton = problem.traits.flat or settings.solver is not None
     if needs_newton and size > NEWTON_LIMIT:
         raise InputError(
-            f"{'A loss with a kink' if problem.traits.flat else 'Newton()'} needs a Hessian, which is limited to "
-            f"{NEWTON_LIMIT:,} parameters, not {size:,}. Use an l1 that leaves fewer, or a smooth loss and solver=None"
+            f"{'A loss with a kink' if problem.traits.flat else 'Newton()'} needs a Hessian, "
+            f"which is limited to {NEWTON_LIMIT:,} parameters, not {size:,}. "
+            "Use an l1 that leaves fewer, or a smooth loss and solver=None"
         )
     if needs_newton or size <= 3 * NARROW or (size <= DENSE_LIMIT and not problem.model.goal.penalty):
         return solve_by_newton(problem, settings)

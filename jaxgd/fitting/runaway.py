@@ -84,18 +84,21 @@ def _movable(problem: Problem, x: np.ndarray) -> np.ndarray:
 
 
 def _follow(model: LinearModel, x: Array, direction: Array, block: Block) -> Sums:
-    """Count the rows that gain by the direction, that resist it, that gain without end, and that still inform."""
+    """Count the rows that gain by the direction, resist it, gain without end, and still inform."""
     local, move = model.local(x, block), model.local(direction, block._replace(offset=None))
     move = jnp.where(jnp.abs(move) > 1e-8 * jnp.abs(direction).sum(), move, 0)
     slopes = jax.vmap(lambda far: model.loss.terms(local + far * move, block.y, False).slope)(_MULTIPLES)
     rise = jnp.where(move == 0, 0, slopes * move).sum(1)
-    size = jnp.nan_to_num(jnp.abs(slopes).sum(1), posinf=0)
-    margin = (1e-6 * size + 1e-9 * size[0]) * jnp.abs(move).sum(0)  # what rounding alone could give
+    size = jnp.nan_to_num(jnp.abs(slopes), posinf=0)
+    # What a slope that is a difference of probabilities can be off by. Rows pull both ways on an extra.
+    share = np.where(np.arange(len(local)) < model.layout.outputs, 1e-9, 1e-6)[:, None]
+    rounding = share * jnp.minimum(size[0], 1)
+    margin = ((1e-6 * size + rounding) * jnp.abs(move)).sum(1)
     backwards, _, near, *_, far, farthest = rise
     endless = (farthest < -margin[-1]) & (farthest < far / 2e4)
     # A hinge's slope ends too, but at once and at a true minimum. Wait until a slope has faded.
     abrupt = (near < -1e-3 * jnp.abs(backwards) - margin[2]) & (far == 0)
-    settled = (move[: model.layout.outputs] != 0).any(0) & (size[-2] <= 1e-9 * size[0] + 1e-12)
+    settled = (move[: model.layout.outputs] != 0).any(0) & (size[-2] <= rounding + 1e-12).all(0)
     counts = jnp.stack([near < 0, (rise > margin)[1:].any(0) | abrupt, endless, ~settled])
     return Sums((), jnp.where(counts & (block.weights > 0), 1.0, 0.0))
 
@@ -110,7 +113,8 @@ def _complete(problem: Problem, direction: np.ndarray) -> str:
         return "y holds one class or value only, so the best fit is infinite. The data needs other outcomes."
     sizes = np.abs(direction) * (np.arange(len(direction)) >= spec.layout.coef.start)
     chief = dict.fromkeys(spec.parameter(i) for i in np.argsort(-sizes)[:5] if sizes[i] > 0.1 * sizes.max())
+    names = ", ".join(chief) or "the intercept"
     return (
-        f"Complete separation: every row can be predicted perfectly (chiefly by {', '.join(chief) or 'the intercept'}), "
-        "so the coefficients grow without end. Add a penalty such as l2=1e-4, or drop any column that leaks the target."
+        f"Complete separation: every row can be predicted perfectly (chiefly by {names}), so the "
+        "coefficients grow without end. Add a penalty such as l2=1e-4, or drop any column that leaks y."
     )

@@ -12,6 +12,7 @@ from jaxgd.descent import Outcome, Settings, defaults, run_newton
 from jaxgd.errors import InputError
 from jaxgd.fitting.bad_cells import bad_start, require_sound_loss
 from jaxgd.fitting.conditioning import untangle
+from jaxgd.fitting.near_kinks import ROUGH_TOL, shortcut
 from jaxgd.fitting.problem import Problem, Solution, smooth_columns
 from jaxgd.fitting.runaway import find_runaway
 from jaxgd.fitting.sampling import head_start
@@ -40,7 +41,8 @@ def solve_by_newton(problem: Problem, settings: Settings) -> Solution:
 
 def looks_healthy(problem: Problem, state: State, share: float = COLLAPSED) -> bool:
     """Whether every smooth parameter has curvature of its own."""
-    sound = np.asarray(state.memory.pivots) > share * np.asarray(state.memory.peak)
+    peak = np.asarray(state.memory.peak)
+    sound = (np.asarray(state.memory.pivots) > share * peak) & (peak > 0)
     return bool(
         sound.all() or sound[problem.spec.layout.per_column(smooth_columns(problem.spec), True)].all()
     )
@@ -189,11 +191,15 @@ class _Search:
         # A kinked loss has singular Hessians at the best of times, so they cannot warn of collinearity.
         if self._untangle():
             x = None
-        solver, problem = Smoothing(np.float64(width)), self.problem
+        solver, problem = Smoothing(np.float64(width), np.float64(0)), self.problem
         objective = over_rows(replace(problem.model, smoothing=True), problem.rows)
-        outcome = self._run(
-            objective, solver, solver.init(problem.start() if x is None else x), self._steps_left()
-        )
+        state, outcome = solver.init(problem.start() if x is None else x), None
+        if not objective.compiled and self.settings.max_steps is None and self.settings.tol < ROUGH_TOL:
+            state = self._run(objective, solver, state, self._steps_left() - 2, tol=ROUGH_TOL).state  # type: ignore
+            if ahead := shortcut(problem, state, self.settings):
+                outcome = self._run(objective, solver, ahead, 1)
+        if outcome is None or not outcome.converged:
+            outcome = self._run(objective, solver, state, self._steps_left())
         self.width = float(outcome.state.query.width)  # type: ignore
         value = self.records[-1][-1, 0] = float(
             evaluate(over_rows(problem.model, problem.rows), outcome.params).value

@@ -25,7 +25,8 @@ def by_working_sets(
     """Fit the columns that are in use or nearest to it, and check the rest against their gradient."""
     problem = problem.standardised()
     spec, layout, penalty = problem.spec, problem.spec.layout, problem.model.goal.penalty
-    x, working, solution, records = problem.start(), np.zeros(layout.width, bool), None, []
+    x, working, solution = problem.start(), np.zeros(layout.width, bool), None
+    records: list[np.ndarray] = []
     before = np.inf
     while True:
         width = solution.width if solution else 0.0
@@ -146,6 +147,6 @@ def in_row_space(problem: Problem, settings: Settings) -> Solution:
     params = layout.join(intercept - centre @ coef, coef, extras)
     outcome: Outcome = found.outcome._replace(params=params, records=found.outcome.records[:, :2])
     free, basis = bases[0] if not ridge or not ridge[0] else (np.zeros(0, int), np.zeros((0, 0)))
-    dependent = {int(column): [] for column in free[basis.shape[1] :]}
+    dependent: dict[int, list[int]] = {int(column): [] for column in free[basis.shape[1] :]}
     unbounded = np.flatnonzero(layout.per_column(l2 == 0)).tolist() if found.unbounded else []
     return Solution(outcome, dependent, unbounded)

@@ -52,7 +52,9 @@ class Goal(Protocol):
         """The change in value that tolerances are relative to. `curve` multiplies by the Hessian."""
 
 
-class Objective(Protocol):
+class Evaluable(Protocol):
+    """Enough to run a solver on. Its evaluations may be estimates."""
+
     @property
     def goal(self) -> Goal: ...
 
@@ -62,8 +64,10 @@ class Objective(Protocol):
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation: ...
 
+    def hoisted(self) -> "Evaluable":
+        """The same objective, with the work that all evaluations share done now."""
+
+
+class Objective(Evaluable, Protocol):
     def curve(self, params: Array, direction: Array) -> Array:
         """The Hessian times a vector."""
-
-    def hoisted(self) -> "Objective":
-        """The same objective, with the work that all evaluations share done now."""

@@ -78,12 +78,13 @@ class Flat:
             raise InputError(f"{name} must be a function, not {type(fun).__name__}")
         flat, packing = flatten("the starting point", params)
         leaves, structure = jax.tree.flatten(args if isinstance(args, tuple) else (args,))
+        rebuild: Any = structure
         leaves = [_as_data(leaf) for leaf in leaves]
         slots = [index for index, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | jax.Array)]
 
         def call(params: Any, arrays: list[Array]) -> Array:
             given = dict(zip(slots, arrays, strict=True))
-            return fun(params, *structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+            return fun(params, *rebuild.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
         arrays = [leaves[slot] for slot in slots]
         return cls(trace(name, call, packing.unpack(flat), arrays), arrays, packing), flat

@@ -57,6 +57,14 @@ class Curvature(NamedTuple):
     weight: Array  # of the rows that it is taken over
 
 
+class Rest(NamedTuple):
+    """Rows that are left out of the data, because their share of the mean loss is linear."""
+
+    weight: Array
+    value: Array  # at the origin
+    gradient: Array
+
+
 class Details(NamedTuple):
     dispersion: Array  # the objective's own unit of noise: the mean squared residual, for least squares
     resolution: Array  # the rounding in eta
@@ -96,6 +104,7 @@ class LinearModel:
     # A loss that ignores a shift of all its outputs has a line of optima. This penalty on each
     # sum over outputs (intercepts first) picks the one that sums to zero, and costs nothing there.
     gauge: Array | None = None
+    rest: Rest | None = None
     smoothing: bool = static(default=False)
 
     @property
@@ -182,6 +191,8 @@ class LinearModel:
         self, x: Array, sums: Sums, held: Curvature | None = None
     ) -> tuple[Evaluation, Curvature | None]:
         """The evaluation that the sums amount to. `held` stands in if they have no Hessian."""
+        rest = self.rest or Rest(0, 0, 0)
+        sums = sums._replace(by_row=sums.by_row | {"weight": sums.by_row["weight"] + rest.weight})
         mean = {name: total / sums.by_row["weight"] for name, total in sums.by_row.items()}
         quadratic, pull = jax.value_and_grad(self.quadratic)(x)
         penalty = quadratic + self.goal.penalty.value(x)
@@ -197,9 +208,12 @@ class LinearModel:
             4 * epsilon(x),
             jnp.sum(jnp.abs(x[linear]) * jnp.where(jnp.isfinite(sizes), sizes, 1)),
         )
-        noise = rounding * (mean["size"] + jnp.sqrt(mean["spread"]) * terms + penalty)
-        gradient = self._mean(sums, "slope") + pull
-        evaluation = Evaluation(mean["value"] + penalty, gradient, noise, inexact=mean.get("error", 0.0))
+        linear_part = rest.value + jnp.sum(rest.gradient * x) if self.rest else 0
+        noise = rounding * (mean["size"] + abs(rest.value) + jnp.sqrt(mean["spread"]) * terms + penalty)
+        gradient = self._mean(sums, "slope") + pull + rest.gradient
+        evaluation = Evaluation(
+            mean["value"] + linear_part + penalty, gradient, noise, inexact=mean.get("error", 0.0)
+        )
         if curvature is None:
             return evaluation, None
         details = Details(

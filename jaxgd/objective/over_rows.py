@@ -127,7 +127,8 @@ class MiniBatches:
         shuffles = random.integers(1, len(order) + 1, (1024, 2))
         shuffles[np.gcd(shuffles[:, 0], len(order)) > 1, 0] = 1
         mean_weight = 1.0 if data.weights is None else data.weights[order].mean()
-        return cls(model, *jax.device_put((data, order, shuffles)), mean_weight, min(size, len(order)))
+        data, order, shuffles = jax.device_put((data, order, shuffles))
+        return cls(model, data, order, shuffles, mean_weight, min(size, len(order)))
 
     @property
     def goal(self) -> LinearGoal:

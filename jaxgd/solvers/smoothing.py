@@ -29,13 +29,16 @@ class Smoothing(Solver):
     """Its optimality bounds the gap of the loss itself: that of the smoothed loss, plus the bias."""
 
     width: Array
+    room: Array  # what an earlier, wider run has learnt of it; else 0
     uses_hessian: ClassVar[bool] = True
     chunk: ClassVar[int] = 32
     default_steps: ClassVar[int] = 10_000
 
     def init(self, params: Array) -> State:
         zero = params.dtype.type(0)
-        stage = Stage(Newton().init(params).memory, zero, zero, np.zeros(params.shape, params.dtype))
+        stage = Stage(
+            Newton().init(params).memory, zero + self.room, zero, np.zeros(params.shape, params.dtype)
+        )
         return State.first(params, stage, self.width)
 
     def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
@@ -46,11 +49,11 @@ class Smoothing(Solver):
         bias = jnp.where(accepted, details.bias, stage.bias)
         drift = jnp.where(accepted, details.drift, stage.drift)
         # Narrow smoothing has vast curvature, which says nothing of the loss's scale; wide does.
-        solved = (gauges.gap <= jnp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / 4)) | (
+        solved = (gauges.gap <= jnp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / 8)) | (
             (inner.status == Status.CONVERGED) | (inner.status == Status.STALLED)
         )
         room = jnp.maximum(stage.room, jnp.where(solved, gauges.room, 0))
-        left = gauges.gap + bias
+        left = 2 * (gauges.gap + bias)  # the room is only an estimate
         optimality = jnp.where(left == 0, 0, left / jnp.where(room > 0, room, gauges.room))
         finest = width * NARROWING < 16 * details.resolution
         result = inner._replace(optimality=optimality, memory=Stage(inner.memory, room, bias, drift))

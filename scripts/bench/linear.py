@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 from scipy import optimize, special
 
+import jaxgd
+
 
 @dataclass
 class Linear:
@@ -74,16 +76,8 @@ class Linear:
     def _optimum(self, width: int) -> float:
         """The least objective with the first `width` columns."""
         Z, deviation = self.standardised[0][:, :width], self.standardised[2][:width]
-        if self.loss == "quantile":  # the dual linear program
-            constraints = np.column_stack([Z, np.ones(len(Z))]).T
-            found = optimize.linprog(
-                -self.y,
-                A_eq=constraints,
-                b_eq=np.zeros(width + 1),
-                bounds=(self.tau - 1, self.tau),
-                method="highs-ipm",
-            )
-            return -found.fun / len(Z)
+        if self.loss == "quantile":
+            return self._quantile_bound(width)
         # With L1, coef is a difference of non-negative halves; without, the columns are whitened.
         if self.l1:
             basis, cost = (
@@ -108,6 +102,21 @@ class Linear:
         return optimize.minimize(
             value_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         ).fun
+
+    def _quantile_bound(self, width: int) -> float:
+        """A linear program on the rows near a guess, with those above and those below each averaged.
+
+        Averaging can only lower the optimum, so a poor guess can only overstate an excess.
+        """
+        A = np.column_stack([self.standardised[0][:, :width], np.ones(len(self.y)), self.y])
+        guess = jaxgd.fit(A[:, :-1], self.y, jaxgd.losses.quantile(self.tau), intercept=False).coef
+        residual = self.y - A[:, :-1] @ guess
+        near = np.abs(residual) <= np.sort(np.abs(residual))[min(2000, len(A) // 2)]
+        A = np.vstack([A[near], *(A[~near & (side * residual > 0)].sum(0) for side in (1, -1))])
+        dual = optimize.linprog(
+            -A[:, -1], A_eq=A[:, :-1].T, b_eq=np.zeros(width + 1), bounds=(self.tau - 1, self.tau)
+        )
+        return -dual.fun / len(self.y)
 
     @cached_property
     def range(self) -> tuple[float, float]:
