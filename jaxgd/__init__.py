@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from jaxgd.fitting.api import fit
     from jaxgd.gradient_check import check_gradient
     from jaxgd.losses import Loss, positive
-    from jaxgd.minimization import minimize
-    from jaxgd.model import Model
+    from jaxgd.model import CurveFit, Model
+    from jaxgd.nonlinear.api import fit_curve, minimize
     from jaxgd.result import Result, Status
     from jaxgd.solvers.gradient_descent import GradientDescent
     from jaxgd.solvers.lbfgs import LBFGS
@@ -21,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LBFGS",
     "ConvergenceError",
+    "CurveFit",
     "FitWarning",
     "GradientDescent",
     "InputError",
@@ -34,19 +35,22 @@ __all__ = [
     "check_gradient",
     "datasets",
     "fit",
+    "fit_curve",
     "losses",
     "minimize",
     "positive",
 ]
 
 # Imported on first use, so that `jaxgd --help` does not wait for JAX.
-_SUBMODULES = ("datasets", "losses")
+_SUBMODULES = ("datasets", "losses", "plot")
 _HOMES = {
     "fit": "fitting.api",
     "check_gradient": "gradient_check",
     "Loss": "losses",
     "positive": "losses",
-    "minimize": "minimization",
+    "minimize": "nonlinear.api",
+    "fit_curve": "nonlinear.api",
+    "CurveFit": "model",
     "Model": "model",
     "Result": "result",
     "Status": "result",

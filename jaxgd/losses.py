@@ -26,7 +26,7 @@ def positive(start: Any) -> Positive:
     return Positive(start)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Loss:
     """A function of one row, with optional facts about it. `fit` also takes the bare function.
 
@@ -38,6 +38,7 @@ class Loss:
         target: checks `y` and turns it into numbers (see `jaxgd.targets`).
         pure: the function is a `jax.tree_util.Partial` that reads nothing but its arguments,
             so it need not be traced on every call to see whether it has changed.
+        smooth: it has no kink. Inside `jit`, where values cannot tell, this saves compiling for one.
     """
 
     function: Callable[..., Array]
@@ -46,13 +47,14 @@ class Loss:
     extra: Mapping[str, Any] = field(default_factory=dict)
     target: targets.Encoder = targets.numbers
     pure: bool = False
+    smooth: bool = False
 
     def __call__(self, eta: Array, y: Any, **extra: Array) -> Array:
         return self.function(eta, y, **extra)
 
 
-def _built_in(function: Callable[..., Array], *constants: float, **facts: Any) -> Loss:
-    return Loss(Partial(function, *map(float, constants)), pure=True, **facts)
+def _built_in(function: Callable[..., Array], *constants: float, smooth: bool = True, **facts: Any) -> Loss:
+    return Loss(Partial(function, *map(float, constants)), pure=True, smooth=smooth, **facts)
 
 
 def _squared(eta: Array, y: Array) -> Array:
@@ -130,10 +132,10 @@ def _absolute(eta: Array, y: Array) -> Array:
 
 
 squared = _built_in(_squared)
-absolute = _built_in(_absolute)
+absolute = _built_in(_absolute, smooth=False)
 logistic = _built_in(_logistic, mean=jax.nn.sigmoid, target=targets.two_classes)
 probit = _built_in(_probit, mean=special.ndtr, target=targets.two_classes)
-hinge = _built_in(_hinge, target=targets.two_classes)
+hinge = _built_in(_hinge, smooth=False, target=targets.two_classes)
 multinomial = _built_in(_multinomial, mean=jax.nn.softmax, target=targets.many_classes)
 poisson = _built_in(_poisson, mean=jnp.exp, target=targets.non_negative)
 gamma = _built_in(_gamma, mean=jnp.exp, target=targets.positive)
@@ -146,14 +148,14 @@ def huber(delta: float) -> Loss:
     """Squared within `delta` of the target, linear beyond. `delta` is in the units of y."""
     if not 0 < delta < float("inf"):
         raise InputError(f"huber needs delta > 0, not {delta}")
-    return _built_in(_huber, delta)
+    return _built_in(_huber, delta, smooth=False)
 
 
 def quantile(tau: float) -> Loss:
     """The pinball loss, whose minimum has a share `tau` of the targets below the fit."""
     if not 0 < tau < 1:
         raise InputError(f"quantile needs 0 < tau < 1, not {tau}")
-    return _built_in(_quantile, tau)
+    return _built_in(_quantile, tau, smooth=False)
 
 
 def tweedie(power: float) -> Loss:

@@ -1,17 +1,19 @@
-"""A fitted linear model."""
+"""Fitted models: results that can predict."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, real_array, reject
+from jaxgd.arrays import Array, is_traced, matmul, real_array, reject
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.losses import Loss
-from jaxgd.result import Result
+from jaxgd.observations import read_x
+from jaxgd.result import Result, register
 from jaxgd.tracing import trace
 
 _BATCH = 1 << 14
@@ -32,28 +34,30 @@ class Model(Result):
 
     def linear_predictor(self, X: Any, offset: Any = None) -> np.ndarray:
         """eta = X @ coef + intercept + offset."""
-        width = len(self.coef)
+        width, traced = len(self.coef), is_traced(self.coef) or is_traced(X) or is_traced(offset)
         if not is_sparse(X):
-            X = real_array("X", X)
+            X = jnp.asarray(X) if traced else real_array("X", X)
             if X.ndim == 1:
                 X = X[:, None] if width == 1 else X[None]
         if X.ndim != 2 or X.shape[1] != width:
             raise InputError(f"X has shape {X.shape}, but the model was fitted on {width} columns")
         if offset is None and self.has_offset:
             raise InputError("the model was fitted with an offset, so give one here too (offset=0 for none)")
+        if traced:
+            eta = matmul(X.astype(float), jnp.asarray(self.coef, float)) + self.intercept
+            return eta if offset is None else (eta.T + jnp.transpose(jnp.asarray(offset))).T
+        coef = np.asarray(self.coef, np.float64)
         with np.errstate(invalid="ignore", over="ignore"):
             if is_sparse(X) or X.dtype == np.float64:
-                eta = X @ self.coef
+                eta = X @ coef
             else:  # a batch at a time, or NumPy would convert the whole of X
-                eta = np.concatenate(
-                    [X[row : row + _BATCH] @ self.coef for row in range(0, len(X) or 1, _BATCH)]
-                )
+                eta = np.concatenate([X[row : row + _BATCH] @ coef for row in range(0, len(X) or 1, _BATCH)])
         if not np.isfinite(eta).all():
             row = int(np.argwhere(~np.isfinite(eta))[0, 0])
             cells = X.tocsr()[[row]].toarray()[0] if is_sparse(X) else X[row]
             for column in np.flatnonzero(~np.isfinite(cells)):
                 raise InputError(f"X holds {cells[column]} at row {row}, column {column}; it must be finite")
-        eta += self.intercept
+        eta += np.asarray(self.intercept)
         if offset is not None:
             offset = real_array("offset", offset)
             reject("offset", offset, ~np.isfinite(offset), "it must be finite")
@@ -74,8 +78,27 @@ class Model(Result):
         return codes if self.classes is None else self.classes[codes]
 
 
+register(Model, "message", "minima", "runs", "classes", "unbounded", "dependent", "loss", "has_offset")
+
+
+@dataclass(frozen=True, eq=False)
+class CurveFit(Result):
+    """The result of `fit_curve`."""
+
+    fun: Callable[[Any, Any], Array] = field(repr=False)
+    loss: Loss = field(repr=False)
+
+    def predict(self, x: Any) -> np.ndarray:
+        """`fun(params, x)`, or the mean that it stands for if the loss names one."""
+        with jax.enable_x64(True):
+            eta = np.asarray(self.fun(*jax.tree.map(jnp.asarray, (self.params, read_x(x)))))
+        return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta.ravel()).reshape(eta.shape)
+
+
 def _map_rows(function: Callable[[Array], Array], eta: np.ndarray) -> np.ndarray:
     """`function` of each row, in batches of two sizes so that a new row count compiles nothing."""
+    if is_traced(eta):
+        return jax.vmap(function)(eta)
     size = 256 if len(eta) <= 4096 else _BATCH
     padded = np.pad(eta, [(0, -len(eta) % size if len(eta) else size)] + [(0, 0)] * (eta.ndim - 1))
     with jax.enable_x64(True):

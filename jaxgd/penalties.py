@@ -6,8 +6,9 @@ move within a face and use these methods to meet its edge and to leave it.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxgd.arrays import Array, pytree
+from jaxgd.arrays import Array, is_traced, pytree
 
 
 class Term:
@@ -157,6 +158,17 @@ class Penalty:
     def value(self, x: Array) -> Array:
         return self.change(jnp.zeros_like(x), x)
 
+    def gradient(self, x: Array) -> Array:
+        return sum(term.gradient(x) for term in self.terms)
+
+    def feasible(self, x: Array) -> Array:
+        """The nearest point within the bounds."""
+        for term in self.terms:
+            if isinstance(term, Bounds):
+                traced = is_traced(x) or is_traced(term.lower) or is_traced(term.upper)
+                x = (jnp if traced else np).clip(x, term.lower, term.upper)
+        return x
+
     def hessian(self, x: Array) -> Array:
         return sum(term.hessian(x) for term in self.terms)
 
@@ -171,8 +183,7 @@ class Penalty:
 
     def slope(self, x: Array, gradient: Array) -> Array:
         """The smallest subgradient of the whole objective: zero exactly at an optimum."""
-        for term in self.terms:
-            gradient = gradient + term.gradient(x)
+        gradient = gradient + self.gradient(x) if self else gradient
         for term in self.terms:
             gradient = term.resist(x, gradient)
         return gradient

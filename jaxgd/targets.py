@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import Array, real_array, reject
@@ -68,6 +69,19 @@ def many_classes(y: np.ndarray, live: np.ndarray | None) -> Target:
             f"y holds {len(classes)} labels ({_some(classes)}); the limit is {MAX_CLASSES} classes"
         )
     return Target(codes, classes, len(classes))
+
+
+def encode_traced(encoder: Encoder, y: Array, outputs: int) -> tuple[Array, Array]:
+    """What `encoder` does, for a `y` whose values are not known yet; and which rows are valid."""
+    if encoder is two_classes:
+        low, high = y.min(), y.max()
+        proportions = (low >= 0) & (high <= 1)
+        return jnp.where(proportions, y, y == high), proportions | (y == low) | (y == high)
+    if encoder is many_classes:
+        return y, (y >= 0) & (y < outputs) & (y == jnp.round(y))
+    if encoder in (non_negative, positive):
+        return y, y >= 0 if encoder is non_negative else y > 0
+    return y, jnp.isfinite(y)
 
 
 def _labels(y: np.ndarray, live: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

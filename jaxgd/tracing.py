@@ -59,6 +59,21 @@ class Traced:
         jaxpr = self.program.jaxpr
         return _degrees(jaxpr, [1.0] + [0.0] * (len(jaxpr.invars) - 1))[0] <= 2
 
+    def is_piecewise(self) -> bool:
+        """Whether the code chooses between branches, so that it may have a kink."""
+        return _chooses(self.program.jaxpr)
+
+
+def _chooses(jaxpr: Any) -> bool:
+    # A function with a derivative of its own, such as logaddexp, chooses only to keep its digits; relu aside.
+    return any(
+        eqn.primitive.name
+        in ("max", "min", "abs", "select_n", "sign", "clamp", "cond", "reduce_max", "reduce_min")
+        or (eqn.primitive.name == "jit" and _chooses(eqn.params["jaxpr"].jaxpr))
+        or ("call_jaxpr" in eqn.params and "relu" in str(eqn.params["call_jaxpr"]))
+        for eqn in jaxpr.eqns
+    )
+
 
 def trace(name: str, function: Callable[..., Any], *args: Any, **named: Any) -> Traced:
     """Trace `function` at arguments of these shapes."""

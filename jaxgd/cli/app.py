@@ -25,18 +25,28 @@ def _plain_errors() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FitWarning)  # the model's message repeats it
             yield
-    except (JaxgdError, OSError) as error:
+    except (JaxgdError, OSError, ImportError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    plot: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write pictures to this folder.")
+    ] = None,
+) -> None:
     """Fit the Boston housing data by gradient descent, and compare with other methods."""
     from jaxgd.cli.demo import run
 
     with _plain_errors():
+        if plot is not None:
+            from jaxgd.cli import (
+                pictures,
+            )  # before the demo, so that a missing matplotlib is reported at once
         run()
+        for path in [] if plot is None else pictures.write(plot):
+            print(f"wrote {path}")
 
 
 @app.command()

@@ -89,7 +89,7 @@ class Frame(NamedTuple):
         """The same model on the user's columns. `coef` is (..., p, K)."""
         intercept, coef = self.unmix(intercept, coef)
         coef = coef * self.unit[:, None]
-        return intercept - np.einsum("j,...jk->...k", self.centre, coef), coef
+        return intercept - (self.centre[:, None] * coef).sum(-2), coef
 
 
 def _precise_product(values: Array, lost: Array, basis: Basis) -> Array:

@@ -1,10 +1,8 @@
 """Sums over blocks of rows: inside compiled code, or shared among threads."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -15,6 +13,7 @@ from jax import lax
 from jaxgd.arrays import Array, bucket, pytree, static
 from jaxgd.design import storage
 from jaxgd.design.blocks import Block, Frame
+from jaxgd.threads import cores, in_parallel, on_accelerator
 
 SMALL_CELLS = 150_000  # up to here X is copied into one block, and a whole fit is one compiled call
 HOST_BLOCK_CELLS = 32_768  # a block stays in a core's cache between its products
@@ -124,10 +123,7 @@ class Rows:
         return np.concatenate(parts, axis=-1)[..., : self.segments[0].rows]
 
     def sweep(self, kernel: Kernel, frame: Frame, stride: int = 1) -> Sums:
-        """The kernel summed over one block in every `stride`, on all cores, as NumPy arrays.
-
-        XLA runs a loop over small blocks on one core, so the threads are ours.
-        """
+        """The kernel summed over one block in every `stride`, on all cores, as NumPy arrays."""
         if self.single_block:
             return jax.tree.map(np.asarray, self.total(kernel, frame))
         chosen = range(stride // 2, self.blocks, stride)
@@ -136,16 +132,14 @@ class Rows:
         def run(lane: int) -> list[Sums]:
             mine = chosen[lane * len(chosen) // lanes : (lane + 1) * len(chosen) // lanes]
             parts = []
-            with jax.enable_x64(True):  # the setting is per thread
-                for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False):
-                    before, through = (len(range(mine.start, edge, stride)) for edge in (first, stop))
-                    if span := mine[before:through]:
-                        part = segment.total(kernel, frame, *np.array([span.start, len(span), stride]))
-                        parts.append(jax.tree.map(np.asarray, part))
+            for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False):
+                before, through = (len(range(mine.start, edge, stride)) for edge in (first, stop))
+                if span := mine[before:through]:
+                    part = segment.total(kernel, frame, *np.array([span.start, len(span), stride]))
+                    parts.append(jax.tree.map(np.asarray, part))
             return parts
 
-        pending = [_pool(os.getpid()).submit(run, lane) for lane in range(1, lanes)]
-        parts = run(0) + [part for future in pending for part in future.result()]
+        parts = [part for lane in in_parallel(run, range(lanes)) for part in lane]
         with np.errstate(invalid="ignore", over="ignore"):
             return jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
 
@@ -153,24 +147,6 @@ class Rows:
 @jax.jit
 def _total_of_one(segment: Segment, kernel: Kernel, frame: Frame) -> Sums:
     return reduce_rows(kernel(segment.block(0, frame)))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One per process, since a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(_cores(), thread_name_prefix="jaxgd")
-
-
-def on_accelerator(array: Any) -> bool:
-    """Whether work on this array belongs on a GPU or the like."""
-    if isinstance(array, jax.Array):
-        return next(iter(array.devices())).platform != "cpu"
-    default = jax.config.jax_default_device or jax.default_backend()
-    return getattr(default, "platform", default) != "cpu"
 
 
 def arrange(data: Data) -> Rows:
@@ -186,7 +162,7 @@ def arrange(data: Data) -> Rows:
     remote = on_accelerator(data.X)
     cells = DEVICE_BLOCK_CELLS if remote else HOST_BLOCK_CELLS
     size = min(count, max(256, bucket(cells // max(width, 16) + 1) // 2))
-    blocks, lanes = -(-count // size), 1 if remote else _cores()
+    blocks, lanes = -(-count // size), 1 if remote else cores()
 
     def segment(stored: Data) -> Segment:
         shortest = 128 if stored.X.by_column else 8  # columns are read in strips, which must not be short

@@ -1,24 +1,25 @@
 """The public `fit`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import losses, targets
+from jaxgd.arrays import Array
 from jaxgd.descent import Settings, describe, require_success
-from jaxgd.errors import InputError, NoOptimumError, warn
-from jaxgd.fitting import inputs
+from jaxgd.errors import warn
+from jaxgd.fitting import inputs, transformed
 from jaxgd.fitting.bad_cells import require_finite_cells
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.routes import solve
 from jaxgd.model import Model
-from jaxgd.objective.linear import Layout
 from jaxgd.objective.rowwise import name_extras
-from jaxgd.result import History
+from jaxgd.result import History, Status
+from jaxgd.transformed import MESSAGE, inside_transformation
 
 DEFAULT_TOL = 1e-10
 
@@ -70,30 +71,34 @@ def fit(
     36.459488
     """
     settings, definition = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), losses.resolve(loss)
-    with jax.enable_x64(True):
-        data, target = inputs.read_data(X, y, weights, offset, definition)
-        if target.classes is not None and len(target.classes) == 1:
-            raise NoOptimumError(
-                f"y holds one class only ({target.classes.tolist()[0]!r}). The data needs another."
-            )
-        outputs = inputs.read_outputs(definition, data, target, init)
-        row_loss, extras = inputs.read_loss(definition, data, outputs, extra)
-        width = data.X.shape[1]
-        layout = Layout(width, outputs or 1, len(extras), bool(intercept))
-        if not layout.size:
-            raise InputError("X has no columns and there is no intercept, so there is nothing to fit")
-        spec = Spec(
-            data,
-            row_loss,
-            layout,
-            extras,
-            inputs.read_strength("l1", l1, width),
-            inputs.read_strength("l2", l2, width),
-            inputs.read_groups(groups, width),
-            inputs.read_bounds(bounds, layout),
-            inputs.read_init(init, layout, row_loss, extras),
-            [f"column {i} ({name})" for i, name in enumerate(X.columns)] if hasattr(X, "columns") else None,
+    given = {
+        "X": X,
+        "y": y,
+        "weights": weights,
+        "offset": offset,
+        "l1": l1,
+        "l2": l2,
+        "bounds": bounds,
+        "init": init,
+    }
+    if inside_transformation():
+        spec, target = inputs.read_spec(
+            definition, groups, intercept, extra, **transformed.stand_ins(given, definition)
         )
+        spec, valid = transformed.restore_tracers(spec, definition, given)
+        params, value, status, steps = transformed.solve(spec, definition, standardize, settings)
+        return Model(
+            **_parameters(spec, jnp.where(valid, params, jnp.nan), definition, target),
+            value=value,
+            status=jnp.where(valid, status, Status.BAD_START),
+            message=MESSAGE,
+            steps=steps,
+            history=None,
+            unbounded=[],
+            dependent=[],
+        )
+    with jax.enable_x64(True):
+        spec, target = inputs.read_spec(definition, groups, intercept, extra, **given)
         problem = Problem.of(spec)
         solution = solve(_penalise_standardised(problem) if standardize else problem, settings)
     model = _model(spec, definition, target, solution)
@@ -107,43 +112,48 @@ def _penalise_standardised(problem: Problem) -> Problem:
     spec, deviation = problem.spec, problem.moments()[1]
     if not np.isfinite(deviation).all():
         require_finite_cells(problem)
-    deviation = np.where(deviation > 0, deviation, 1)
-    l1, l2 = (
-        None if strength is None else strength * deviation**power
-        for strength, power in ((spec.l1, 1), (spec.l2, 2))
-    )
-    return problem.reframed(problem.model.frame, replace(spec, l1=l1, l2=l2))
+    return problem.reframed(problem.model.frame, spec.standardised(np.where(deviation > 0, deviation, 1)))
+
+
+def _natural(spec: Spec, flat: Array) -> Array:
+    """Flat parameters with the positive extras as themselves, not their logarithms."""
+    if not (positive := spec.positive).any():
+        return flat
+    xp = jnp if isinstance(flat, jax.Array) else np
+    return xp.where(positive, xp.exp(xp.where(positive, flat, 0)), flat)
+
+
+def _parameters(spec: Spec, flat: Array, loss: losses.Loss, target: targets.Target) -> dict[str, Any]:
+    params = _natural(spec, flat)
+    intercept, coef, extras = spec.layout.split(params.copy())
+    scalar = spec.loss.outputs is None
+    return {
+        "params": params,
+        "coef": coef[:, 0] if scalar else coef,
+        "intercept": intercept[0] if scalar else intercept,
+        "extra": name_extras(spec.loss.extras, extras, lambda value: value),
+        "classes": target.classes,
+        "loss": loss,
+        "has_offset": spec.data.offset is not None,
+    }
 
 
 def _model(spec: Spec, loss: losses.Loss, target: targets.Target, solution: Solution) -> Model:
-    outcome, layout = solution.outcome, spec.layout
-    params, records = outcome.params, outcome.records
-    path = records[:, 2:] if records.shape[1] > 2 else None
-    intercept, coef, extras = layout.split(params.copy())
-    if spec.loss.outputs is None:
-        intercept, coef = intercept[0], coef[:, 0]
-    for flat in (params, path):
-        if flat is not None and layout.extras:
-            named = name_extras(spec.loss.extras, flat[..., layout.coef.stop :], np.exp).values()
-            flat[..., layout.coef.stop :] = np.concatenate(
-                [np.reshape(v, (*flat.shape[:-1], -1)) for v in named], -1
-            )
-    first, stop = layout.coef.start, layout.coef.stop
+    outcome, coef, records = solution.outcome, spec.layout.coef, solution.outcome.records
+    unbounded = {
+        (i - coef.start) // spec.layout.outputs for i in solution.unbounded if coef.start <= i < coef.stop
+    }
     return Model(
-        params=params,
+        **_parameters(spec, outcome.params, loss, target),
         value=outcome.value,
         status=outcome.status,
         message=f"{describe(outcome)} {_notes(spec, solution)}".strip(),
         steps=len(records) - 1,
-        history=History(records[:, 0], records[:, 1], path),
-        coef=coef,
-        intercept=intercept,
-        extra=name_extras(spec.loss.extras, extras, np.exp),
-        classes=target.classes,
-        unbounded=sorted({(i - first) // layout.outputs for i in solution.unbounded if first <= i < stop}),
+        history=History(
+            records[:, 0], records[:, 1], _natural(spec, records[:, 2:]) if records.shape[1] > 2 else None
+        ),
+        unbounded=sorted(unbounded),
         dependent=sorted(solution.dependent),
-        loss=loss,
-        has_offset=spec.data.offset is not None,
     )
 
 

@@ -11,13 +11,14 @@ from jaxgd.design.blocks import Frame
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.bad_cells import bad_start
-from jaxgd.fitting.inputs import Spec, traced
+from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.second_order import looks_healthy, solve_by_newton
 from jaxgd.objective.base import Evaluable, Objective
 from jaxgd.objective.function import Packing
 from jaxgd.objective.over_rows import MiniBatches, Resident, over_rows
 from jaxgd.objective.quadratic import Quadratic
+from jaxgd.observations import traced
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.gradient_descent import GradientDescent
@@ -84,8 +85,8 @@ def _is_quadratic(spec: Spec) -> bool:
     """Tracing takes longer than thousands of reduced steps, so a pure loss is traced once."""
     function = spec.loss.function
     if spec.layout.extras or isinstance(function, Traced):
-        return not spec.layout.extras and traced(spec.loss, spec.data, spec.extras).is_quadratic()
+        return not spec.layout.extras and traced(spec.loss, spec.data.y, spec.extras).is_quadratic()
     key = (jax.tree.structure(function), spec.loss.outputs)
     if key not in _QUADRATIC:
-        _QUADRATIC[key] = traced(spec.loss, spec.data, spec.extras).is_quadratic()
+        _QUADRATIC[key] = traced(spec.loss, spec.data.y, spec.extras).is_quadratic()
     return _QUADRATIC[key]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.arrays import Array
+from jaxgd.arrays import Array, is_traced
 from jaxgd.descent import Outcome
 from jaxgd.design.blocks import Block, Frame
 from jaxgd.design.rows import Data, Rows, Sums, arrange
@@ -36,11 +36,11 @@ class Problem:
     def of(cls, spec: Spec) -> "Problem":
         rows = sample(spec.data)
         frame, traits = survey(rows, spec.loss, spec.extras, spec.layout.intercept)
-        return cls(spec, arrange(spec.data), rows, traits, _model(spec, frame, traits))
+        return cls(spec, arrange(spec.data), rows, traits, linear_model(spec, frame, traits))
 
     def reframed(self, frame: Frame, spec: Spec | None = None) -> "Problem":
         spec = spec or self.spec
-        return replace(self, spec=spec, model=_model(spec, frame, self.traits))
+        return replace(self, spec=spec, model=linear_model(spec, frame, self.traits))
 
     def with_model(self, **changes: object) -> "Problem":
         return replace(self, model=replace(self.model, **changes))  # type: ignore
@@ -75,10 +75,7 @@ class Problem:
             x[: layout.coef.start], x[layout.coef.stop :] = level, spec.extras
         else:
             x = np.nan_to_num(self.enter(spec.init), nan=level)
-        for term in self.model.goal.penalty.terms:
-            if isinstance(term, Bounds):
-                x = np.clip(x, term.lower, term.upper)
-        return x
+        return self.model.goal.penalty.feasible(x)
 
     def enter(self, params: np.ndarray) -> np.ndarray:
         """The user's flat parameters as the solver's."""
@@ -119,12 +116,13 @@ def _moments(block: Block) -> Sums:
     )
 
 
-def _model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
+def linear_model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
     layout = spec.layout
     ridge = np.zeros(layout.size) if spec.l2 is None else layout.per_column(spec.l2 * frame.unit**2)
     gauge = None
-    if traits.shift_free:
-        gauge = np.r_[True, smooth_columns(spec, groups_too=True)] * (traits.curvature / layout.outputs)
+    if layout.outputs > 1:
+        strength = traits.shift_free * traits.curvature / layout.outputs
+        gauge = np.r_[True, smooth_columns(spec, groups_too=True)] * strength
     # Measured: a Hessian costs three passes at 50 columns and twenty at 500.
     cost = np.float64(1.5 + layout.size**2 / (27 * max(layout.width, 16) * layout.outputs**0.75))
     return LinearModel(spec.loss, frame, LinearGoal(_penalty(spec, frame.unit), cost, layout), ridge, gauge)
@@ -141,7 +139,7 @@ def _penalty(spec: Spec, unit: Array) -> Penalty:
         )
         terms.append(Bounds(*sides))
     if spec.l1 is not None and spec.groups is not None:
-        sizes = np.bincount(spec.groups, spec.l1 > 0)[spec.groups]
+        sizes = np.bincount(spec.groups, None if is_traced(spec.l1) else spec.l1 > 0)[spec.groups]
         terms.append(
             GroupLasso(layout.per_column(spec.l1 * unit * np.sqrt(sizes)), layout.per_column(spec.groups))
         )
@@ -152,7 +150,7 @@ def smooth_columns(spec: Spec, groups_too: bool = False) -> np.ndarray:
     """Which columns have neither an L1 penalty nor bounds."""
     smooth = np.ones(spec.layout.width, bool)
     if spec.l1 is not None and not (groups_too and spec.groups is not None):
-        smooth &= spec.l1 == 0
+        smooth &= False if is_traced(spec.l1) else spec.l1 == 0
     if spec.bounds is not None:
-        smooth &= np.isinf(spec.bounds).all(axis=(0, 2))
+        smooth &= not any(map(is_traced, spec.bounds)) and np.isinf(spec.bounds).all(axis=(0, 2))
     return smooth

@@ -15,10 +15,9 @@ from jaxgd.design.blocks import Block, Frame, power_of_two
 from jaxgd.design.rows import Data
 from jaxgd.design.storage import is_sparse
 from jaxgd.objective.linear import LinearModel
-from jaxgd.objective.rowwise import RowLoss
+from jaxgd.objective.rowwise import RowLoss, kink_width
 
 ROWS = 128
-_LADDER = 4.0 ** np.arange(-40, 41)
 
 
 class Traits(NamedTuple):
@@ -54,12 +53,17 @@ def _positions() -> np.ndarray:
 
 
 def survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> tuple[Frame, Traits]:
-    packed, width = np.asarray(_survey(rows, loss, extras, intercept)), rows.X.shape[1]
+    packed, width = np.asarray(_packed_survey(rows, loss, extras, intercept)), rows.X.shape[1]
     return Frame(packed[:width], packed[width : 2 * width]), Traits(*packed[2 * width :].tolist())
 
 
 @partial(jax.jit, static_argnums=3)
-def _survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Array:
+def _packed_survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Array:
+    frame, traits = survey_traced(rows, loss, extras, intercept)
+    return jnp.concatenate([frame.centre, frame.unit, jnp.stack(traits).astype(frame.unit.dtype)])
+
+
+def survey_traced(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> tuple[Frame, Traits]:
     X = rows.X
     # A median of three makes a constant column exactly zero. Wild values must not set the centre
     # or the scale, or the other rows would lose their digits.
@@ -72,8 +76,7 @@ def _survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Array:
     for fallback in (distance.max(0), jnp.abs(centre)):
         spread = jnp.where(spread > 0, spread, fallback)
     unit = 1 / power_of_two(jnp.where(spread > 0, spread, 1))
-    traits = jnp.stack(_traits(rows, loss, extras, intercept)).astype(X.dtype)
-    return jnp.concatenate([centre, unit, traits])
+    return Frame(centre, unit), _traits(rows, loss, extras, intercept)
 
 
 def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits:
@@ -129,35 +132,6 @@ def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits
 
 @jax.jit
 def smoothing_width(model: LinearModel, rows: Data, x: Array, fallback: Array) -> Array:
-    """How far a row is from its kink near `x`, on average; `fallback` if these rows all sit on theirs.
-
-    Zero if the loss never turns, or if its outputs interact, because each is smoothed on its own.
-    """
     y, offset = jax.tree.map(jnp.transpose, (rows.y, rows.offset))
     local = model.local(x, Block(model.frame.apply(rows.X, 0), y, None, offset))
-    axes = jnp.eye(model.layout.outputs, len(local), dtype=x.dtype)[:, :, None]
-    every = axes.sum(0)
-    here = model.loss.terms(local, y, curvature=False)
-
-    def turn(width: Array) -> Array:
-        low, high = (
-            model.loss.terms(local + side * width * every, y, curvature=False).slope for side in (-1, 1)
-        )
-        return jnp.nan_to_num(jnp.abs((high - low) * every).sum(0), nan=0, posinf=0)
-
-    ladder = jnp.asarray(_LADDER, x.dtype)
-    turns = jax.vmap(turn)(ladder)
-    enough = jnp.minimum(jnp.abs(here.slope * every).sum(0), turns.max(0) / 2)
-    width = jnp.where((turns >= enough) & (turns > 0), ladder[:, None], jnp.inf).min(0)
-    width = jnp.where(jnp.isfinite(width), width, 0).mean() / 2
-    finest = jnp.maximum(1e4 * jnp.finfo(x.dtype).eps * jnp.abs(local * every).max(), ladder[1])
-    width = jnp.where(width > finest, width, jnp.maximum(fallback, finest))
-    width = jnp.where(turns.max() > 0, width, 0)
-    if len(axes) == 1:
-        return width
-
-    def rise(axis: Array) -> Array:
-        return model.loss.terms(local + width * axis, y, curvature=False).value - here.value
-
-    apart = jax.vmap(rise)(axes)
-    return jnp.where(jnp.abs(rise(every) - apart.sum(0)).sum() <= 1e-5 * jnp.abs(apart).sum(), width, 0)
+    return kink_width(model.loss, local, y, fallback)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, epsilon, pytree, real_array, reject, static
+from jaxgd.arrays import Array, epsilon, is_traced, pytree, real_array, reject, static
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.penalties import Penalty
@@ -54,12 +54,15 @@ def is_number_list(node: Any) -> bool:
 
 def flatten(name: str, params: Any) -> tuple[np.ndarray, Packing]:
     leaves, structure = jax.tree.flatten(params, is_leaf=is_number_list)
+    if any(map(is_traced, leaves)):
+        flat = jnp.concatenate([jnp.ravel(jnp.asarray(leaf)) for leaf in leaves], dtype=float)
+        return flat, Packing(structure, tuple(np.shape(leaf) for leaf in leaves))  # type: ignore
     arrays = [real_array(name, leaf) for leaf in leaves]
     if not sum(array.size for array in arrays):
         raise InputError(f"{name} holds no numbers")
     for array in arrays:
         reject(name, array, ~np.isfinite(array), "it must be finite")
-    flat = np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
+    flat = np.concatenate([array.ravel() for array in arrays], dtype=jnp.result_type(float))
     return flat, Packing(structure, tuple(array.shape for array in arrays))
 
 

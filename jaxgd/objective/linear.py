@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,13 +42,17 @@ class Layout:
 
     def join(self, intercept: Array, coef: Array, extras: Array) -> Array:
         parts = [intercept, coef.reshape(*coef.shape[:-2], self.width * self.outputs), extras]
-        return coef.__array_namespace__().concatenate(parts[not self.intercept :], axis=-1)
+        return _namespace(*parts).concatenate(parts[not self.intercept :], axis=-1)
 
     def per_column(self, values: Array, elsewhere: Array = 0) -> Array:
         """A flat vector with one value for all the coefficients of each column."""
-        xp = values.__array_namespace__()
-        rest = (xp.full(count, elsewhere, values.dtype) for count in (self.outputs, self.extras))
+        rest = (np.full(count, elsewhere, values.dtype) for count in (self.outputs, self.extras))
         return self.join(next(rest), values[:, None].repeat(self.outputs, 1), next(rest))
+
+
+def _namespace(*arrays: Array) -> Any:
+    """NumPy when it will do: outside compiled code, JAX would compile each operation."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 class Curvature(NamedTuple):

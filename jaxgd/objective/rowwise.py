@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd.arrays import Array, pytree, static
 
@@ -117,3 +118,34 @@ def _clipped(tilt: Array) -> Array:
     """Rounding can carry the crossing past an end. The curvature must survive being clipped."""
     fixed = jax.lax.stop_gradient(tilt)
     return jnp.clip(fixed, -1, 1) + (tilt - fixed)
+
+
+def kink_width(loss: RowLoss, local: Array, y: Any, fallback: Array) -> Array:
+    """How far a row is from its kink, on average; `fallback` if these rows all sit on theirs.
+
+    Zero if the loss never turns, or if its outputs interact, because each is smoothed on its own.
+    """
+    axes = jnp.eye(loss.outputs or 1, len(local), dtype=local.dtype)[:, :, None]
+    every = axes.sum(0)
+    here = loss.terms(local, y, curvature=False)
+
+    def turn(width: Array) -> Array:
+        low, high = (loss.terms(local + side * width * every, y, curvature=False).slope for side in (-1, 1))
+        return jnp.nan_to_num(jnp.abs((high - low) * every).sum(0), nan=0, posinf=0)
+
+    ladder = jnp.asarray(4.0 ** np.arange(-40, 41), local.dtype)
+    turns = jax.vmap(turn)(ladder)
+    enough = jnp.minimum(jnp.abs(here.slope * every).sum(0), turns.max(0) / 2)
+    width = jnp.where((turns >= enough) & (turns > 0), ladder[:, None], jnp.inf).min(0)
+    width = jnp.where(jnp.isfinite(width), width, 0).mean() / 2
+    finest = jnp.maximum(1e4 * jnp.finfo(local.dtype).eps * jnp.abs(local * every).max(), ladder[1])
+    width = jnp.where(width > finest, width, jnp.maximum(fallback, finest))
+    width = jnp.where(turns.max() > 0, width, 0)
+    if len(axes) == 1:
+        return width
+
+    def rise(axis: Array) -> Array:
+        return loss.terms(local + width * axis, y, curvature=False).value - here.value
+
+    apart = jax.vmap(rise)(axes)
+    return jnp.where(jnp.abs(rise(every) - apart.sum(0)).sum() <= 1e-5 * jnp.abs(apart).sum(), width, 0)

@@ -2,11 +2,10 @@
 
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, matmul, pytree, select
+from jaxgd.arrays import Array, is_traced, matmul, pytree, select
 from jaxgd.objective.base import Evaluation
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
@@ -42,7 +41,7 @@ class Memory(NamedTuple):
 
     @property
     def gauges(self) -> Gauges:
-        return Gauges(*(self.packed if isinstance(self.packed, jax.core.Tracer) else np.asarray(self.packed)))
+        return Gauges(*(self.packed if is_traced(self.packed) else np.asarray(self.packed)))
 
 
 @pytree

@@ -1,0 +1,1 @@
+"""`minimize` and `fit_curve`: problems whose parameters are any pytree."""

@@ -1,0 +1,194 @@
+"""The public `minimize` and `fit_curve`."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd import losses, transformed
+from jaxgd.arrays import Array
+from jaxgd.descent import Outcome, Settings, describe, require_success
+from jaxgd.errors import InputError
+from jaxgd.model import CurveFit
+from jaxgd.nonlinear import inputs
+from jaxgd.nonlinear import starts as many
+from jaxgd.nonlinear.local import FEW, Nonlinear, choose_solver, descend
+from jaxgd.objective.base import Query
+from jaxgd.objective.curve import CurveGoal, CurveObjective
+from jaxgd.objective.function import Flat, FunctionGoal, FunctionObjective, Packing
+from jaxgd.observations import read_x
+from jaxgd.result import History, Minimum, Result, Status
+
+DEFAULT_TOL = 1e-14
+
+
+def minimize(
+    fun: Callable[..., Any],
+    init: Any,
+    *,
+    args: tuple = (),
+    bounds: Any = None,
+    starts: Any = None,
+    seed: int = 0,
+    solver: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Minimise `fun(params, *args)` from `init`, which may be any pytree of numbers.
+
+    Args:
+        bounds: `(lower, upper)`; each None, a number, or shaped like `init`.
+        starts: how many starting points to try (placed by `seed`), or a list of them.
+        solver, max_steps, tol, progress: as for `fit`.
+
+    >>> import jaxgd
+    >>> run = jaxgd.minimize(lambda p: (p["a"] - 1) ** 2 + (p["b"] - p["a"]) ** 2, {"a": 0.0, "b": 5.0})
+    >>> round(float(run.params["b"]), 9), run.converged
+    (1.0, True)
+    """
+    settings, inside = (
+        Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL),
+        transformed.inside_transformation(),
+    )
+    with nullcontext() if inside else jax.enable_x64(True):
+        function, start = Flat.of("fun", fun, init, args)
+        function.require_scalar()
+        penalty = inputs.read_bounds(bounds, function.packing)
+        start = penalty.feasible(start)
+        objective = FunctionObjective(function, FunctionGoal(penalty, start, _value(function, start)))
+        if inside:
+            return _inside(objective, start, starts, settings)
+        result = _outside(objective, start, starts, seed, settings)
+    require_success(result, settings)
+    return result
+
+
+def fit_curve(
+    fun: Callable[[Any, Any], Any],
+    x: Any,
+    y: Any,
+    init: Any,
+    *,
+    loss: str | Callable[..., Any] = "squared",
+    weights: Any = None,
+    bounds: Any = None,
+    starts: Any = None,
+    seed: int = 0,
+    solver: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+    progress: bool | None = None,
+) -> CurveFit:
+    """Minimise sum(w * loss(fun(params, x), y)) / sum(w), where `fun` predicts all the points at once.
+
+    The other arguments are those of `minimize` and `fit`.
+
+    >>> import jax.numpy as jnp, numpy as np, jaxgd
+    >>> x = np.linspace(0, 4, 9)
+    >>> decay = lambda p, x: p["size"] * jnp.exp(-p["rate"] * x)
+    >>> curve = jaxgd.fit_curve(decay, x, 3 * np.exp(-x / 2), {"size": 1, "rate": 1})
+    >>> round(float(curve.params["rate"]), 9)
+    0.5
+    """
+    settings, definition = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), losses.resolve(loss)
+    if transformed.inside_transformation():
+        raise InputError("fit_curve does not run inside a JAX transformation; minimize does")
+    with jax.enable_x64(True):
+        function, start = Flat.of("fun", fun, init, (read_x(x),))
+        row_loss, targets, shares = inputs.read_points(y, weights, definition, function.traced.shape)
+        penalty = inputs.read_bounds(bounds, function.packing)
+        squared = definition is losses.squared
+        objective = jax.device_put(
+            CurveObjective(function, row_loss, targets, shares, CurveGoal(penalty), squared)
+        )
+        result = _outside(objective, np.asarray(penalty.feasible(start)), starts, seed, settings)
+    result = CurveFit(**vars(result), fun=fun, loss=definition)
+    require_success(result, settings)
+    return result
+
+
+@jax.jit
+def _value(function: Flat, params: Array) -> Array:
+    return function(params).reshape(())
+
+
+def _inside(objective: FunctionObjective, start: Array, starts: Any, settings: Settings) -> Result:
+    if starts is not None:
+        raise InputError("starts does not work inside a JAX transformation; vmap over init instead")
+    solver, dense = choose_solver(objective, len(start), settings), len(start) <= FEW
+    found = transformed.solve(objective, solver, jnp.asarray(start), settings, dense)
+    x, status = transformed.with_derivatives(objective, found.params, dense), found.status
+    if solver.uses_hessian:
+        status = jnp.where(
+            (status == Status.CONVERGED) & (found.state.memory.gauges.bent > 0), Status.LOCAL_MINIMUM, status
+        )
+    value = objective.evaluate(Query.first(x), False).value
+    return Result(objective.function.packing.unpack(x), value, status, transformed.MESSAGE, found.steps, None)
+
+
+def _outside(objective: Nonlinear, start: Array, starts: Any, seed: int, settings: Settings) -> Result:
+    packing, start = objective.function.packing, np.asarray(start)
+    if starts is None:
+        return _result(descend(objective, start, settings), packing)
+    points = many.place(starts, start, packing, inputs.box(objective.goal.penalty, len(start)), seed)
+    outcomes = many.run_all(objective, points, settings)
+    best = _finish_leader(objective, outcomes, settings)
+    found = many.basins(objective, outcomes, points)
+    if best.converged and len(found) > 1:
+        best = best._replace(status=Status.LOCAL_MINIMUM)
+    result = _result(best, packing)
+
+    notes = [f"Best reached by {len(found[0].members)} of {len(points)} starts."] if found else []
+    if len(found) > 1:
+        notes.append(f"They found {len(found)} distinct minima.")
+    if failed := sum(not each.converged for each in outcomes):
+        notes.append(f"{failed} did not converge.")
+    if any(each.status == Status.UNBOUNDED for each in outcomes):
+        notes.append("From some starts the objective falls without end.")
+    minima = [
+        Minimum(packing.unpack(basin.best.params), basin.best.value, sorted(basin.members)) for basin in found
+    ]
+    runs = [_result(each, packing) for each in outcomes]
+    return replace(result, message=" ".join([result.message, *notes]), minima=minima, runs=runs)
+
+
+def _finish_leader(objective: Nonlinear, outcomes: list[Outcome], settings: Settings) -> Outcome:
+    """Take the lowest start to full accuracy, in place. If it proves to be no minimum, take the next."""
+    order = sorted(
+        range(len(outcomes)),
+        key=lambda i: outcomes[i].value if math.isfinite(outcomes[i].value) else math.inf,
+    )
+    usable = [index for index in order if outcomes[index].status <= Status.STALLED]
+    if not usable:
+        if any(each.status == Status.UNBOUNDED for each in outcomes):
+            return next(each for each in outcomes if each.status == Status.UNBOUNDED)
+        return descend(
+            objective,
+            outcomes[0].records[0, 2:] if outcomes[0].records.shape[1] > 2 else outcomes[0].params,
+            settings,
+        )
+    # Unfinished starts that lead get a few tries; after that, only finished ones are worth one.
+    for rank, index in enumerate(usable):
+        leader = outcomes[index]
+        if rank >= 3 and not leader.converged:
+            continue
+        finished = descend(objective, leader.params, many.leader_settings(settings, leader))
+        outcomes[index] = finished._replace(records=np.concatenate([leader.records[:-1], finished.records]))
+        if finished.converged or (settings.max_steps is not None and finished.status == Status.MAX_STEPS):
+            return outcomes[index]
+    return outcomes[usable[0]]
+
+
+def _result(outcome: Outcome, packing: Packing) -> Result:
+    records = outcome.records
+    history = History(
+        records[:, 0], records[:, 1], packing.unpack(records[:, 2:]) if records.shape[1] > 2 else None
+    )
+    params = packing.unpack(outcome.params.copy())
+    return Result(params, outcome.value, outcome.status, describe(outcome), len(records) - 1, history)

@@ -1,0 +1,133 @@
+"""Targets, weights and the loss of one row, checked the same way for every kind of fit."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.arrays import real_array, reject
+from jaxgd.errors import InputError
+from jaxgd.losses import Loss, Positive
+from jaxgd.objective.function import is_number_list
+from jaxgd.objective.rowwise import Extra, RowLoss, name_extras
+from jaxgd.targets import Target, numbers
+from jaxgd.tracing import Traced, trace
+
+
+def read_targets(y: Any, weights: Any, rows: int, loss: Loss) -> tuple[Target, Any, np.ndarray | None]:
+    """Also the weights, and a mask of the rows that count if some do not."""
+    live = None
+    if weights is not None:
+        weights = per_row("weights", real_array("weights", weights), rows, matrix=False)
+        lightest, heaviest = weights.min(), weights.max()
+        if not (lightest >= 0 and heaviest < np.inf):
+            reject("weights", weights, ~((weights >= 0) & (weights < np.inf)), "they must be finite and >= 0")
+        if heaviest == 0:
+            raise InputError("weights are all zero, so no row counts")
+        if not 1e-50 < float(heaviest) < 1e50:
+            weights = weights / heaviest
+        live = weights > 0 if lightest == 0 else None
+    if isinstance(y, tuple) and all(np.ndim(part) for part in y):
+        if loss.target is not numbers or not y:
+            raise InputError("y is a tuple of arrays, but this loss takes one target")
+        parts = tuple(per_row(f"y[{i}]", real_array(f"y[{i}]", part), rows) for i, part in enumerate(y))
+        for i, part in enumerate(parts):  # infinity is a fair end for an interval
+            require_numbers(f"y[{i}]", part, live, lambda values: ~np.isnan(values))
+        return Target(parts), weights, live
+    target = loss.target(
+        per_row("y", real_array("y", y) if np.ma.is_masked(y) else np.asarray(y), rows), live
+    )
+    require_numbers("y", target.values, live, np.isfinite)
+    return target, weights, live
+
+
+def per_row(name: str, array: np.ndarray, rows: int, matrix: bool = True) -> np.ndarray:
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if not 1 <= array.ndim <= 1 + matrix or len(array) != rows or not array.size:
+        raise InputError(f"{name} has shape {array.shape}, but X has {rows} rows")
+    return array
+
+
+def require_numbers(name: str, array: np.ndarray, live: np.ndarray | None, valid: Any) -> None:
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        bad = ~valid(array) if live is None else (~valid(array).T & live).T
+        reject(name, array, bad, "drop the row, fill it in, or give it a weight of 0")
+
+
+def read_loss(
+    loss: Loss, targets: Any, outputs: int | None, extra: Mapping[str, Any] | None
+) -> tuple[RowLoss, np.ndarray]:
+    """The loss as the objective calls it, and the starting values of its extra parameters."""
+    if extra is not None and not isinstance(extra, Mapping):
+        raise InputError('extra must map names to starting values, as in {"sigma": jaxgd.positive(1.0)}')
+    extras, starts = [], [np.zeros(0)]
+    for name, given in {**loss.extra, **(extra or {})}.items():
+        if loss.pure and name not in loss.extra:
+            raise InputError(f"extra has {name!r}, which this loss does not take")
+        positive = isinstance(given, Positive) or isinstance(loss.extra.get(name), Positive)
+        value = real_array(f"extra[{name!r}]", given.start if isinstance(given, Positive) else given).astype(
+            float
+        )
+        valid = np.isfinite(value) & ((value > 0) | (not positive))
+        reject(f"extra[{name!r}]", value, ~valid, "it must be finite" + " and above 0" * positive)
+        extras.append(Extra(name, value.shape, positive))
+        starts.append(np.ravel(np.log(value) if positive else value))
+    row_loss, start = RowLoss(loss.function, outputs, tuple(extras)), np.concatenate(starts)
+    return row_loss if loss.pure else RowLoss(
+        traced(row_loss, targets, start), outputs, row_loss.extras
+    ), start
+
+
+def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
+    """The loss traced on one row, which is also a check that it can be."""
+    if isinstance(loss.function, Traced):
+        return loss.function
+    eta = np.zeros(() if loss.outputs is None else loss.outputs)
+    y = jax.tree.map(lambda array: np.zeros(array.shape[1:]), targets)
+    named = name_extras(loss.extras, extras, np.exp)
+    kinds = jax.tree.map(lambda array: {"i": int, "u": int, "b": bool}.get(array.dtype.kind, float), targets)
+
+    def with_given_types(eta: Any, y: Any, **named: Any) -> Any:
+        return loss.function(eta, jax.tree.map(lambda value, kind: value.astype(kind), y, kinds), **named)
+
+    try:
+        try:  # floats are safest for arithmetic, but eta[y] and ~censored need y as it was given
+            function = trace("the loss", loss.function, eta, y, **named)
+        except TypeError:
+            function = trace("the loss", with_given_types, eta, y, **named)
+    except (TypeError, IndexError) as error:
+        try:
+            inspect.signature(loss.function).bind(eta, y, **named)
+        except TypeError as mismatch:
+            raise InputError(
+                f"the loss is called as loss({', '.join(['eta', 'y', *named])}): {mismatch}. "
+                "Name each parameter to be fitted in extra={...}"
+            ) from None
+        raise InputError(
+            f"the loss fails on one row, where eta has shape {eta.shape}: {error}. "
+            "For several outputs per row, pass jaxgd.Loss(function, outputs=K)"
+        ) from error
+    if np.prod(function.shape) != 1:
+        raise InputError(
+            f"the loss must return one number for a row, not shape {function.shape}; sum over it"
+        )
+    return function
+
+
+def read_x(x: Any) -> Any:
+    """A curve's input: any pytree of arrays. Floats are widened to float64."""
+
+    def widened(leaf: Any) -> np.ndarray:
+        array = real_array("x", leaf)
+        if array.dtype.kind == "f":
+            reject("x", array, np.isnan(array), "drop the point or fill it in")
+        return (
+            array
+            if array.dtype.kind == "b"
+            else array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
+        )
+
+    return jax.tree.map(widened, x, is_leaf=is_number_list)
