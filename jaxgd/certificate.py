@@ -86,6 +86,19 @@ def _by_products(objective: Objective, params: np.ndarray, tol: float, scales: n
     return Verdict(float(evaluation.value), _ratio(gap, room), bool(gap <= evaluation.noise), escape)
 
 
+def equilibrate(objective: Objective, params: np.ndarray) -> np.ndarray:
+    """About the inverse Hessian's diagonal: the squared scales that give all its rows one length.
+
+    Each product with random signs halves the logarithm of the error; the last few average out the noise.
+    """
+    random, scales = np.random.default_rng(0), np.ones(len(params))
+    for probes in (1, 1, 1, 2, 2, 2, 3, 4):
+        signs = (2.0 * random.integers(0, 2, len(params)) - 1 for _ in range(probes))
+        squares = sum((scales * np.asarray(objective.curve(params, scales * each))) ** 2 for each in signs)
+        scales = scales * np.where((squares > 0) & (squares < np.inf), squares / probes, 1) ** -0.25
+    return scales**2
+
+
 def stiffest(objective: Objective, params: np.ndarray) -> tuple[float, int]:
     """The Hessian's largest eigenvalue, and the parameter that has most to do with it."""
     vector, size = np.random.default_rng(0).standard_normal(len(params)), 0.0

@@ -3,11 +3,12 @@
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd.certificate import Verdict, certify, stiffest
+from jaxgd.certificate import Verdict, certify, equilibrate, stiffest
 from jaxgd.driver import NEVER, drive
 from jaxgd.errors import ConvergenceError, InputError, NoOptimumError
 from jaxgd.objective.base import Evaluable, Objective
@@ -69,7 +70,7 @@ class Outcome(NamedTuple):
 
 
 def run_newton(
-    objective: Objective, solver: Solver, state: State, limit: int, settings: Settings, bar: ProgressBar
+    objective: Evaluable, solver: Solver, state: State, limit: int, settings: Settings, bar: ProgressBar
 ) -> Outcome:
     """Run a solver that measures its own gap, from `state` to step `limit` at most."""
     state, pieces = drive(
@@ -104,7 +105,7 @@ def run_first_order(
     state, threshold, pieces, steps, bent = solver.init(start), np.inf, [], 0, False
     with ProgressBar(settings.progress, budget) as bar:
         while True:
-            limit = budget if settings.to_the_end else min(budget, max(4 * steps, 1000))
+            limit = budget if settings.to_the_end else min(budget, max(4 * steps, 150))
             state, more = drive(
                 solver, view or objective, state, limit, NEVER if settings.to_the_end else threshold, bar
             )
@@ -130,6 +131,8 @@ def run_first_order(
             else:
                 if flat or stuck:
                     state = restart  # type: ignore
+                elif steps == limit:
+                    state = solver.rescaled(state, partial(equilibrate, objective, params))
                 if steady:
                     threshold = gradient * float(
                         np.clip(0.3 * (tol / max(verdict.optimality, tol)) ** 0.5, 1e-4, 0.3)
@@ -148,8 +151,7 @@ def _restart(
     recent = np.concatenate(pieces)[-200:, 0]
     if not solver.rescalable or not (flat or recent[-1] < recent[0]):
         return None
-    fresh = solver.init(verdict.escape if flat else np.asarray(state.params))
-    return fresh._replace(query=fresh.query._replace(count=state.query.count))
+    return solver.restart(state, verdict.escape if flat else np.asarray(state.params))
 
 
 def explain_rate(

@@ -18,6 +18,7 @@ from jaxgd.model import CurveFit
 from jaxgd.nonlinear import inputs
 from jaxgd.nonlinear import starts as many
 from jaxgd.nonlinear.local import FEW, Nonlinear, choose_solver, descend
+from jaxgd.nonlinear.tall import fit_in_blocks
 from jaxgd.objective.base import Query
 from jaxgd.objective.curve import CurveGoal, CurveObjective
 from jaxgd.objective.function import Flat, FunctionGoal, FunctionObjective, Packing
@@ -25,6 +26,7 @@ from jaxgd.observations import read_x
 from jaxgd.result import History, Minimum, Result, Status
 
 DEFAULT_TOL = 1e-14
+CURVE_TOL = 1e-16  # Gauss-Newton converges linearly, so its last step gains fewer digits
 
 
 def minimize(
@@ -96,18 +98,22 @@ def fit_curve(
     >>> round(float(curve.params["rate"]), 9)
     0.5
     """
-    settings, definition = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), losses.resolve(loss)
+    settings, definition = Settings.of(solver, max_steps, tol, progress, CURVE_TOL), losses.resolve(loss)
     if transformed.inside_transformation():
         raise InputError("fit_curve does not run inside a JAX transformation; minimize does")
     with jax.enable_x64(True):
-        function, start = Flat.of("fun", fun, init, (read_x(x),))
+        x = read_x(x)
+        function, start = Flat.of("fun", fun, init, (x,))
         row_loss, targets, shares = inputs.read_points(y, weights, definition, function.traced.shape)
         penalty = inputs.read_bounds(bounds, function.packing)
         squared = definition is losses.squared
-        objective = jax.device_put(
-            CurveObjective(function, row_loss, targets, shares, CurveGoal(penalty), squared)
-        )
-        result = _outside(objective, np.asarray(penalty.feasible(start)), starts, seed, settings)
+        objective = CurveObjective(function, row_loss, targets, shares, CurveGoal(penalty), squared)
+        start = np.asarray(penalty.feasible(start))
+        outcome = fit_in_blocks(objective, fun, x, start, settings) if starts is None else None
+        if outcome is None:
+            result = _outside(jax.device_put(objective), start, starts, seed, settings)
+        else:
+            result = _result(outcome, function.packing)
     result = CurveFit(**vars(result), fun=fun, loss=definition)
     require_success(result, settings)
     return result

@@ -143,6 +143,8 @@ def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.nd
         return outcome, None
 
     step = np.asarray(state.query.params) - np.asarray(state.params)
+    if not step.any() and outcome.records.shape[1] > 2:  # the gradient has underflowed
+        step = x - outcome.records[max(-3, -len(outcome.records)), 2:]
     step = np.where(np.abs(step) > 1e-9 * np.abs(x), step, 0)
     axes = [
         1e-6 * max(abs(x[index]), 1) * (np.arange(len(x)) == index) for index in np.flatnonzero(faded)[:20]
@@ -150,8 +152,8 @@ def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.nd
     levels = []
     for direction in [step, *axes]:
         points = np.asarray(penalty.feasible(x + _REACH[:, None] * direction))
-        values = np.asarray(_values(objective, points))
-        margin = 1e3 * gauges.noise + 1e-10 * gauges.room + 1e3 * gauges.gap
+        values = np.asarray(values_at(objective, points))
+        margin = 1e3 * gauges.noise + 1e-10 * gauges.room + 1e3 * gauges.gap + 1e-300
         # Only a point that is reached without climbing shows that this one is no minimum.
         climbed = np.maximum.accumulate(~(values <= outcome.value + margin).reshape(2, -1), axis=1)
         lower = (values < outcome.value - margin) & ~climbed.ravel()
@@ -161,7 +163,7 @@ def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.nd
 
     moves = np.abs(np.diff(outcome.records[-12:, 2:], axis=0)).max(axis=1, initial=0)
     if levels[0][0] and len(moves) > 8 and moves[-5:].sum() > 0.9 * moves[-10:-5].sum() > 0:
-        cause = f"It levels off as {name(int(np.abs(step).argmax()))} goes to infinity."
+        cause = f"Here {name(int(np.abs(step).argmax()))} moves the most."
         return outcome._replace(status=Status.UNBOUNDED, cause=cause), None
     level = [index for index, sides in zip(np.flatnonzero(faded), levels[1:], strict=False) if sides.any()]
     whole = faded.all() or (isinstance(objective, CurveObjective) and free.all())
@@ -172,7 +174,7 @@ def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.nd
 
 
 @jax.jit
-def _values(objective: Nonlinear, points: Array) -> Array:
+def values_at(objective: Nonlinear, points: Array) -> Array:
     return jax.lax.map(lambda x: objective.evaluate(Query.first(x), False).value, points)
 
 

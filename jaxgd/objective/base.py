@@ -48,6 +48,10 @@ class Goal(Protocol):
     def convex(self) -> bool:
         """Whether saddles need no looking for."""
 
+    @property
+    def wary(self) -> bool:
+        """Whether a long step may lower the value and still do harm, by landing on a plateau."""
+
     def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
         """The change in value that tolerances are relative to. `curve` multiplies by the Hessian."""
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd.arrays import Array, epsilon, matmul, pytree, static
 from jaxgd.design.blocks import Dense
+from jaxgd.design.rows import Sums, reduce_rows
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.objective.function import Flat
 from jaxgd.objective.linear import Details
@@ -20,6 +22,7 @@ class CurveGoal:
     penalty: Penalty
     hessian_cost = 0
     convex = False
+    wary = True
 
     def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
         if evaluation.details is None:
@@ -46,37 +49,61 @@ class CurveObjective:
         return jnp.broadcast_to(self.function(params).reshape(-1), jax.tree.leaves(self.y)[0].shape)
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        x, counts = query.params, self.weights > 0
+        return self.finish(query.params, reduce_rows(self.sums(query.params, query.width, hessian)))
+
+    def sums(self, x: Array, width: Array, hessian: bool) -> Sums:
+        """What these points add to an evaluation."""
+        counts = self.weights > 0
         if hessian:
             eta, tangent = jax.linearize(self.predictions, x)
-            jacobian = Dense(jnp.where(counts, jax.vmap(tangent)(jnp.eye(len(x), dtype=x.dtype)), 0), 1)
+            # One by one, XLA drops each parameter's zero terms; a batch carries them all.
+            axes = np.eye(len(x))
+            columns = jnp.stack([tangent(axis) for axis in axes]) if len(x) <= 16 else jax.vmap(tangent)(axes)
+            jacobian = Dense(jnp.where(counts, columns, 0), 1)
         else:
             eta, pull = jax.vjp(self.predictions, x)
-        plain = self.loss.terms(eta[None], self.y, hessian, query.width if self.smoothing else None)
+        plain = self.loss.terms(eta[None], self.y, hessian, width if self.smoothing else None)
 
         def weigh(term: Array) -> Array:
             return jnp.where(counts, self.weights * term, 0)
 
         terms = jax.tree.map(weigh, plain)
-        slope, rounding = terms.slope[0], 4 * epsilon(x)
-        noise = rounding * weigh(jnp.abs(plain.value) + jnp.abs(plain.slope[0] * eta)).sum()
-        value = terms.value.sum() + self.goal.penalty.value(x)
+        slope = terms.slope[0]
+        by_row = {"value": terms.value, "size": weigh(jnp.abs(plain.value) + jnp.abs(plain.slope[0] * eta))}
         if not hessian:
-            return Evaluation(value, pull(slope)[0], noise)
-
-        matrix = jacobian.gram(terms.curvature[0])[0]
-        bend, spread = jnp.abs(terms.curvature).sum(), weigh(plain.slope[0] ** 2).sum()
-        # A prediction is rounded to the size of its terms, which may cancel.
-        terms_size = jnp.nan_to_num(jnp.sqrt(jnp.abs(jnp.diag(matrix)) / bend) * jnp.abs(x), posinf=0).sum()
-        resolution = rounding * jnp.maximum(terms_size, jnp.sqrt(weigh(eta**2).sum()))
-        details = Details(jnp.where(bend > 0, spread / bend, 0), resolution, bend)
+            return Sums({"slope": pull(slope)[0]}, by_row)
+        totals = {
+            "slope": jacobian.weighted_sum(terms.slope)[0],
+            "gram": jacobian.gram(terms.curvature[0])[0],
+        }
+        by_row |= {
+            "bend": jnp.abs(terms.curvature[0, 0]),
+            "spread": weigh(plain.slope[0] ** 2),
+            "reach": weigh(eta**2),
+        }
         if self.exact:
-            matrix += jax.hessian(lambda x: matmul(slope, self.predictions(x)))(x)
+            totals["gram"] += jax.hessian(lambda x: matmul(slope, self.predictions(x)))(x)
         if self.smoothing:
-            details = details._replace(bias=terms.bias.sum(), drift=jacobian.weighted_sum(terms.drift)[0])
-        inexact = terms.error.sum() if self.smoothing else 0.0
-        gradient, noise = jacobian.weighted_sum(terms.slope)[0], noise + jnp.sqrt(spread) * resolution
-        return Evaluation(value, gradient, noise, matrix, inexact=inexact, details=details)
+            totals["drift"] = jacobian.weighted_sum(terms.drift)[0]
+            by_row |= {"bias": terms.bias, "error": terms.error}
+        return Sums(totals, by_row)
+
+    def finish(self, x: Array, sums: Sums) -> Evaluation:
+        mean, rounding = sums.totals | sums.by_row, 4 * epsilon(x)
+        value, noise = mean["value"] + self.goal.penalty.value(x), rounding * mean["size"]
+        if "gram" not in mean:
+            return Evaluation(value, mean["slope"], noise)
+        # A prediction is rounded to the size of its terms, which may cancel.
+        bend, spread = mean["bend"], mean["spread"]
+        terms = jnp.nan_to_num(jnp.sqrt(jnp.abs(jnp.diag(mean["gram"])) / bend) * jnp.abs(x), posinf=0).sum()
+        resolution = rounding * jnp.maximum(terms, jnp.sqrt(mean["reach"]))
+        details = Details(
+            jnp.where(bend > 0, spread / bend, 0), resolution, bend, mean.get("bias"), mean.get("drift")
+        )
+        noise += jnp.sqrt(spread) * resolution
+        return Evaluation(
+            value, mean["slope"], noise, mean["gram"], inexact=mean.get("error", 0.0), details=details
+        )
 
     @jax.jit
     def curve(self, params: Array, direction: Array) -> Array:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -108,6 +109,12 @@ def _as_data(leaf: Any) -> Any:
     return leaf
 
 
+@lru_cache(maxsize=4)
+def _irregular(count: int) -> np.ndarray:
+    """Weights of mixed sign, which no structured Hessian is blind to."""
+    return np.random.default_rng(0).uniform(0.5, 1, count) * np.random.default_rng(1).choice([-1, 1], count)
+
+
 @pytree
 class FunctionGoal:
     penalty: Penalty
@@ -115,14 +122,13 @@ class FunctionGoal:
     start_value: Array
     hessian_cost = 0
     convex = False
+    wary = False
 
     def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
         # Either the progress made or the value's size may be huge for no good reason; take the smaller.
         gained = jnp.minimum(self.start_value - evaluation.value, jnp.abs(evaluation.value))
         # Both vanish at a minimum of zero, where only the size of the parameters sets a scale.
-        size = (jnp.abs(params) + 1e-2 * jnp.abs(self.start)) * np.cos(np.arange(len(params)) ** 2.0).astype(
-            params.dtype
-        )
+        size = (abs(params) + 1e-2 * abs(self.start)) * _irregular(len(params)).astype(params.dtype)
         return jnp.maximum(gained, epsilon(params) ** 0.5 * jnp.abs(size * curve(size)).sum())
 
 

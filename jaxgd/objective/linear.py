@@ -82,6 +82,7 @@ class LinearGoal:
     penalty: Penalty
     hessian_cost: Array
     layout: Layout = static()
+    wary = False
     convex = True  # the survey answers for the loss
 
     def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:

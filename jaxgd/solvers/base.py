@@ -57,6 +57,15 @@ class Solver:
         """Whether `fit` may centre and scale the columns. A given rate fixes the coordinates."""
         return True
 
+    def restart(self, state: State, params: Array) -> State:
+        """A fresh start that keeps the count of steps."""
+        fresh = self.init(params)
+        return fresh._replace(query=fresh.query._replace(count=state.query.count))
+
+    def rescaled(self, state: State, measure: Callable[[], Array]) -> State:
+        """The state to go on from after slow progress. `measure` estimates the inverse Hessian's diagonal."""
+        return state
+
     def scales(self, state: State) -> Array:
         """What the solver has learnt of the inverse Hessian's diagonal."""
         return 1.0

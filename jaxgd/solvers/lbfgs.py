@@ -1,5 +1,6 @@
 """Limited-memory BFGS."""
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -50,6 +51,14 @@ class LBFGS(Solver):
             params, Memory(zero, ring, ring, products, count, zero, params.dtype.type(1), count)
         )
 
+    def rescaled(self, state: State, measure: Callable[[], Array]) -> State:
+        diagonal = measure()
+        error = diagonal / np.asarray(state.memory.diagonal)
+        if not 1e4 < error.max() / error.min() < np.inf:
+            return state
+        fresh = self.restart(state, np.asarray(state.params))
+        return fresh._replace(memory=fresh.memory._replace(diagonal=diagonal))
+
     def scales(self, state: State) -> Array:
         return state.memory.diagonal
 
@@ -70,7 +79,9 @@ class LBFGS(Solver):
         opening = 0.1 * jnp.maximum(norm(x), 1) / norm(slope)
         memory = memory._replace(
             gradient=trial.gradient,
-            diagonal=jnp.where(trial.first, jnp.where(jnp.isfinite(opening), opening, 1), memory.diagonal),
+            diagonal=jnp.where(
+                memory.diagonal > 0, memory.diagonal, jnp.where(jnp.isfinite(opening), opening, 1)
+            ),
             length=jnp.where(trial.accepted, 1, memory.length * trial.shorter),
             rejections=jnp.where(trial.accepted, 0, memory.rejections + 1),
         )

@@ -1,4 +1,4 @@
-"""Newton's method, damped when a step fails and updated by BFGS when Hessians are dear."""
+"""Newton's method, with a trust region, and updated by BFGS when Hessians are dear."""
 
 from typing import ClassVar, NamedTuple
 
@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxgd.arrays import Array, is_traced, matmul, pytree, select
 from jaxgd.objective.base import Evaluation
+from jaxgd.penalties import Penalty
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
-from jaxgd.solvers.newton_step import propose
+from jaxgd.solvers.newton_step import Proposal, Region, propose
 from jaxgd.solvers.search import Trial, judge, status_after
 
 
@@ -48,7 +49,7 @@ class Memory(NamedTuple):
 class Newton(Solver):
     """Newton's method: x -= H^-1 g, safe on any start and with any penalty.
 
-    A step that fails is shortened and damped (Levenberg-Marquardt). Negative curvature is
+    After a step fails, steps keep to a trust region. Negative curvature is
     flipped, and followed away from a saddle. The method stops on the gap that its quadratic
     model predicts, which does not depend on the units of the parameters.
 
@@ -74,7 +75,6 @@ class Newton(Solver):
         old = memory.gauges
         trial = judge(state, memory.gradient, evaluation, goal.penalty, old.started == 0)
         x, accepted = trial.params, trial.accepted
-        damping, radius = _trust(old, trial, memory)
 
         hessian, doubt = _next_hessian(memory, trial, evaluation)
         room = goal.room(x, evaluation, lambda vector: matmul(hessian, vector))
@@ -84,22 +84,34 @@ class Newton(Solver):
         diagonal = jnp.abs(jnp.diag(hessian))
         recent = jnp.where(accepted, jnp.maximum(diagonal, memory.recent / 4), memory.recent)
         metric = _without_zeros(recent, x, trial.gradient)
-        proposal = propose(x, trial.gradient, hessian, metric, damping, goal.penalty)
+        peak = jnp.maximum(memory.peak, diagonal)
+        # A wary region remembers a parameter's past effect, so that it cannot slip off to where it has none.
+        region = Region(jnp.maximum(metric, goal.wary * peak), old.radius)
+        length = Region(jnp.maximum(memory.metric, goal.wary * memory.peak), 0).length(trial.step)
+        opening = jnp.where(goal.wary & (region.length(x) > 0), region.length(x), jnp.inf)
+        radius = _next_radius(old.radius, trial, length, memory.hessian)
+        radius = jnp.where(trial.first, jnp.minimum(old.radius, opening), radius)
+        region = region._replace(radius=radius)
+        proposal = propose(x, trial.gradient, hessian, metric, region, goal.penalty)
 
         # Where curvature is slight, a small gap can go with a long step. Ask for both to be small.
         gap = proposal.gap
         distance = jnp.maximum(doubt * gap, 1e-3 * jnp.sum(metric * proposal.full_step**2))
         saddle = jnp.any(proposal.escape != 0)
         optimality = jnp.where(saddle, jnp.inf, jnp.where(distance == 0, 0, distance / room))
-        following = _within(x, proposal.target, proposal.escape, trial, metric, radius, noise, task)
+        following = _within(proposal, trial, region, metric, noise, goal.penalty)
 
         rejections = jnp.where(accepted, 0, old.rejections + 1)
         halved = gap < old.mark / 2
-        idle = jnp.where(halved, 0, old.idle + 1)
-        status = status_after(trial, evaluation, following, jnp.where(damping > 1e30, jnp.inf, rejections))
+        # Slow progress that the values bear out is a long valley, not rounding.
+        real = trial.confirmed & (doubt * gap > task.threshold * room)
+        idle = jnp.where(halved | real, 0, old.idle + 1)
+        status = status_after(
+            trial, evaluation, following, jnp.where(proposal.damping > 1e30, jnp.inf, rejections)
+        )
         negligible = doubt * gap <= jnp.maximum(noise, task.threshold * room)
         at_limit = negligible & (
-            (status == Status.STALLED) | ((status == Status.RUNNING) & (idle >= 4) & ~saddle)
+            (status == Status.STALLED) | ((status == Status.RUNNING) & (idle >= 5) & ~saddle)
         )
         status = jnp.where(at_limit, Status.CONVERGED, status).astype(np.int32)
 
@@ -108,10 +120,9 @@ class Newton(Solver):
         slow = (steps_left > goal.hessian_cost + 2) | (old.rejections > 0) | saddle
         refresh = jnp.where(accepted, slow, state.query.refresh)  # one taken at a rejected point is no use
         gauges = Gauges(
-            damping, radius, rejections, noise, room, doubt, gap, rate,
+            proposal.damping, radius, rejections, noise, room, doubt, gap, rate,
             jnp.where(halved, gap, old.mark), idle, jnp.maximum(old.bent, saddle), 1,
         )  # fmt: skip
-        peak = jnp.maximum(memory.peak, diagonal)
         packed = jnp.stack([jnp.asarray(gauge, x.dtype) for gauge in gauges])
         memory = Memory(trial.gradient, hessian, recent, metric, peak, proposal.pivots, packed)
         query = state.query._replace(params=following, refresh=refresh)
@@ -124,21 +135,15 @@ def _without_zeros(diagonal: Array, x: Array, gradient: Array) -> Array:
     return jnp.where(guess > 0, guess, jnp.where(guess.max() > 0, guess.max(), 1))
 
 
-def _trust(old: Gauges, trial: Trial, memory: Memory) -> tuple[Array, Array]:
-    """The damping and the radius for the next step, given how the last one went."""
-    step = trial.step
-    squared_length = jnp.sum(memory.metric * step**2)
-    predicted = trial.promised - jnp.sum(step * matmul(memory.hessian, step)) / 2
-    good = trial.accepted & (trial.delivered > 0.1 * predicted)
-    natural = jnp.abs(trial.promised) / squared_length  # a damping of this size halves such a step
-    eased = jnp.where(old.damping > 1e-2 * natural, old.damping / 4, old.damping / 100)
-    eased = jnp.where(eased > 1e-7 * natural, eased, 0)
-    shorter = jnp.where(trial.accepted, 0.7, trial.shorter)
-    raised = jnp.maximum(2 * old.damping, 0.3 * (1 / shorter - 1) * natural)
-    length = jnp.sqrt(squared_length)
-    relaxed = jnp.where(eased > 0, jnp.maximum(old.radius, 3 * length), jnp.inf)
-    changed = select(good, (eased, relaxed), (raised, shorter * length))
-    return select(trial.first | ~(squared_length > 0), (old.damping, old.radius), changed)
+def _next_radius(radius: Array, trial: Trial, length: Array, hessian: Array) -> Array:
+    """Given how the last step, of this length, went."""
+    predicted = trial.promised - jnp.sum(trial.step * matmul(hessian, trial.step)) / 2
+    after_success = jnp.where(
+        trial.delivered < 0.25 * predicted,
+        0.5 * length,
+        jnp.where(trial.delivered > 0.7 * predicted, jnp.maximum(radius, 2.5 * length), radius),
+    )
+    return jnp.where(length > 0, jnp.where(trial.accepted, after_success, trial.shorter * length), radius)
 
 
 def _next_hessian(memory: Memory, trial: Trial, evaluation: Evaluation) -> tuple[Array, Array]:
@@ -160,32 +165,17 @@ def _next_hessian(memory: Memory, trial: Trial, evaluation: Evaluation) -> tuple
 
 
 def _within(
-    x: Array,
-    target: Array,
-    escape: Array,
-    trial: Trial,
-    metric: Array,
-    radius: Array,
-    noise: Array,
-    task: Task,
+    proposal: Proposal, trial: Trial, region: Region, metric: Array, noise: Array, penalty: Penalty
 ) -> Array:
-    """The next point: towards the target and off any saddle, no further than the radius."""
-    penalty = task.goal.penalty
+    """The next point: the target, moved off any saddle, and no further than the region allows."""
+    x, target, escape = trial.params, proposal.target, proposal.escape
     slope = penalty.slope(x, trial.gradient)
-    step = target - x
     # On a ridge the gradient gives no hint of the way down, and at a saddle none of how far.
-    uphill = jnp.sum(
-        escape * jnp.where(penalty.pinned(x), penalty.move(x, escape, slope) - x == 0, 0) * escape
-    )
-    side = jnp.where(uphill > 0, -1, jnp.where(jnp.sum(escape * slope) > 0, -1, 1))
-    reach = jnp.sqrt(jnp.sum(metric * step**2))
+    blocked = jnp.sum(jnp.where(penalty.feasible(x + escape) == x, escape**2, 0))
+    side = jnp.where((blocked > 0) | (jnp.sum(escape * slope) > 0), -1, 1)
+    reach = jnp.sqrt(jnp.sum(metric * (target - x) ** 2))
     guess = 0.1 * jnp.sqrt(jnp.maximum(jnp.sum(metric * (x * (escape != 0)) ** 2), jnp.abs(trial.value)))
-    kick = jnp.where(reach**2 > 1e3 * noise, reach / 4, jnp.where(guess > 0, guess, 1))
-    kicked = (
-        penalty.move(target, side * kick * escape, -side * escape)
-        if penalty
-        else target + side * kick * escape
-    )
-    target = jnp.where(jnp.any(escape != 0), kicked, target)
-    length = jnp.sqrt(jnp.sum(metric * (target - x) ** 2))
-    return jnp.where(length > radius, x + radius / length * (target - x), target)
+    kick = side * escape * jnp.where(reach**2 > 1e3 * noise, reach / 4, jnp.where(guess > 0, guess, 1))
+    target = jnp.where(jnp.any(escape != 0), penalty.move(target, kick, -kick), target)
+    length = region.length(target - x)
+    return jnp.where(length > 1.2 * region.radius, x + region.radius / length * (target - x), target)

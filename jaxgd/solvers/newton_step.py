@@ -7,22 +7,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.arrays import Array, epsilon, matmul
+from jaxgd.arrays import Array, epsilon, matmul, select
 from jaxgd.penalties import Penalty
 
 
 class Proposal(NamedTuple):
-    target: Array  # the minimum of the damped model
-    gap: Array  # the decrease that the undamped model promises
-    full_step: Array  # to the minimum of the undamped model
+    target: Array  # the minimum of the model within about the radius
+    damping: Array  # what it took to stay there; 0 if the radius did not bind
+    gap: Array  # the decrease that the model promises with no radius
+    full_step: Array  # and the step to that
     pivots: Array  # the curvature left to each parameter after those before it
-    escape: Array  # a direction of negative curvature, of unit length in the metric; else zero
+    escape: Array  # a direction of negative curvature, of unit length in `metric`; else zero
+
+
+class Region(NamedTuple):
+    """The steps s with sum(metric * s**2) <= radius**2."""
+
+    metric: Array
+    radius: Array
+
+    def length(self, step: Array) -> Array:
+        return jnp.sqrt(jnp.sum(self.metric * step**2))
 
 
 def propose(
-    x: Array, gradient: Array, hessian: Array, metric: Array, damping: Array, penalty: Penalty
+    x: Array, gradient: Array, hessian: Array, metric: Array, region: Region, penalty: Penalty
 ) -> Proposal:
-    """The model's matrix is hessian + damping * diag(metric), made positive definite if need be."""
+    """`metric` is about the Hessian's diagonal. The Hessian is made positive definite if need be."""
     unit = lax.rsqrt(metric)
     identity = jnp.eye(len(x), dtype=x.dtype)
     floor = epsilon(x) * (8 + len(x))  # the rounding in a singular matrix
@@ -30,43 +41,58 @@ def propose(
     factor = _cholesky(scaled)
     definite = jnp.isfinite(factor[-1, -1])
     pivots = jnp.where(definite, jnp.diag(factor) ** 2 * metric, 0)
-    slope = penalty.slope(x, gradient)
 
-    def plain() -> Proposal:
-        step = -unit * _solve(factor, unit * gradient)
-        return Proposal(x + step, -jnp.sum(gradient * step) / 2, step, pivots, jnp.zeros_like(x))
+    def flipped() -> tuple[Array, Array, Array]:
+        held = penalty.pinned(x) & (penalty.slope(x, gradient) == 0) & (gradient != 0)
+        matrix, escape = _convexify(scaled, held, floor)
+        return matrix, _cholesky(matrix), escape
 
-    def general() -> Proposal:
-        convex, escape = lax.cond(
-            definite,
-            lambda: (scaled, jnp.zeros_like(x)),
-            lambda: _convexify(scaled, penalty.pinned(x) & (slope == 0), floor),
+    convex, factor, escape = lax.cond(definite, lambda: (scaled, factor, jnp.zeros_like(x)), flipped)
+    stiffness = region.metric / metric
+
+    def solve(carry: tuple[Proposal, Array, Array]) -> tuple[Proposal, Array, Array]:
+        found, factor, turn = carry
+        if penalty:
+            matrix = convex + jnp.diag(found.damping * stiffness)
+            target, gain, factor, free = _minimise_on_faces(
+                x, gradient, matrix / unit / unit[:, None], unit, penalty
+            )
+            step = target - x
+        else:
+            step, free = -unit * _solve(factor, unit * gradient), True
+            target, gain = x + step, -jnp.sum(gradient * step) / 2
+        gain, full_step = select(turn == 0, (gain, step), (found.gap, found.full_step))
+        found, length = found._replace(target=target, gap=gain, full_step=full_step), region.length(step)
+
+        def damp() -> tuple[Proposal, Array, Array]:
+            # Newton's method on 1 / length, which is nearly linear in the damping (Hebden, Moré).
+            shrinkage = jnp.sum(_half_solve(factor, free * stiffness * step / unit / length) ** 2)
+            raised = found.damping + (length / region.radius - 1) / shrinkage
+            damping = jnp.where(jnp.isfinite(raised), raised, 10 * found.damping + floor)
+            following = factor if penalty else _cholesky(convex + jnp.diag(damping * stiffness))
+            return found._replace(damping=damping), following, turn + 1
+
+        return lax.cond(
+            (length > 1.2 * region.radius) & (turn < 8), damp, lambda: (found, factor, np.int32(-1))
         )
 
-        def solve(turn: Array, found: Proposal) -> Proposal:
-            matrix = convex + turn * damping * identity
-            if penalty:
-                target, gain = _minimise_on_faces(x, gradient, matrix / unit / unit[:, None], unit, penalty)
-                step = target - x
-            else:
-                step = -unit * _solve(_cholesky(matrix), unit * gradient)
-                target, gain = x + step, -jnp.sum(gradient * step) / 2
-            gain, step = jnp.where(turn, found.gap, gain), jnp.where(turn, found.full_step, step)
-            return found._replace(target=target, gap=gain, full_step=step)
-
-        blank = Proposal(x, jnp.zeros((), x.dtype), x, pivots, unit * escape)
-        return lax.fori_loop(0, 1 + (damping > 0), solve, blank)
-
-    return general() if penalty else lax.cond(definite & (damping == 0), plain, general)
+    zero = jnp.zeros((), x.dtype)
+    start = Proposal(x, zero, zero, x, pivots, unit * escape), factor, np.int32(0)
+    return lax.while_loop(lambda carry: carry[2] >= 0, solve, start)[0]
 
 
 def _cholesky(matrix: Array) -> Array:
     return lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
+def _half_solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
+    return lax.linalg.triangular_solve(
+        factor, vector[:, None], left_side=True, lower=True, transpose_a=transposed
+    )[:, 0]
+
+
 def _solve(factor: Array, vector: Array) -> Array:
-    half = lax.linalg.triangular_solve(factor, vector[:, None], left_side=True, lower=True)
-    return lax.linalg.triangular_solve(factor, half, left_side=True, lower=True, transpose_a=True)[:, 0]
+    return _half_solve(factor, _half_solve(factor, vector), transposed=True)
 
 
 def _convexify(matrix: Array, held: Array, floor: float) -> tuple[Array, Array]:
@@ -88,11 +114,13 @@ class _Search(NamedTuple):
     damping: Array
     rounds: Array
     done: Array
+    factor: Array  # of the last face
+    free: Array
 
 
 def _minimise_on_faces(
     x: Array, gradient: Array, matrix: Array, unit: Array, penalty: Penalty
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array, Array]:
     """An active-set method: a Newton step within a face, cut back to the best point on its path.
 
     Many entries can enter or leave in one round. New ones are admitted only once the face is
@@ -110,7 +138,8 @@ def _minimise_on_faces(
         free = ~pinned | entering
         slope = jnp.where(free, slope, 0)
         face = (matrix + penalty.hessian(z)) * unit * unit[:, None] + search.damping * identity
-        step = -unit * _solve(_cholesky(jnp.where(free & free[:, None], face, identity)), unit * slope)
+        factor = _cholesky(jnp.where(free & free[:, None], face, identity))
+        step = -unit * _solve(factor, unit * slope)
 
         to_edge = jnp.minimum(penalty.reach(z, step) * (1 + 16 * epsilon(x)), 1)
         tried = jnp.concatenate([lengths, jnp.stack([to_edge, to_edge / 32, to_edge / 1024])])
@@ -142,9 +171,29 @@ def _minimise_on_faces(
         damping = jnp.where(
             solved, jnp.where(waiting & ~stale & (search.damping > 1e-9), search.damping / 16, 0), damping
         )
-        return _Search(point, gain, solved | (entering & ~refused), solved, damping, search.rounds + 1, done)
+        return _Search(
+            point,
+            gain,
+            solved | (entering & ~refused),
+            solved,
+            damping,
+            search.rounds + 1,
+            done,
+            factor,
+            free,
+        )
 
     zero = jnp.zeros((), x.dtype)
-    start = _Search(x, zero, jnp.ones(x.shape, bool), np.True_, zero, np.int32(0), np.False_)
+    start = _Search(
+        x,
+        zero,
+        jnp.ones(x.shape, bool),
+        np.True_,
+        zero,
+        np.int32(0),
+        np.False_,
+        identity,
+        jnp.ones(x.shape, bool),
+    )
     found = lax.while_loop(lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
-    return found.point, found.gain
+    return found.point, found.gain, found.factor, found.free

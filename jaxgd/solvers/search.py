@@ -20,6 +20,7 @@ class Trial(NamedTuple):
     step: Array
     promised: Array  # the decrease to first order
     delivered: Array
+    confirmed: Array  # the values and the gradients agree on that
     shorter: Array  # the multiple of a rejected step to try next
     # The point to go on from:
     params: Array
@@ -40,17 +41,20 @@ def judge(state: State, gradient: Array, evaluation: Evaluation, penalty: Penalt
     delivered = jnp.where(unclear | convincing, by_gradients, by_values)
     finite = jnp.isfinite(evaluation.value) & jnp.isfinite(evaluation.gradient).all()
     accepted = finite & (first | (delivered > SUFFICIENT * jnp.maximum(promised, 0)))
+    confirmed = jnp.abs(by_values - by_gradients) < 0.1 * jnp.abs(by_gradients)
     parabola = promised / (2 * (promised - delivered))
     shorter = jnp.where(finite & (parabola > 0), jnp.clip(parabola, 0.05, 0.5), 0.1)
     reached = (state.query.params, evaluation.value, evaluation.gradient)
     kept = select(accepted, reached, (state.params, state.value, gradient))
-    return Trial(first, accepted, step, promised, delivered, shorter, *kept)
+    return Trial(first, accepted, step, promised, delivered, confirmed, shorter, *kept)
 
 
 def status_after(trial: Trial, evaluation: Evaluation, following: Array, rejections: Array) -> Array:
     """RUNNING, unless the search can go no further from here."""
-    vast = float(jnp.finfo(following.dtype).max) ** 0.35
-    plunging = (evaluation.value == -jnp.inf) | (trial.accepted & (jnp.abs(trial.step).max() > vast))
+    largest = float(jnp.finfo(following.dtype).max)
+    plunging = (evaluation.value < -(largest**0.9)) | (
+        trial.accepted & (jnp.abs(trial.step).max() > largest**0.35)
+    )
     stuck = (following == trial.params).all() | (rejections > 60) | ~jnp.isfinite(following).all()
     status = jnp.where(plunging, Status.UNBOUNDED, jnp.where(stuck, Status.STALLED, Status.RUNNING))
     return jnp.where(trial.first & ~trial.accepted, Status.BAD_START, status).astype(np.int32)

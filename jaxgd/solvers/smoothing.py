@@ -11,7 +11,7 @@ from jaxgd.objective.base import Evaluation
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
 from jaxgd.solvers.newton import Gauges, Memory, Newton
-from jaxgd.solvers.newton_step import propose
+from jaxgd.solvers.newton_step import Region, propose
 
 NARROWING = 0.3
 STAGE_ACCURACY = 0.03  # the gap to reach at each width, as a share of what that width costs
@@ -65,9 +65,14 @@ class Smoothing(Solver):
             memory = inner.memory
             gradient = memory.gradient + drift * width * (NARROWING - 1)
             ahead = propose(
-                inner.params, gradient, memory.hessian, memory.metric, gauges.damping, task.goal.penalty
+                inner.params,
+                gradient,
+                memory.hessian,
+                memory.metric,
+                Region(memory.metric, gauges.radius),
+                task.goal.penalty,
             )
-            restart = jnp.stack(Gauges(damping=gauges.damping, bent=gauges.bent)).astype(width.dtype)
+            restart = jnp.stack(Gauges(radius=gauges.radius, bent=gauges.bent)).astype(width.dtype)
             query = inner.query._replace(params=ahead.target, width=width * NARROWING)
             memory = Stage(memory._replace(packed=restart), room, bias, drift)
             return result._replace(query=query, status=np.int32(Status.RUNNING), memory=memory)

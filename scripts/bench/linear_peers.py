@@ -1,6 +1,5 @@
 """jaxgd and its peers on a linear-model workload. A peer that is not installed is left out."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 import jaxgd
 from bench.linear import Linear
-from bench.timing import Contender
+from bench.timing import Contender, installed
 
 
 def logistic(eta: Any, y: Any) -> Any:
@@ -149,12 +148,5 @@ def optimistix(work: Linear) -> Iterator[Contender]:
 
 
 def peers(work: Linear) -> Iterator[Contender]:
-    only = os.environ.get("BENCHMARK_PEERS")
-    for library in (
-        (jaxopt, optimistix) if work.as_function else (scikit_learn, glum, statsmodels, jaxopt, optimistix)
-    ):
-        if only is None or library.__name__ in only.split(","):
-            try:
-                yield from library(work)
-            except ImportError:
-                continue
+    general = (jaxopt, optimistix)
+    return installed(general if work.as_function else (scikit_learn, glum, statsmodels, *general), work)

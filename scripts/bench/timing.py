@@ -1,9 +1,11 @@
 """Timing a contender at the loosest tolerance that is accurate enough."""
 
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 PEER_EXCESS = 1e-8
 TOLERANCES = tuple(10.0 ** (-k / 2) for k in range(2, 25))
@@ -15,6 +17,21 @@ class Contender:
     name: str
     run: Callable[[Any], Any]  # takes a tolerance and returns an answer
     tolerances: Sequence[Any] = TOLERANCES
+
+
+class Workload(NamedTuple):
+    ours: Contender
+    peers: Iterable[Contender]
+    excess: Callable[[Any], float]
+
+
+def installed(libraries: Iterable[Callable[..., Iterator[Contender]]], *args: Any) -> Iterator[Contender]:
+    """The contenders of each library that is installed and was not ruled out by --peers."""
+    only = os.environ.get("BENCHMARK_PEERS")
+    for library in libraries:
+        if only is None or library.__name__ in only.split(","):
+            with suppress(ImportError):
+                yield from library(*args)
 
 
 def timed(run: Callable[[Any], Any], tolerance: Any) -> tuple[float, Any]:

@@ -1,20 +1,14 @@
 """Each kind of workload as jaxgd's call, its peers' calls, and a measure of an answer's error."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import jaxgd
-from bench import linear_peers
+from bench import linear_peers, nonlinear
 from bench.linear import Linear
-from bench.timing import Contender
-
-
-class Workload(NamedTuple):
-    ours: Contender
-    peers: Iterable[Contender]
-    excess: Callable[[Any], float]
+from bench.timing import Contender, Workload
 
 
 def linear(**options: Any) -> Workload:
@@ -44,4 +38,10 @@ def descent() -> Workload:
     )
 
 
-KINDS: dict[str, Callable[..., Workload]] = {"linear": linear, "descent": descent}
+KINDS: dict[str, Callable[..., Workload]] = {
+    "linear": linear,
+    "descent": descent,
+    "starts": nonlinear.starts,
+    "curve": nonlinear.curve,
+    "rosenbrock": nonlinear.rosenbrock,
+}

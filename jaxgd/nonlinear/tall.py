@@ -1,0 +1,116 @@
+"""A curve through very many points, a block at a time on all cores, from a sample's answer.
+
+That is valid only if each prediction depends on its own x alone, which nothing promises. So the
+answer stands only if the function, called on all the points at once, gives the same objective.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgd.arrays import Array
+from jaxgd.descent import Outcome, Settings, run_newton
+from jaxgd.design.blocks import Block, Frame
+from jaxgd.design.rows import Data, Rows, Sums, arrange
+from jaxgd.nonlinear.local import FEW, values_at
+from jaxgd.objective.base import Evaluation, Query
+from jaxgd.objective.curve import CurveGoal, CurveObjective
+from jaxgd.objective.function import Flat
+from jaxgd.progress import ProgressBar
+from jaxgd.solvers.newton import Newton
+from jaxgd.threads import on_accelerator
+
+MANY_POINTS = 60_000
+SAMPLE_BLOCKS = 24
+
+
+@dataclass
+class _Swept:
+    block_objective: CurveObjective  # its function is traced for one block, and its data is a placeholder
+    rows: Rows
+    stride: int = 1
+    compiled = False
+
+    @property
+    def goal(self) -> CurveGoal:
+        return self.block_objective.goal
+
+    def hoisted(self) -> "_Swept":
+        return self
+
+    def evaluate(self, query: Query, hessian: bool) -> Evaluation:
+        sums = self.rows.sweep(
+            Partial(_block_sums, self.block_objective, query.params), Frame.identity(1), self.stride
+        )
+        return _finish(self.block_objective, query.params, sums)
+
+
+def _block_sums(objective: CurveObjective, params: Array, block: Block) -> Sums:
+    y, inputs = block.y
+    function = replace(objective.function, arrays=[array.T for array in inputs])
+    totals, by_row = replace(objective, function=function, y=y, weights=block.weights).sums(
+        params, 0, hessian=True
+    )
+    return Sums(totals, by_row | {"weight": block.weights})
+
+
+@jax.jit
+def _finish(objective: CurveObjective, params: Array, sums: Sums) -> Evaluation:
+    return objective.finish(params, jax.tree.map(lambda total: total / sums.by_row["weight"], sums))
+
+
+def fit_in_blocks(
+    objective: CurveObjective, fun: Callable[..., Any], x: Any, start: np.ndarray, settings: Settings
+) -> Outcome | None:
+    """None if this route does not apply, or does not end at a plain minimum."""
+    inputs, first = objective.function.arrays, jax.tree.leaves(objective.y)[0]
+    count = len(first)
+    by_point = all(
+        each.dtype == np.float64 and each.shape[:1] == (count,) and each.ndim <= 2 for each in inputs
+    )
+    defaults = settings.solver is None and settings.max_steps is None
+    if (
+        count < MANY_POINTS
+        or len(start) > FEW
+        or not (by_point and defaults and objective.squared)
+        or on_accelerator(first)
+    ):
+        return None
+    weights = objective.weights if np.ndim(objective.weights) else None
+    rows = arrange(Data(first[:, None], (objective.y, inputs), weights))
+    size = rows.segments[0].size
+    try:
+        params = objective.function.packing.unpack(start)
+        function, _ = Flat.of("fun", fun, params, (jax.tree.map(lambda array: array[:size], x),))
+    except Exception:  # it holds arrays of the full length, say
+        return None
+    if np.prod(function.traced.shape) != size:
+        return None
+    blocks = replace(objective, function=replace(function, arrays=[]), y=None, weights=None)
+
+    with ProgressBar(settings.progress, 100) as bar:
+        if (stride := rows.blocks // SAMPLE_BLOCKS) > 2:
+            rough = replace(settings, tol=1e-4)
+            found = run_newton(_Swept(blocks, rows, stride), Newton(), Newton().init(start), 100, rough, bar)
+            start = found.params if found.converged and _is_plain(found) else start
+        found = run_newton(_Swept(blocks, rows), Newton(), Newton().init(start), 100, settings, bar)
+    if not (found.converged and _is_plain(found)):
+        return None
+    noise = found.state.memory.gauges.noise  # type: ignore
+    return (
+        found
+        if abs(np.asarray(values_at(objective, found.params[None]))[0] - found.value) <= 100 * noise
+        else None
+    )
+
+
+def _is_plain(outcome: Outcome) -> bool:
+    """Whether every parameter kept an effect of its own."""
+    memory = outcome.state.memory  # type: ignore
+    return bool(
+        (np.asarray(memory.pivots) > 1e-9 * np.asarray(memory.peak)).all() and np.all(np.asarray(memory.peak))
+    )
