@@ -196,6 +196,7 @@ _MESSAGES = {
     Status.LIMIT: "Converged to a limit after {steps}.",
     Status.MAX_STEPS: "Not converged after {steps}.",
     Status.STALLED: "Stalled after {steps}: no step lowers the objective, yet the point is not a minimum.",
+    Status.BAD_START: "The objective or its gradient is not finite at the start.",
     Status.DIVERGED: "Diverged after {steps}.",
     Status.UNBOUNDED: (
         "The objective has no minimum: it keeps falling as the parameters move off. "

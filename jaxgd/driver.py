@@ -17,7 +17,7 @@ from jaxgd.threads import in_parallel, on_accelerator
 
 CHUNK_SECONDS = 0.1  # nothing can stop a compiled loop, so Ctrl-C waits about this long
 FIRST_CHUNK = 16
-BATCH = 16  # starts that a core takes at once
+BATCH = 32  # starts that a core takes at once
 RECORDED_PARAMS = 100  # with more parameters than this, the history leaves them out
 NEVER = -1e-12  # a threshold that runs to the limit, through convergence and stalls alike
 

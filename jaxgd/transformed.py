@@ -37,7 +37,7 @@ class Found(NamedTuple):
 def solve(
     objective: Objective, solver: Solver, start: Array, settings: Settings, dense: bool, wanted: Array = True
 ) -> Found:
-    """No derivative flows through this; `with_derivatives` adds them. With `wanted` false it takes no step."""
+    """No derivative flows through this; `with_derivatives` adds them. Unless `wanted`, it takes no step."""
     objective, start, solver = frozen((objective, start, solver))
     tol = max(settings.tol, epsilon(start) ** 1.5)  # float32 cannot resolve the default
     limit = jnp.where(wanted, settings.budget(solver), -1)

@@ -55,7 +55,8 @@ class CurveObjective:
         """What these points add to an evaluation."""
         counts = self.weights > 0
         if hessian:
-            eta, tangent = jax.linearize(self.predictions, x)
+            # Without the barrier, XLA computes each sine again for every column.
+            eta, tangent = jax.lax.optimization_barrier(jax.linearize(self.predictions, x))
             # One by one, XLA drops each parameter's zero terms; a batch carries them all.
             axes = np.eye(len(x))
             columns = jnp.stack([tangent(axis) for axis in axes]) if len(x) <= 16 else jax.vmap(tangent)(axes)
