@@ -34,14 +34,14 @@ def _pictures() -> dict[str, Any]:
 
     def descent(rate: float) -> jaxgd.Result:
         try:
-            return jaxgd.fit(X, price, solver=GradientDescent(rate), max_steps=150)
+            return jaxgd.fit(X, price, solver=GradientDescent(rate), max_steps=100)
         except jaxgd.ConvergenceError as error:
             return error.result
 
     model = jaxgd.fit(X, price)
     rates = {
         f"rate {rate} ({word})": descent(rate)
-        for rate, word in ((0.01, "too small"), (0.3, "right"), (0.335, "too large"))
+        for rate, word in ((0.01, "too small"), (0.3, "right"), (0.34, "too large"))
     }
     one = jaxgd.minimize(slope, {"W": 0.18}, solver=GradientDescent(0.1), max_steps=10)
     two = jaxgd.minimize(slope, {"W": 0.18, "b": 0.12}, solver=GradientDescent(0.3), max_steps=40)

@@ -94,10 +94,10 @@ def _follow(model: LinearModel, x: Array, direction: Array, block: Block) -> Sum
     share = np.where(np.arange(len(local)) < model.layout.outputs, 1e-9, 1e-6)[:, None]
     rounding = share * jnp.minimum(size[0], 1)
     margin = ((1e-6 * size + rounding) * jnp.abs(move)).sum(1)
-    backwards, _, near, *_, far, farthest = rise
+    backwards, here, near, *_, far, farthest = rise
     endless = (farthest < -margin[-1]) & (farthest < far / 2e4)
     # A hinge's slope ends too, but at once and at a true minimum. Wait until a slope has faded.
-    abrupt = (near < -1e-3 * jnp.abs(backwards) - margin[2]) & (far == 0)
+    abrupt = (here < -1e-3 * jnp.abs(backwards) - margin[1]) & (far == 0)
     settled = (move[: model.layout.outputs] != 0).any(0) & (size[-2] <= rounding + 1e-12).all(0)
     counts = jnp.stack([near < 0, (rise > margin)[1:].any(0) | abrupt, endless, ~settled])
     return Sums((), jnp.where(counts & (block.weights > 0), 1.0, 0.0))

@@ -153,7 +153,9 @@ def solve(spec: Spec, loss: Loss, standardize: bool, settings: Settings) -> tupl
     if isinstance(solver, Newton):
         memory = found.state.memory
         faded = (jnp.diag(memory.hessian) < epsilon(X) ** 0.75 * memory.peak) & (model.ridge == 0)
-        status = jnp.where(faded.any() & (status <= Status.STALLED) & ~may_kink, Status.UNBOUNDED, status)
+        status = jnp.where(
+            faded.any() & (status <= Status.STALLED) & (not may_kink), Status.UNBOUNDED, status
+        )
     if may_kink:
         smoothed, wanted = Resident(replace(model, smoothing=True), rows), status != Status.CONVERGED
         spread = jnp.std(jax.tree.leaves(sample.y)[0])

@@ -171,8 +171,10 @@ def _within(
     x, target, escape = trial.params, proposal.target, proposal.escape
     slope = penalty.slope(x, trial.gradient)
     # On a ridge the gradient gives no hint of the way down, and at a saddle none of how far.
-    blocked = jnp.sum(jnp.where(penalty.feasible(x + escape) == x, escape**2, 0))
-    side = jnp.where((blocked > 0) | (jnp.sum(escape * slope) > 0), -1, 1)
+    blocked = jnp.sum(
+        metric * jnp.where(penalty.pinned(x) & (penalty.feasible(x + escape) == x), escape**2, 0)
+    )
+    side = jnp.where((blocked > 0.5) | (jnp.sum(escape * slope) > 0), -1, 1)
     reach = jnp.sqrt(jnp.sum(metric * (target - x) ** 2))
     guess = 0.1 * jnp.sqrt(jnp.maximum(jnp.sum(metric * (x * (escape != 0)) ** 2), jnp.abs(trial.value)))
     kick = side * escape * jnp.where(reach**2 > 1e3 * noise, reach / 4, jnp.where(guess > 0, guess, 1))

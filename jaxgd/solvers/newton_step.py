@@ -1,14 +1,15 @@
-"""The minimum of a quadratic model plus the penalty."""
+"""The minimum of a quadratic model plus the penalty, within a trust region."""
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxgd.arrays import Array, epsilon, matmul, select
 from jaxgd.penalties import Penalty
+from jaxgd.solvers.active_set import minimise_on_faces
+from jaxgd.solvers.cholesky import cholesky, half_solve, solve_factored
 
 
 class Proposal(NamedTuple):
@@ -30,6 +31,16 @@ class Region(NamedTuple):
         return jnp.sqrt(jnp.sum(self.metric * step**2))
 
 
+class _Damping(NamedTuple):
+    """The search for the damping whose step just fills the region."""
+
+    found: Proposal
+    factor: Array
+    low: Array
+    high: Array
+    turn: Array  # negative once done
+
+
 def propose(
     x: Array, gradient: Array, hessian: Array, metric: Array, region: Region, penalty: Penalty
 ) -> Proposal:
@@ -38,61 +49,52 @@ def propose(
     identity = jnp.eye(len(x), dtype=x.dtype)
     floor = epsilon(x) * (8 + len(x))  # the rounding in a singular matrix
     scaled = hessian * unit * unit[:, None] + floor * identity
-    factor = _cholesky(scaled)
+    factor = cholesky(scaled)
     definite = jnp.isfinite(factor[-1, -1])
     pivots = jnp.where(definite, jnp.diag(factor) ** 2 * metric, 0)
 
     def flipped() -> tuple[Array, Array, Array]:
         held = penalty.pinned(x) & (penalty.slope(x, gradient) == 0) & (gradient != 0)
         matrix, escape = _convexify(scaled, held, floor)
-        return matrix, _cholesky(matrix), escape
+        return matrix, cholesky(matrix), escape
 
     convex, factor, escape = lax.cond(definite, lambda: (scaled, factor, jnp.zeros_like(x)), flipped)
     stiffness = region.metric / metric
 
-    def solve(carry: tuple[Proposal, Array, Array]) -> tuple[Proposal, Array, Array]:
-        found, factor, turn = carry
+    def solve(trial: _Damping) -> _Damping:
+        found, factor, free = trial.found, trial.factor, True
         if penalty:
-            matrix = convex + jnp.diag(found.damping * stiffness)
-            target, gain, factor, free = _minimise_on_faces(
-                x, gradient, matrix / unit / unit[:, None], unit, penalty
-            )
+            matrix = (convex + jnp.diag(found.damping * stiffness)) / unit / unit[:, None]
+            target, gain, factor, free = minimise_on_faces(x, gradient, matrix, unit, penalty)
             step = target - x
         else:
-            step, free = -unit * _solve(factor, unit * gradient), True
+            step = -unit * solve_factored(factor, unit * gradient)
             target, gain = x + step, -jnp.sum(gradient * step) / 2
-        gain, full_step = select(turn == 0, (gain, step), (found.gap, found.full_step))
+        gain, full_step = select(trial.turn == 0, (gain, step), (found.gap, found.full_step))
         found, length = found._replace(target=target, gap=gain, full_step=full_step), region.length(step)
+        long, short = length > 1.2 * region.radius, (length < 0.5 * region.radius) & (trial.turn > 0)
+        low, high = select(long, (found.damping, trial.high), (trial.low, found.damping))
 
-        def damp() -> tuple[Proposal, Array, Array]:
-            # Newton's method on 1 / length, which is nearly linear in the damping (Hebden, Moré).
-            shrinkage = jnp.sum(_half_solve(factor, free * stiffness * step / unit / length) ** 2)
-            raised = found.damping + (length / region.radius - 1) / shrinkage
-            damping = jnp.where(jnp.isfinite(raised), raised, 10 * found.damping + floor)
-            following = factor if penalty else _cholesky(convex + jnp.diag(damping * stiffness))
-            return found._replace(damping=damping), following, turn + 1
+        def adjust() -> _Damping:
+            # Newton's method on 1 / length, which is nearly linear in the damping within a face.
+            shrinkage = jnp.sum(half_solve(factor, free * stiffness * step / unit / length) ** 2)
+            guess = found.damping + (length / region.radius - 1) / shrinkage
+            damping = jnp.where(
+                (guess > low) & (guess < high), guess, jnp.sqrt(jnp.maximum(low, high / 100) * high)
+            )
+            following = factor if penalty else cholesky(convex + jnp.diag(damping * stiffness))
+            return _Damping(found._replace(damping=damping), following, low, high, trial.turn + 1)
 
         return lax.cond(
-            (length > 1.2 * region.radius) & (turn < 8), damp, lambda: (found, factor, np.int32(-1))
+            (long | short) & (trial.turn < 8),
+            adjust,
+            lambda: _Damping(found, factor, low, high, np.int32(-1)),
         )
 
     zero = jnp.zeros((), x.dtype)
-    start = Proposal(x, zero, zero, x, pivots, unit * escape), factor, np.int32(0)
-    return lax.while_loop(lambda carry: carry[2] >= 0, solve, start)[0]
-
-
-def _cholesky(matrix: Array) -> Array:
-    return lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def _half_solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
-    return lax.linalg.triangular_solve(
-        factor, vector[:, None], left_side=True, lower=True, transpose_a=transposed
-    )[:, 0]
-
-
-def _solve(factor: Array, vector: Array) -> Array:
-    return _half_solve(factor, _half_solve(factor, vector), transposed=True)
+    ample = Region(1 / region.metric, 0).length(penalty.slope(x, gradient)) / region.radius
+    start = _Damping(Proposal(x, zero, zero, x, pivots, unit * escape), factor, zero, ample, np.int32(0))
+    return lax.while_loop(lambda trial: trial.turn >= 0, solve, start).found
 
 
 def _convexify(matrix: Array, held: Array, floor: float) -> tuple[Array, Array]:
@@ -104,96 +106,3 @@ def _convexify(matrix: Array, held: Array, floor: float) -> tuple[Array, Array]:
     flipped = jnp.maximum(jnp.abs(values), 4 * floor * jnp.maximum(largest, 1))
     saddle = values[0] < -(epsilon(matrix) ** 0.5) * largest
     return matmul(vectors * flipped, vectors.T), jnp.where(saddle, vectors[:, 0], 0)
-
-
-class _Search(NamedTuple):
-    point: Array
-    gain: Array
-    admitted: Array  # the pinned entries that may leave their kink or bound in this round
-    complete: Array  # all were admitted
-    damping: Array
-    rounds: Array
-    done: Array
-    factor: Array  # of the last face
-    free: Array
-
-
-def _minimise_on_faces(
-    x: Array, gradient: Array, matrix: Array, unit: Array, penalty: Penalty
-) -> tuple[Array, Array, Array, Array]:
-    """An active-set method: a Newton step within a face, cut back to the best point on its path.
-
-    Many entries can enter or leave in one round. New ones are admitted only once the face is
-    solved, which rules out zigzags however ill-conditioned the matrix is.
-    """
-    identity = jnp.eye(len(x), dtype=x.dtype)
-    lengths = (0.5 ** np.arange(10)).astype(x.dtype)
-    rounding = (4 * epsilon(x)) ** 2 * jnp.sum((x / unit) ** 2 + (gradient * unit) ** 2)
-
-    def improve(search: _Search) -> _Search:
-        z = search.point
-        smooth = gradient + matmul(matrix, z - x)
-        slope, pinned = penalty.slope(z, smooth), penalty.pinned(z)
-        entering = pinned & search.admitted & (slope != 0)
-        free = ~pinned | entering
-        slope = jnp.where(free, slope, 0)
-        face = (matrix + penalty.hessian(z)) * unit * unit[:, None] + search.damping * identity
-        factor = _cholesky(jnp.where(free & free[:, None], face, identity))
-        step = -unit * _solve(factor, unit * slope)
-
-        to_edge = jnp.minimum(penalty.reach(z, step) * (1 + 16 * epsilon(x)), 1)
-        tried = jnp.concatenate([lengths, jnp.stack([to_edge, to_edge / 32, to_edge / 1024])])
-        points = jax.vmap(lambda length: penalty.move(z, length * step, slope))(tried)
-        moves = points - z
-        costs = jnp.sum(moves * (smooth + matmul(moves, matrix) / 2), axis=1)
-        costs += jax.vmap(lambda point: penalty.change(z, point))(points)
-        lowest = costs.min()
-        best = jnp.min(jnp.where(costs == lowest, jnp.arange(len(costs)), len(costs) - 1))
-        point = jnp.where(lowest < 0, points[best], z)
-        gain = search.gain - jnp.where(lowest < 0, lowest, 0)
-
-        refused = entering & (points[0] == z)
-        expected, squared = -jnp.sum(slope * step) / 2, jnp.sum((step / unit) ** 2)
-        exact = (jnp.abs(lowest + expected + search.damping * squared / 2) <= 1e-6 * expected) & (best == 0)
-        solved = exact | ~(expected > 1e-10 * gain + rounding) | (~(lowest < 0) & ~refused.any())
-        after = penalty.slope(point, gradient + matmul(matrix, point - x))
-        waiting = (penalty.pinned(point) & (after != 0)).any()
-        stale = search.complete & ~(gain > search.gain * (1 + 1e-10) + rounding)
-        done = solved & (search.damping == 0) & (~waiting | stale)
-
-        # On a face with more entries than rank, an undamped step meets an edge at once and sheds just one.
-        raised = jnp.maximum(
-            10 * search.damping, jnp.minimum(0.3 * expected / squared / jnp.maximum(tried[best], 0.01), 1)
-        )
-        damping = jnp.where(
-            best == 0, search.damping / 4, jnp.where(tried[best] < 0.25, raised, search.damping)
-        )
-        damping = jnp.where(
-            solved, jnp.where(waiting & ~stale & (search.damping > 1e-9), search.damping / 16, 0), damping
-        )
-        return _Search(
-            point,
-            gain,
-            solved | (entering & ~refused),
-            solved,
-            damping,
-            search.rounds + 1,
-            done,
-            factor,
-            free,
-        )
-
-    zero = jnp.zeros((), x.dtype)
-    start = _Search(
-        x,
-        zero,
-        jnp.ones(x.shape, bool),
-        np.True_,
-        zero,
-        np.int32(0),
-        np.False_,
-        identity,
-        jnp.ones(x.shape, bool),
-    )
-    found = lax.while_loop(lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
-    return found.point, found.gain, found.factor, found.free

@@ -48,12 +48,14 @@ class Smoothing(Solver):
         accepted = gauges.rejections == 0
         bias = jnp.where(accepted, details.bias, stage.bias)
         drift = jnp.where(accepted, details.drift, stage.drift)
+        # The room is an estimate, and a penalty may allow the smoothed loss far more than the loss itself.
+        caution = 200 if task.goal.penalty else 2
         # Narrow smoothing has vast curvature, which says nothing of the loss's scale; wide does.
-        solved = (gauges.gap <= jnp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / 8)) | (
-            (inner.status == Status.CONVERGED) | (inner.status == Status.STALLED)
-        )
+        solved = (
+            gauges.gap <= jnp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / (4 * caution))
+        ) | ((inner.status == Status.CONVERGED) | (inner.status == Status.STALLED))
         room = jnp.maximum(stage.room, jnp.where(solved, gauges.room, 0))
-        left = 2 * (gauges.gap + bias)  # the room is only an estimate
+        left = caution * (gauges.gap + bias)
         optimality = jnp.where(left == 0, 0, left / jnp.where(room > 0, room, gauges.room))
         finest = width * NARROWING < 16 * details.resolution
         result = inner._replace(optimality=optimality, memory=Stage(inner.memory, room, bias, drift))
