@@ -80,15 +80,17 @@ def real_array(name: str, value: Any) -> np.ndarray:
         raise
 
 
-def at(place: Any) -> str:
+def at(place: Any, axes: tuple[str, ...] = ("row", "column")) -> str:
     """An index in words, such as " at row 3, column 1"."""
-    words = ", ".join(f"{axis} {int(index)}" for axis, index in zip(("row", "column"), place, strict=False))
+    words = ", ".join(f"{axis} {int(index)}" for axis, index in zip(axes, place, strict=False))
     return words and f" at {words}"
 
 
-def reject(name: str, values: np.ndarray, bad: np.ndarray, rule: str) -> None:
+def reject(
+    name: str, values: np.ndarray, bad: np.ndarray, rule: str, axes: tuple[str, ...] = ("row", "column")
+) -> None:
     """Raise for the first cell of `values` that is marked `bad`."""
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
         cell = values[place]
-        raise InputError(f"{name} holds {'NaN' if cell != cell else cell}{at(place)}; {rule}")
+        raise InputError(f"{name} holds {'NaN' if cell != cell else cell}{at(place, axes)}; {rule}")

@@ -195,7 +195,7 @@ _MESSAGES = {
     ),
     Status.LIMIT: "Converged to a limit after {steps}.",
     Status.MAX_STEPS: "Not converged after {steps}.",
-    Status.STALLED: "Stalled after {steps}: no step lowers the objective, yet the point is not a minimum.",
+    Status.STALLED: "Stalled after {steps}: no step lowers the objective, yet no minimum is proven.",
     Status.BAD_START: "The objective or its gradient is not finite at the start.",
     Status.DIVERGED: "Diverged after {steps}.",
     Status.UNBOUNDED: (
@@ -204,7 +204,7 @@ _MESSAGES = {
     ),
 }
 _REMEDIES = {
-    Status.MAX_STEPS: "Raise max_steps, or leave solver=None.",
+    Status.MAX_STEPS: "More steps may help, unless there is a kink or a valley with no end.",
     Status.STALLED: "There may be a kink or a jump there, or a gradient that does not match the value.",
 }
 

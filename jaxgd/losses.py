@@ -10,7 +10,7 @@ from jax.scipy import special
 from jax.tree_util import Partial
 
 from jaxgd import targets
-from jaxgd.arrays import Array
+from jaxgd.arrays import Array, is_traced
 from jaxgd.errors import InputError
 
 
@@ -38,7 +38,7 @@ class Loss:
         target: checks `y` and turns it into numbers (see `jaxgd.targets`).
         pure: the function is a `jax.tree_util.Partial` that reads nothing but its arguments,
             so it need not be traced on every call to see whether it has changed.
-        smooth: it has no kink. Inside `jit`, where values cannot tell, this saves compiling for one.
+        smooth: it has no kink, though its code has branches. That saves time that would go on smoothing.
     """
 
     function: Callable[..., Array]
@@ -54,7 +54,12 @@ class Loss:
 
 
 def _built_in(function: Callable[..., Array], *constants: float, smooth: bool = True, **facts: Any) -> Loss:
-    return Loss(Partial(function, *map(float, constants)), pure=True, smooth=smooth, **facts)
+    return Loss(
+        Partial(function, *(each if is_traced(each) else float(each) for each in constants)),
+        pure=True,
+        smooth=smooth,
+        **facts,
+    )
 
 
 def _squared(eta: Array, y: Array) -> Array:
@@ -146,14 +151,14 @@ negative_binomial = _built_in(
 
 def huber(delta: float) -> Loss:
     """Squared within `delta` of the target, linear beyond. `delta` is in the units of y."""
-    if not 0 < delta < float("inf"):
+    if not is_traced(delta) and not 0 < delta < float("inf"):
         raise InputError(f"huber needs delta > 0, not {delta}")
     return _built_in(_huber, delta, smooth=False)
 
 
 def quantile(tau: float) -> Loss:
     """The pinball loss, whose minimum has a share `tau` of the targets below the fit."""
-    if not 0 < tau < 1:
+    if not is_traced(tau) and not 0 < tau < 1:
         raise InputError(f"quantile needs 0 < tau < 1, not {tau}")
     return _built_in(_quantile, tau, smooth=False)
 

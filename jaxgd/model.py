@@ -26,6 +26,7 @@ class Model(Result):
     coef: np.ndarray  # (p,), or (p, K) for K outputs
     intercept: Any  # a number, or (K,)
     extra: dict[str, Any]
+    columns: list | None  # the names, if X was a data frame
     classes: np.ndarray | None  # the labels of a classifier, in the order of their codes
     unbounded: list[int]  # columns whose best coefficient is infinite
     dependent: list[int]  # columns that earlier ones determine
@@ -34,6 +35,10 @@ class Model(Result):
 
     def linear_predictor(self, X: Any, offset: Any = None) -> np.ndarray:
         """eta = X @ coef + intercept + offset."""
+        if self.columns is not None and list(getattr(X, "columns", self.columns)) != self.columns:
+            if missing := [name for name in self.columns if name not in list(X.columns)]:
+                raise InputError(f"X lacks the column {missing[0]!r}, which the model was fitted on")
+            X = X[self.columns]
         width, traced = len(self.coef), is_traced(self.coef) or is_traced(X) or is_traced(offset)
         if not is_sparse(X):
             X = jnp.asarray(X) if traced else real_array("X", X)
@@ -78,7 +83,9 @@ class Model(Result):
         return codes if self.classes is None else self.classes[codes]
 
 
-register(Model, "message", "minima", "runs", "classes", "unbounded", "dependent", "loss", "has_offset")
+register(
+    Model, "message", "minima", "runs", "columns", "classes", "unbounded", "dependent", "loss", "has_offset"
+)
 
 
 @dataclass(frozen=True, eq=False)

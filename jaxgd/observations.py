@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -30,7 +31,7 @@ def read_targets(y: Any, weights: Any, rows: int, loss: Loss) -> tuple[Target, A
             weights = weights / heaviest
         live = weights > 0 if lightest == 0 else None
     if isinstance(y, tuple) and all(np.ndim(part) for part in y):
-        if loss.target is not numbers or not y:
+        if loss.pure or loss.target is not numbers or not y:
             raise InputError("y is a tuple of arrays, but this loss takes one target")
         parts = tuple(per_row(f"y[{i}]", real_array(f"y[{i}]", part), rows) for i, part in enumerate(y))
         for i, part in enumerate(parts):  # infinity is a fair end for an interval
@@ -75,10 +76,8 @@ def read_loss(
         reject(f"extra[{name!r}]", value, ~valid, "it must be finite" + " and above 0" * positive)
         extras.append(Extra(name, value.shape, positive))
         starts.append(np.ravel(np.log(value) if positive else value))
-    row_loss, start = RowLoss(loss.function, outputs, tuple(extras)), np.concatenate(starts)
-    return row_loss if loss.pure else RowLoss(
-        traced(row_loss, targets, start), outputs, row_loss.extras
-    ), start
+    row_loss, start = RowLoss(loss.function, outputs, tuple(extras), loss.smooth), np.concatenate(starts)
+    return row_loss if loss.pure else replace(row_loss, function=traced(row_loss, targets, start)), start
 
 
 def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
@@ -98,7 +97,9 @@ def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
             function = trace("the loss", loss.function, eta, y, **named)
         except TypeError:
             function = trace("the loss", with_given_types, eta, y, **named)
-    except (TypeError, IndexError) as error:
+    except InputError:
+        raise
+    except (TypeError, IndexError, ValueError) as error:
         try:
             inspect.signature(loss.function).bind(eta, y, **named)
         except TypeError as mismatch:
@@ -118,7 +119,7 @@ def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
 
 
 def read_x(x: Any) -> Any:
-    """A curve's input: any pytree of arrays. Floats are widened to float64."""
+    """A curve's input: any pytree of arrays, or a data frame as a dict. Floats are widened to float64."""
 
     def widened(leaf: Any) -> np.ndarray:
         array = real_array("x", leaf)
@@ -130,4 +131,6 @@ def read_x(x: Any) -> Any:
             else array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
         )
 
+    if hasattr(x, "columns"):
+        x = {name: x[name] for name in x.columns}
     return jax.tree.map(widened, x, is_leaf=is_number_list)

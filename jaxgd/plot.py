@@ -114,7 +114,7 @@ def contours(
     sides = (
         [_span(side, 0.12) for side in seen.T]
         if limits is None
-        else [np.linspace(*side, _GRID) for side in limits]
+        else [np.linspace(low, high, _GRID) for low, high in limits]
     )
     across, up = np.meshgrid(*sides)
     values, names = _surface(fun, run, args, np.column_stack([across.ravel(), up.ravel()]))

@@ -3,6 +3,7 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize
@@ -55,6 +56,15 @@ def test_a_loss_with_a_kink(starts):
     assert curve.value == pytest.approx(oracle.linear_program("quantile", A, y), abs=1e-9)
 
 
+@pytest.mark.parametrize("power", [2, 0.5])
+def test_a_dose_of_zero_where_autodiff_gives_nan(power):
+    def hill(p, table):
+        return p[0] / (1 + (table["dose"] / p[1]) ** p[2])
+
+    curve = jaxgd.fit_curve(hill, pd.DataFrame({"dose": X}), 2 / (1 + (X / 1.5) ** 0.8), [1, 1, power])
+    assert_allclose(curve.params, [2, 1.5, 0.8], rtol=1e-9)
+
+
 def test_two_equal_terms_part():
     y = np.exp(-0.3 * X) + np.exp(-3 * X)
     curve = jaxgd.fit_curve(lambda p, x: jnp.exp(-p[0] * x) + jnp.exp(-p[1] * x), X, y, [1, 1])
@@ -93,6 +103,7 @@ def test_very_many_points(centred):
         ({"y": np.where(X > 4.99, np.nan, Y)}, "y holds NaN at row 199"),
         ({"x": np.where(X > 4.99, np.nan, X)}, "x holds NaN at row 199"),
         ({"fun": lambda p, x: np.exp(p["rate"]) * x}, "jax.numpy"),
+        ({"fun": lambda x, a, b: a * x + b}, "first argument"),
         ({"loss": "negative_binomial", "y": X}, "no parameters of its own"),
     ],
 )

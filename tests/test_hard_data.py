@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from oracle import ROWS
@@ -137,6 +138,21 @@ def test_a_level_with_no_events_gives_the_limit(loss, y, flag):
     assert model.predict(flagged[:6]).max() < 1e-12
 
 
+def test_the_level_with_no_events_is_named_even_if_it_is_the_redundant_one():
+    level = np.arange(ROWS) % 4
+    with pytest.warns(FitWarning):
+        model = jaxgd.fit(np.column_stack([X, np.eye(4)[level]]), COIN * (level != 3), "logistic")
+    assert (model.unbounded, model.dependent) == ([7], [6])
+
+
+def test_a_data_frame_is_matched_by_name():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    model = jaxgd.fit(frame, Y)
+    assert_allclose(model.predict(frame[list("dcba")]), model.predict(X))
+    with pytest.raises(InputError, match="lacks the column 'c'"):
+        model.predict(frame.drop(columns="c"))
+
+
 def test_one_class_of_three_that_is_separated():
     with pytest.warns(FitWarning, match="No finite value"):
         model = jaxgd.fit(X, y := np.where(X[:, 0] > 0.7, 2, COIN.astype(int)), "multinomial")
@@ -193,6 +209,8 @@ def put(array, place, value):
         ({"weights": put(np.ones(ROWS), 9, -5)}, "weights holds -5.0 at row 9"),
         ({"weights": np.zeros(ROWS)}, "all zero"),
         ({"offset": put(Y, 2, -np.inf)}, "offset holds -inf at row 2"),
+        ({"y": (Y, Y)}, "takes one target"),
+        ({"l2": [0, np.inf, 1, 1]}, "at column 1"),
         ({"l1": -1}, "l1 holds -1"),
         ({"l2": [1, 2]}, "l2 has shape"),
         ({"bounds": (1, 0)}, "allow no value"),

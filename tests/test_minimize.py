@@ -25,10 +25,11 @@ def test_more_garbow_hillstrom(name):
         (lambda p: p[0] ** 2 + (p[1] ** 2 - 1) ** 2, [1, 0], 0),
         (lambda p: jnp.sum(p[1:] ** 2) + (p[0] ** 2 - 1) ** 2, np.r_[0, np.ones(999)], 0),
         (lambda x: x**3 + x**4, 0, -27 / 256),
+        (lambda v: v.prod() + jnp.sum(v**4), [0, 0, 0], -1 / 256),
         (lambda x: x**6 - x**4, 0, -4 / 27),
         (lambda x: -jnp.exp(-(x**2)), 100, -1),
     ],
-    ids=["saddle", "saddle among many", "inflection", "flat maximum", "plateau"],
+    ids=["saddle", "saddle among many", "inflection", "no curvature", "flat maximum", "plateau"],
 )
 def test_a_zero_gradient_is_not_enough(fun, start, value):
     result = jaxgd.minimize(fun, start)

@@ -93,6 +93,12 @@ def test_lasso_with_far_more_columns_than_rows(l1):
     assert 0 < np.count_nonzero(model.coef) < 60
 
 
+def test_a_quantile_lasso_with_more_columns_than_rows():
+    X, y = wide(columns=100)
+    model = jaxgd.fit(X, y, LOSSES["quantile"], l1=0.02)
+    assert model.value == pytest.approx(oracle.linear_program("quantile", X, y, l1=0.02), abs=1e-10)
+
+
 def test_wide_group_lasso():
     (X, y), groups = wide(), np.arange(3000) // 4
     assert group_violation("squared", jaxgd.fit(X, y, l1=0.5, groups=groups), X, y, groups, 0.5) < 1e-7

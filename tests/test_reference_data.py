@@ -9,6 +9,7 @@ import duckdb
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_svmlight_file
 
 import jaxgd
 
@@ -19,6 +20,16 @@ def test_hard_cases(shared):
         [sys.executable, shared / "cases" / "check.py"], capture_output=True, text=True, env=environment
     )
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_a9a_with_its_redundant_and_one_sided_levels(shared):
+    X, y = load_svmlight_file(str(shared / "data" / "a9a.libsvm"))
+    one_sided = np.flatnonzero(np.abs(y @ X) == np.ones(len(y)) @ X)
+    with pytest.warns(jaxgd.FitWarning):
+        model = jaxgd.fit(X, y, "logistic")
+    assert model.status == jaxgd.Status.LIMIT
+    assert set(one_sided) - set(model.dependent) <= set(model.unbounded)
+    assert len(model.unbounded) <= len(one_sided) + 1
 
 
 def test_nist_linear_problems_to_seven_digits(shared):

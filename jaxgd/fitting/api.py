@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import losses, targets
-from jaxgd.arrays import Array
+from jaxgd.arrays import Array, select
 from jaxgd.descent import Settings, describe, require_success
 from jaxgd.errors import warn
 from jaxgd.fitting import inputs, transformed
@@ -86,11 +86,11 @@ def fit(
             definition, groups, intercept, extra, **transformed.stand_ins(given, definition)
         )
         spec, valid = transformed.restore_tracers(spec, definition, given)
-        params, value, status, steps = transformed.solve(spec, definition, standardize, settings)
+        params, value, status, steps = transformed.solve(spec, standardize, settings)
         return Model(
             **_parameters(spec, jnp.where(valid, params, jnp.nan), definition, target),
             value=value,
-            status=jnp.where(valid, status, Status.BAD_START),
+            status=select(valid, status, Status.BAD_START),
             message=MESSAGE,
             steps=steps,
             history=None,
@@ -133,16 +133,14 @@ def _parameters(spec: Spec, flat: Array, loss: losses.Loss, target: targets.Targ
         "intercept": intercept[0] if scalar else intercept,
         "extra": name_extras(spec.loss.extras, extras, lambda value: value),
         "classes": target.classes,
+        "columns": spec.names,
         "loss": loss,
         "has_offset": spec.data.offset is not None,
     }
 
 
 def _model(spec: Spec, loss: losses.Loss, target: targets.Target, solution: Solution) -> Model:
-    outcome, coef, records = solution.outcome, spec.layout.coef, solution.outcome.records
-    unbounded = {
-        (i - coef.start) // spec.layout.outputs for i in solution.unbounded if coef.start <= i < coef.stop
-    }
+    outcome, records = solution.outcome, solution.outcome.records
     return Model(
         **_parameters(spec, outcome.params, loss, target),
         value=outcome.value,
@@ -152,7 +150,7 @@ def _model(spec: Spec, loss: losses.Loss, target: targets.Target, solution: Solu
         history=History(
             records[:, 0], records[:, 1], _natural(spec, records[:, 2:]) if records.shape[1] > 2 else None
         ),
-        unbounded=sorted(unbounded),
+        unbounded=spec.layout.columns(solution.unbounded),
         dependent=sorted(solution.dependent),
     )
 
@@ -161,20 +159,22 @@ def _notes(spec: Spec, solution: Solution) -> str:
     notes = []
     if solution.dependent:
         described = (
-            spec.column(column) + (f" (on {_listed(map(spec.column, others))})" if others else "")
+            spec.column(column) + (f" (on {_listed(map(spec.column, others), 3)})" if others else "")
             for column, others in solution.dependent.items()
         )
         notes.append(
             f"These columns are constant or depend on others: {_listed(described)}. "
             "The fit is optimal, but other coefficients fit as well; drop them or add l2."
         )
-    if solution.unbounded:
-        columns = [spec.parameter(i) for i in solution.unbounded if i >= spec.layout.coef.start]
+    linear = [i for i in solution.unbounded if i < spec.layout.coef.stop]
+    if linear:
+        named = _listed(map(spec.column, spec.layout.columns(linear))) or "the intercept"
         notes.append(
-            f"No finite value is best for {_listed(dict.fromkeys(columns)) or 'the intercept'}, "
-            "as when some rows can be predicted perfectly. "
+            f"No finite value is best for {named}, because some rows can be predicted perfectly. "
             "The fit is the limit, and the other coefficients are right."
         )
+    if extras := dict.fromkeys(map(spec.parameter, solution.unbounded[len(linear) :])):
+        notes.append(f"The best {_listed(extras)} is at the end of its range; the fit is that limit.")
     return " ".join(notes)
 
 

@@ -39,8 +39,8 @@ def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None
         where = f"at row {row}, where eta is {eta[row]:.6g}"
         if not finite[row]:
             raise InputError(
-                f"the loss is {value[row]} {where}. Check that y is in its range, "
-                "or give init a start where it is finite"
+                f"the loss is {value[row]} {where}. Check that y is in its range and that "
+                "no exp or cosh overflows (jnp.logaddexp does not), or give init a start where it is finite"
             )
         raise InputError(
             f"the loss has {'a NaN' if np.isnan(slope[row]) else 'an infinite'} gradient {where}. "

@@ -5,6 +5,7 @@ replaced by its residual on the earlier ones, computed from the rows in extra pr
 Gram matrix is taken again. That reaches the accuracy of QR with nothing but sums over blocks.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,11 +21,15 @@ WORTH_MIXING = 0.1
 MAX_ROUNDS = 8
 
 
-def untangle(problem: Problem, tolerated: float) -> Problem | None:
-    """The problem with independent columns, or None if no share of curvature is below `tolerated`."""
+def untangle(problem: Problem, tolerated: float, first: Sequence[int] = ()) -> Problem | None:
+    """The problem with independent columns, or None if no share of curvature is below `tolerated`.
+
+    Of columns that depend on each other the last is set aside, with those in `first` counted first.
+    """
     spec, frame = problem.spec, problem.model.frame
     # Position 0 is the column of ones. Mixing in a column with L1 or bounds would spoil its penalty.
     candidates = np.flatnonzero(np.r_[spec.layout.intercept, smooth_columns(spec)])
+    candidates = candidates[np.argsort(~np.isin(candidates - 1, [-1, *first]), kind="stable")]
     mix = np.eye(spec.layout.width + 1)
     ridge = (
         np.r_[0, np.zeros(len(mix) - 1) if spec.l2 is None else spec.l2 * frame.unit**2]
@@ -48,7 +53,7 @@ def untangle(problem: Problem, tolerated: float) -> Problem | None:
             whole, left = gram[column, column], gram[column, column] - overlap @ overlap
             recipe = before @ residual
             if max(left, 0) + 1e-13 * whole <= (np.abs(recipe) @ rounding) ** 2:
-                weight = np.abs(recipe * length)[1:column]
+                weight = np.abs(recipe * length * (np.arange(len(mix)) != column))[1:]
                 dependent[int(column) - 1] = np.flatnonzero(weight > 1e-6 * length[column]).tolist()
                 mix[:, column], worst[column] = np.arange(len(mix)) == column, 1
                 continue

@@ -14,7 +14,7 @@ from jaxgd.errors import InputError, NoOptimumError
 from jaxgd.losses import Loss
 from jaxgd.objective.linear import Layout
 from jaxgd.objective.rowwise import RowLoss
-from jaxgd.observations import per_row, read_loss, read_targets, require_numbers
+from jaxgd.observations import per_row, read_loss, read_targets, require_numbers, traced
 from jaxgd.threads import on_accelerator
 
 
@@ -30,14 +30,18 @@ class Spec:
     l2: np.ndarray | None = None
     groups: np.ndarray | None = None  # numbered from 0
     bounds: tuple[np.ndarray, np.ndarray] | None = None  # (width, outputs) each
-    init: np.ndarray | None = None  # flat, with NaN for an intercept that is ours to choose
+    init: Array | None = None  # flat, with NaN for an intercept that is ours to choose
     labels: list[str] | None = None  # what messages call each column
+    names: list | None = None  # of a data frame's columns
 
     @property
     def positive(self) -> np.ndarray:
         """Which flat parameters the solver sees as logarithms."""
         extras = [extra.positive for extra in self.loss.extras for _ in np.ndindex(extra.shape)]
         return np.array([False] * self.layout.coef.stop + extras)
+
+    def may_kink(self) -> bool:
+        return not self.loss.smooth and traced(self.loss, self.data.y, self.extras).is_piecewise()
 
     def standardised(self, deviation: Array) -> "Spec":
         """With its penalties on the coefficients times `deviation`."""
@@ -82,6 +86,7 @@ def read_spec(
     layout = Layout(width, outputs or 1, len(extras), bool(intercept))
     if not layout.size:
         raise InputError("X has no columns and there is no intercept, so there is nothing to fit")
+    names = list(X.columns) if hasattr(X, "columns") else None
     spec = Spec(
         data,
         row_loss,
@@ -91,9 +96,8 @@ def read_spec(
         l2=read_strength("l2", l2, width),
         groups=read_groups(groups, width),
         bounds=read_bounds(bounds, layout),
-        labels=[f"column {i} ({name})" for i, name in enumerate(X.columns)]
-        if hasattr(X, "columns")
-        else None,
+        labels=names and [f"column {i} ({name})" for i, name in enumerate(names)],
+        names=names,
     )
     return spec if init is None else replace(spec, init=read_init(init, spec)), target
 
@@ -145,7 +149,9 @@ def read_strength(name: str, value: Any, width: int) -> np.ndarray | None:
         raise InputError(
             f"{name} has shape {strength.shape}; give one number, or one for each of {width} columns"
         )
-    reject(name, strength, ~((strength >= 0) & (strength < np.inf)), "it must be finite and >= 0")
+    reject(
+        name, strength, ~((strength >= 0) & (strength < np.inf)), "it must be finite and >= 0", ("column",)
+    )
     return np.broadcast_to(strength, width) if strength.any() else None
 
 
@@ -182,9 +188,9 @@ def read_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray] | 
 
 
 def read_init(init: Any, spec: Spec) -> np.ndarray:
-    """`init` is the coefficients, or the `params` of an earlier model."""
+    """`init` is the coefficients, or an earlier model or its `params`."""
     layout, extras, positive = spec.layout, spec.extras, spec.positive
-    values = real_array("init", init).astype(np.float64)
+    values = real_array("init", getattr(init, "params", init)).astype(np.float64)
     reject("init", values, ~np.isfinite(values), "it must be finite")
     shape = (layout.width, layout.outputs)
     if values.shape in ((), shape) or (values.shape == shape[:1] and layout.outputs == 1):

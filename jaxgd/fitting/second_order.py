@@ -14,7 +14,7 @@ from jaxgd.fitting.bad_cells import bad_start, require_sound_loss
 from jaxgd.fitting.conditioning import untangle
 from jaxgd.fitting.near_kinks import ROUGH_TOL, shortcut
 from jaxgd.fitting.problem import Problem, Solution, smooth_columns
-from jaxgd.fitting.runaway import find_runaway
+from jaxgd.fitting.runaway import Runaway, find_runaway
 from jaxgd.fitting.sampling import head_start
 from jaxgd.fitting.survey import smoothing_width
 from jaxgd.objective.base import Objective
@@ -56,6 +56,7 @@ class _Search:
         self.records: list[np.ndarray] = []
         self.untangled = self.smoothed = False
         self.unbounded: list[int] = []
+        self.tangled, self.kept = problem, list[int]()
         self.width = 0.0
         # Small data gets full digits in its coefficients; for large data that would cost whole passes.
         self.tolerated = COLLAPSED if problem.rows.single_block else 1e-9
@@ -111,6 +112,7 @@ class _Search:
         """Whether the problem changed. It is looked at once."""
         if self.untangled:
             return False
+        self.tangled = self.problem
         self.untangled, better = True, untangle(self.problem, self.tolerated)
         self.problem = better or self.problem
         return better is not None
@@ -131,7 +133,8 @@ class _Search:
             state = outcome.state  # type: ignore
             gauges, steps = state.memory.gauges, int(state.query.count)
             brisk = gauges.rate < 0.2 or int(state.status) == Status.CONVERGED
-            if outcome.converged and gauges.rate < 0.2 and (vouched or looks_healthy(problem, state)):
+            quick = outcome.converged and gauges.rate < 0.2 and steps < PATIENCE
+            if quick and (vouched or looks_healthy(problem, state)):
                 break
             if (
                 not looks_healthy(problem, state, self.tolerated)
@@ -140,8 +143,7 @@ class _Search:
             ):
                 return self._plain()
             if steps > 1 and (runaway := find_runaway(problem, state)):
-                self.unbounded = runaway.parameters
-                return self._to_the_limit(outcome, runaway.direction)
+                return self._to_the_limit(outcome, runaway)
             if outcome.converged and not brisk and self._steps_left() > PLAIN_BUDGET:
                 # A wild row whose curvature is still fading can hide the gap that the others leave.
                 return self._run(objective, solver, state, PLAIN_BUDGET, tol=1e-40)
@@ -152,11 +154,33 @@ class _Search:
             if (
                 gauges.damping > 0
                 and steps >= (1 if plain else 4) * PATIENCE
+                and problem.spec.may_kink()
                 and (rescued := self._rescue(outcome))
             ):
                 return rescued
             outcome = self._run(objective, solver, state, max(PATIENCE - 1, steps // 2))
         return outcome
+
+    def _blame_dependent_columns(self, parameters: list[int]) -> bool:
+        """If a level with no events was set aside as redundant, all the other levels run off in its place.
+
+        Set one of those aside instead. Returns whether the problem changed.
+        """
+        running = set(self.problem.spec.layout.columns(parameters))
+        culprits = [
+            column
+            for column, others in self.problem.dependent.items()
+            if 2 * len(running & set(others)) > len(others) + 1
+        ]
+        if (
+            not (culprits := [column for column in culprits if column not in self.kept])
+            or len(self.kept) > 20
+            or self._steps_left() <= 0
+        ):
+            return False
+        self.kept += culprits
+        self.problem = untangle(self.tangled, self.tolerated, self.kept) or self.problem
+        return True
 
     def _rescue(self, outcome: Outcome) -> Outcome | None:
         """Go on with the loss smoothed, unless that has been tried or cannot be done."""
@@ -164,14 +188,24 @@ class _Search:
             return None
         require_sound_loss(self.problem, np.asarray(outcome.state.query.params), value_too=False)  # type: ignore
         with suppress(InputError):  # the smoothing may reach where the loss is not defined
-            return self._smoothed(outcome.params)
+            rescued = self._smoothed(outcome.params)
+            if (
+                rescued and rescued.converged
+            ):  # it may have been fading curvature, not a kink, that held Newton up
+                state = rescued.state._replace(memory=outcome.state.memory)  # type: ignore
+                if runaway := find_runaway(self.problem, state):
+                    return self._to_the_limit(rescued, runaway)
+            return rescued
         return None
 
-    def _to_the_limit(self, outcome: Outcome, direction: np.ndarray) -> Outcome:
+    def _to_the_limit(self, outcome: Outcome, runaway: Runaway) -> Outcome:
         """Go far enough that the perfect rows no longer pull, then settle the other parameters."""
+        if self._blame_dependent_columns(runaway.parameters):
+            return self._plain()
+        self.unbounded = runaway.parameters
         objective = over_rows(self.problem.model, self.problem.rows)
         for multiple in (2, 0.5, 0):
-            x = outcome.params + multiple * direction
+            x = outcome.params + multiple * runaway.direction
             if self._steps_left() > 0 and np.isfinite(evaluate(objective, x, hessian=True).gradient).all():
                 return self._run(
                     over_rows(self.problem.model, self.problem.rows), Newton(), Newton().init(x), PLAIN_BUDGET

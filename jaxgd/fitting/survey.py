@@ -117,7 +117,7 @@ def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits
         + 1e-6 * jnp.abs(value[best]).mean()
     )
     typical = jnp.abs(curvature[best]).mean()
-    bends_down = curvature < -1e-6 * typical
+    bends_down = curvature < -1e-6 * (typical + jnp.abs(slope[best]).mean() / spread)  # beyond rounding
     total, size = jnp.abs(slope[best].sum(0)).sum(), jnp.abs(slope[best]).sum()
     return Traits(
         level=levels[best],

@@ -22,7 +22,6 @@ from jaxgd.losses import Loss
 from jaxgd.objective.base import Query
 from jaxgd.objective.function import Packing
 from jaxgd.objective.over_rows import Resident
-from jaxgd.observations import traced
 from jaxgd.result import Status
 from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton
@@ -93,7 +92,7 @@ def restore_tracers(spec: Spec, loss: Loss, given: dict[str, Any]) -> tuple[Spec
     return replace(spec, data=data, l1=l1, l2=l2, bounds=bounds, init=init), valid
 
 
-def solve(spec: Spec, loss: Loss, standardize: bool, settings: Settings) -> tuple[Array, Array, Array, Array]:
+def solve(spec: Spec, standardize: bool, settings: Settings) -> tuple[Array, Array, Array, Array]:
     """The user's flat parameters, the value, the status and the number of steps."""
     layout, (X, _, weights, _) = spec.layout, spec.data
     dense = layout.size <= DENSE_LIMIT
@@ -137,11 +136,7 @@ def solve(spec: Spec, loss: Loss, standardize: bool, settings: Settings) -> tupl
     )
     start = transformed.frozen(model.goal.penalty.feasible(start))
 
-    may_kink = (
-        isinstance(solver, Newton)
-        and not loss.smooth
-        and traced(spec.loss, spec.data.y, spec.extras).is_piecewise()
-    )
+    may_kink = isinstance(solver, Newton) and spec.may_kink()
     plain = (
         replace(settings, max_steps=PLAIN_BUDGET)
         if solver.uses_hessian and settings.max_steps is None

@@ -46,10 +46,9 @@ def _flat_side(side: Any, like: Any, far: float) -> list[Array]:
     if isinstance(like, np.ndarray):
         if is_traced(side):
             return [jnp.broadcast_to(side, like.shape).ravel()]
-        cells = np.asarray(side, object)
-        return [
-            np.broadcast_to(np.where(np.equal(cells, None), far, cells).astype(float), like.shape).ravel()
-        ]  # type: ignore
+        cells = np.array(side, object)
+        cells[cells == None] = far  # noqa: E711
+        return [np.broadcast_to(cells.astype(float), like.shape).ravel()]
     if side is None or isinstance(side, int | float) or getattr(side, "shape", None) == ():
         return [flat for leaf in jax.tree.leaves(like) for flat in _flat_side(side, leaf, far)]
     if isinstance(like, dict) and isinstance(side, dict):
@@ -58,6 +57,7 @@ def _flat_side(side: Any, like: Any, far: float) -> list[Array]:
         side = type(like)((key, side.get(key)) for key in like)
     elif isinstance(like, tuple | list) and isinstance(side, tuple | list):
         return [flat for pair in zip(side, like, strict=True) for flat in _flat_side(*pair, far)]
+    structure: Any
     children, structure = jax.tree.flatten(like, is_leaf=lambda node: node is not like)
     return [
         flat

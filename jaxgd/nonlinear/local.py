@@ -110,6 +110,12 @@ def _gauss_newton(objective: CurveObjective, start: np.ndarray, settings: Settin
     outcome = None
     if not is_flat(objective, start):
         outcome = _newton(objective, Newton(), start, settings, None if objective.squared else 100)
+        if (
+            not outcome.converged
+            and (outcome.status == Status.BAD_START or settings.max_steps is None)
+            and _has_nan_slope(objective, outcome)
+        ):
+            return _gauss_newton(replace(objective, differenced=True), start, settings)
         left, memory = _left(outcome, settings), outcome.state.memory  # type: ignore
         if outcome.status > Status.STALLED or left.max_steps == -1:
             return outcome
@@ -128,6 +134,14 @@ def _gauss_newton(objective: CurveObjective, start: np.ndarray, settings: Settin
     found = found._replace(value=float(evaluate(objective, found.params).value))
     found.records[-1, 0] = found.value
     return found if outcome is None else _joined(outcome, found)
+
+
+def _has_nan_slope(objective: CurveObjective, outcome: Outcome) -> bool:
+    """Whether points nearby have a value but no gradient. A search creeps along the edge of those."""
+    if objective.differenced:
+        return False
+    tried = (evaluate(objective, outcome.params * factor, hessian=True) for factor in (1, 0.99, 1.01))
+    return any(np.isfinite(each.value) and np.isnan(each.gradient).any() for each in tried)
 
 
 def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.ndarray | None]:
@@ -149,8 +163,10 @@ def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.nd
     axes = [
         1e-6 * max(abs(x[index]), 1) * (np.arange(len(x)) == index) for index in np.flatnonzero(faded)[:20]
     ]
+    # A term such as x y z shows only along a mixture of axes.
+    mixtures = list(np.random.default_rng(0).standard_normal((12, len(axes))) @ axes) if len(axes) > 1 else []
     levels = []
-    for direction in [step, *axes]:
+    for direction in [step, *axes, *mixtures]:
         points = np.asarray(penalty.feasible(x + _REACH[:, None] * direction))
         values = np.asarray(values_at(objective, points))
         margin = 1e3 * gauges.noise + 1e-10 * gauges.room + 1e3 * gauges.gap + 1e-300

@@ -43,6 +43,8 @@ class CurveObjective:
     squared: bool = static()  # least squares, which has no kinks to look for
     smoothing: bool = static(default=False)
     exact: bool = static(default=False)  # add the model's own curvature, which Gauss-Newton leaves out
+    # Use differences where autodiff gives NaN, as it does for (x / a) ** b at x = 0.
+    differenced: bool = static(default=False)
     compiled = True
 
     def predictions(self, params: Array) -> Array:
@@ -60,6 +62,12 @@ class CurveObjective:
             # One by one, XLA drops each parameter's zero terms; a batch carries them all.
             axes = np.eye(len(x))
             columns = jnp.stack([tangent(axis) for axis in axes]) if len(x) <= 16 else jax.vmap(tangent)(axes)
+            if self.differenced:
+                moves = jnp.diag(1e-5 * jnp.where(x == 0, 1, jnp.abs(x)))
+                rises = jax.vmap(
+                    lambda move: (self.predictions(x + move) - self.predictions(x - move)) / (2 * move.sum())
+                )(moves)
+                columns = jnp.where(jnp.isnan(columns), rises, columns)
             jacobian = Dense(jnp.where(counts, columns, 0), 1)
         else:
             eta, pull = jax.vjp(self.predictions, x)

@@ -1,5 +1,6 @@
 """Any function of a pytree, as an objective of one flat vector."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Packing:
     def pack(self, tree: Any) -> Array:
         return jnp.concatenate([jnp.ravel(leaf) for leaf in self.structure.flatten_up_to(tree)])
 
-    def name(self, index: int) -> str:
+    def name(self, index: int | np.integer) -> str:
         """The Python expression for one entry of the flat vector."""
         for path, places in jax.tree.leaves_with_path(
             self.unpack(np.arange(sum(map(math.prod, self.shapes))))
@@ -53,10 +54,10 @@ def is_number_list(node: Any) -> bool:
     return all(isinstance(item, int | float | np.number) or is_number_list(item) for item in node)
 
 
-def flatten(name: str, params: Any) -> tuple[np.ndarray, Packing]:
+def flatten(name: str, params: Any) -> tuple[Array, Packing]:
     leaves, structure = jax.tree.flatten(params, is_leaf=is_number_list)
     if any(map(is_traced, leaves)):
-        flat = jnp.concatenate([jnp.ravel(jnp.asarray(leaf)) for leaf in leaves], dtype=float)
+        flat: Array = jnp.concatenate([jnp.ravel(jnp.asarray(leaf)) for leaf in leaves], dtype=float)
         return flat, Packing(structure, tuple(np.shape(leaf) for leaf in leaves))  # type: ignore
     arrays = [real_array(name, leaf) for leaf in leaves]
     if not sum(array.size for array in arrays):
@@ -80,6 +81,14 @@ class Flat:
         """Arrays and floats in `args` are passed as data; the rest (sizes, flags, text) is compiled in."""
         if not callable(fun):
             raise InputError(f"{name} must be a function, not {type(fun).__name__}")
+        try:
+            inspect.signature(fun).bind(params, *(args if isinstance(args, tuple) else (args,)))
+        except TypeError as mismatch:
+            raise InputError(
+                f"{name} must take all the parameters as its first argument, then the data: {mismatch}"
+            ) from None
+        except ValueError:  # it has no signature to check
+            pass
         flat, packing = flatten("the starting point", params)
         leaves, structure = jax.tree.flatten(args if isinstance(args, tuple) else (args,))
         rebuild: Any = structure

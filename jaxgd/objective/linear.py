@@ -44,6 +44,11 @@ class Layout:
         parts = [intercept, coef.reshape(*coef.shape[:-2], self.width * self.outputs), extras]
         return _namespace(*parts).concatenate(parts[not self.intercept :], axis=-1)
 
+    def columns(self, parameters: list[int]) -> list[int]:
+        """The columns that these flat parameters belong to."""
+        coef = self.coef
+        return sorted({(i - coef.start) // self.outputs for i in parameters if coef.start <= i < coef.stop})
+
     def per_column(self, values: Array, elsewhere: Array = 0) -> Array:
         """A flat vector with one value for all the coefficients of each column."""
         rest = (np.full(count, elsewhere, values.dtype) for count in (self.outputs, self.extras))

@@ -45,6 +45,7 @@ class RowLoss:
     function: Callable[..., Array]
     outputs: int | None = static()  # None for a scalar eta
     extras: tuple[Extra, ...] = static(default=())
+    smooth: bool = static(default=False)  # it is known to have no kink
 
     def __call__(self, local: Array, y: Any) -> Array:
         count = self.outputs or 1
