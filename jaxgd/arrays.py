@@ -29,6 +29,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def namespace(*arrays: Array) -> Any:
+    """NumPy when it will do: outside compiled code, JAX would compile each operation."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
 def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
@@ -37,9 +42,7 @@ def contract(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
     """Sum over one axis of each, without the copy that a transpose would make."""
     # A GPU rounds float32 factors unless told not to. Telling a CPU costs it its vector units.
     rounds = jnp.result_type(a, b) != np.float64 and jax.default_backend() != "cpu"
-    return jax.lax.dot_general(
-        a, b, (((axis_a,), (axis_b,)), ((), ())), precision="highest" if rounds else None
-    )
+    return jax.lax.dot_general(a, b, (((axis_a,), (axis_b,)), ((), ())), precision="highest" if rounds else None)
 
 
 def matmul(a: Array, b: Array) -> Array:

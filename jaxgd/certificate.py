@@ -24,9 +24,7 @@ class Verdict(NamedTuple):
     newton: State | None = None
 
 
-def certify(
-    objective: Objective, params: np.ndarray, tol: float, dense: bool, scales: Array = 1.0
-) -> Verdict:
+def certify(objective: Objective, params: np.ndarray, tol: float, dense: bool, scales: Array = 1.0) -> Verdict:
     """`scales` is a guess at the inverse Hessian's diagonal, used when `dense` is false."""
     if not dense:
         return _by_products(objective, params, tol, np.asarray(scales))
@@ -75,9 +73,7 @@ def _by_products(objective: Objective, params: np.ndarray, tol: float, scales: n
     gap, downward = explore(slope, 1e3 * tol * room)
     if downward is None and gap <= max(tol * room, evaluation.noise) and not objective.goal.convex:
         # The gradient may have no part along the way off a saddle; a random vector has.
-        downward = explore(
-            np.random.default_rng(0).standard_normal(len(params)) * free / scales**0.5, np.inf
-        )[1]
+        downward = explore(np.random.default_rng(0).standard_normal(len(params)) * free / scales**0.5, np.inf)[1]
     escape = None
     if downward is not None:
         step = downward * (0.01 * max(np.abs(params).max(), 1) / np.abs(downward).max())

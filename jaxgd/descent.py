@@ -30,20 +30,13 @@ class Settings:
     to_the_end: bool = False  # the user's tol was 0: take every step, then judge by the default
 
     @classmethod
-    def of(
-        cls, solver: Any, max_steps: Any, tol: Any, progress: bool | None, default_tol: float
-    ) -> "Settings":
+    def of(cls, solver: Any, max_steps: Any, tol: Any, progress: bool | None, default_tol: float) -> "Settings":
         if not (solver is None or isinstance(solver, Solver) or is_optax(solver)):
             raise InputError(
-                f"solver must be None, GradientDescent(), Newton(), LBFGS() or an optax optimiser, "
-                f"not {solver!r}"
+                f"solver must be None, GradientDescent(), Newton(), LBFGS() or an optax optimiser, not {solver!r}"
             )
         if max_steps is not None:
-            if (
-                not isinstance(max_steps, numbers.Real)
-                or not 0 <= float(max_steps) < 2**31 - 1
-                or max_steps % 1
-            ):
+            if not isinstance(max_steps, numbers.Real) or not 0 <= float(max_steps) < 2**31 - 1 or max_steps % 1:
                 raise InputError(f"max_steps must be a whole number from 0 to 2 billion, not {max_steps!r}")
             max_steps = int(max_steps)  # type: ignore
         if tol is not None and not (isinstance(tol, numbers.Real) and 0 <= float(tol) < np.inf):
@@ -61,7 +54,7 @@ class Outcome(NamedTuple):
     value: float
     status: Status
     records: np.ndarray  # per evaluation: value, optimality, and the parameters if they are few
-    state: State | None  # Newton's view of the last point, or the solver's own if it could not start
+    state: Any  # Newton's `State` at the last point; None where no Hessian was formed
     cause: str = ""
 
     @property
@@ -73,9 +66,7 @@ def run_newton(
     objective: Evaluable, solver: Solver, state: State, limit: int, settings: Settings, bar: ProgressBar
 ) -> Outcome:
     """Run a solver that measures its own gap, from `state` to step `limit` at most."""
-    state, pieces = drive(
-        solver, objective, state, limit, NEVER if settings.to_the_end else settings.tol, bar
-    )
+    state, pieces = drive(solver, objective, state, limit, NEVER if settings.to_the_end else settings.tol, bar)
     records = np.concatenate(pieces)
     value, optimality = records[-1, :2].tolist()
     status, params = Status(int(state.status)), np.asarray(state.params)
@@ -134,9 +125,7 @@ def run_first_order(
                 elif steps == limit:
                     state = solver.rescaled(state, partial(equilibrate, objective, params))
                 if steady:
-                    threshold = gradient * float(
-                        np.clip(0.3 * (tol / max(verdict.optimality, tol)) ** 0.5, 1e-4, 0.3)
-                    )
+                    threshold = gradient * float(np.clip(0.3 * (tol / max(verdict.optimality, tol)) ** 0.5, 1e-4, 0.3))
                 continue
             cause = "The point is a saddle, not a minimum." if flat and verdict.escape is not None else ""
             records = np.concatenate(pieces)
@@ -144,9 +133,7 @@ def run_first_order(
             return Outcome(params, verdict.value, status, records, verdict.newton, cause)
 
 
-def _restart(
-    solver: Solver, state: State, verdict: Verdict, flat: bool, pieces: list[np.ndarray]
-) -> State | None:
+def _restart(solver: Solver, state: State, verdict: Verdict, flat: bool, pieces: list[np.ndarray]) -> State | None:
     """A fresh start off a saddle, or after a stall that followed real progress."""
     recent = np.concatenate(pieces)[-200:, 0]
     if not solver.rescalable or not (flat or recent[-1] < recent[0]):
@@ -155,12 +142,7 @@ def _restart(
 
 
 def explain_rate(
-    outcome: Outcome,
-    objective: Objective,
-    solver: Solver,
-    start: np.ndarray,
-    name: Callable[[int], str],
-    rescale: str,
+    outcome: Outcome, objective: Objective, solver: Solver, start: np.ndarray, name: Callable[[int], str], rescale: str
 ) -> Outcome:
     """Say how a fixed learning rate kept a run from converging. `rescale` is the caller's remedy."""
     if outcome.converged or outcome.status == Status.BAD_START:
@@ -190,8 +172,7 @@ def explain_rate(
 _MESSAGES = {
     Status.CONVERGED: "Converged after {steps}.",
     Status.LOCAL_MINIMUM: (
-        "Reached a local minimum after {steps}. "
-        "The objective is not convex, so another start may find a lower one."
+        "Reached a local minimum after {steps}. The objective is not convex, so another start may find a lower one."
     ),
     Status.LIMIT: "Converged to a limit after {steps}.",
     Status.MAX_STEPS: "Not converged after {steps}.",

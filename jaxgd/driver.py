@@ -57,19 +57,11 @@ def drive_traced(solver: Solver, objective: Evaluable, state: State, limit: Arra
         state, _, summary = _scan(solver, objective, carry[0], limit, threshold)
         return state, summary[1] > 0
 
-    return lax.while_loop(lambda carry: carry[1] & (carry[0].query.count <= limit), chunk, (state, np.True_))[
-        0
-    ]
+    return lax.while_loop(lambda carry: carry[1] & (carry[0].query.count <= limit), chunk, (state, np.True_))[0]
 
 
 def drive_many(
-    solver: Solver,
-    objective: Evaluable,
-    starts: np.ndarray,
-    limit: int,
-    tol: float,
-    to_the_end: bool,
-    bar: ProgressBar,
+    solver: Solver, objective: Evaluable, starts: np.ndarray, limit: int, tol: float, to_the_end: bool, bar: ProgressBar
 ) -> tuple[State, list[np.ndarray]]:
     """`drive` from each start, as vectorised batches. Finished starts give up their places between chunks.
 

@@ -25,9 +25,7 @@ class GradientReport:
         return f"gradient {verdict}: largest relative error {self.max_error:.1e}, at {self.worst}"
 
 
-def check_gradient(
-    fun: Callable[..., Any], params: Any, *, args: tuple = (), reference: Any = None
-) -> GradientReport:
+def check_gradient(fun: Callable[..., Any], params: Any, *, args: tuple = (), reference: Any = None) -> GradientReport:
     """Compare `jax.grad(fun)` at `params` with `reference`, or else with finite differences.
 
     `reference` is a hand-derived gradient: its value, or a function of `(params, *args)`.
@@ -48,9 +46,7 @@ def check_gradient(
             tolerance = 1e-6
         else:
             given = reference(packing.unpack(flat.copy()), *args) if callable(reference) else reference
-            leaves = [
-                np.ravel(real_array("reference", leaf)) for leaf in packing.structure.flatten_up_to(given)
-            ]
+            leaves = [np.ravel(real_array("reference", leaf)) for leaf in packing.structure.flatten_up_to(given)]
             expected, tolerance = np.concatenate(leaves, dtype=np.float64), 1e-9
             if expected.shape != flat.shape:
                 raise InputError(f"reference has {expected.size} numbers for {flat.size} parameters")
@@ -94,8 +90,7 @@ def _differences(function: Flat, flat: np.ndarray) -> tuple[np.ndarray, np.ndarr
             error = np.nan_to_num(np.abs(np.diff(refined)) + rounding, nan=np.inf, posinf=np.inf)
             # Steps so long that they miss the local shape can agree with each other, but not with short ones.
             agrees = (
-                np.abs(refined[1:, None] - refined[1:])
-                <= 10 * (error[:, None] + error) + 1e-4 * np.abs(refined[1:])
+                np.abs(refined[1:, None] - refined[1:]) <= 10 * (error[:, None] + error) + 1e-4 * np.abs(refined[1:])
             ) | ~np.isfinite(error)
         trusted = np.array([agrees[k, k : k + 12].all() for k in range(len(error))])
         best = np.where(trusted, error, np.inf).argmin()

@@ -169,9 +169,7 @@ def tweedie(power: float) -> Loss:
         raise InputError(f"tweedie needs power >= 1, not {power}")
     if power in (1, 2):
         return poisson if power == 1 else gamma
-    return _built_in(
-        _tweedie, power, mean=jnp.exp, target=targets.non_negative if power < 2 else targets.positive
-    )
+    return _built_in(_tweedie, power, mean=jnp.exp, target=targets.non_negative if power < 2 else targets.positive)
 
 
 NAMED = {

@@ -83,9 +83,7 @@ class Model(Result):
         return codes if self.classes is None else self.classes[codes]
 
 
-register(
-    Model, "message", "minima", "runs", "columns", "classes", "unbounded", "dependent", "loss", "has_offset"
-)
+register(Model, "message", "minima", "runs", "columns", "classes", "unbounded", "dependent", "loss", "has_offset")
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,9 +37,7 @@ def read_targets(y: Any, weights: Any, rows: int, loss: Loss) -> tuple[Target, A
         for i, part in enumerate(parts):  # infinity is a fair end for an interval
             require_numbers(f"y[{i}]", part, live, lambda values: ~np.isnan(values))
         return Target(parts), weights, live
-    target = loss.target(
-        per_row("y", real_array("y", y) if np.ma.is_masked(y) else np.asarray(y), rows), live
-    )
+    target = loss.target(per_row("y", real_array("y", y) if np.ma.is_masked(y) else np.asarray(y), rows), live)
     require_numbers("y", target.values, live, np.isfinite)
     return target, weights, live
 
@@ -69,9 +67,7 @@ def read_loss(
         if loss.pure and name not in loss.extra:
             raise InputError(f"extra has {name!r}, which this loss does not take")
         positive = isinstance(given, Positive) or isinstance(loss.extra.get(name), Positive)
-        value = real_array(f"extra[{name!r}]", given.start if isinstance(given, Positive) else given).astype(
-            float
-        )
+        value = real_array(f"extra[{name!r}]", given.start if isinstance(given, Positive) else given).astype(float)
         valid = np.isfinite(value) & ((value > 0) | (not positive))
         reject(f"extra[{name!r}]", value, ~valid, "it must be finite" + " and above 0" * positive)
         extras.append(Extra(name, value.shape, positive))
@@ -112,9 +108,7 @@ def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
             "For several outputs per row, pass jaxgd.Loss(function, outputs=K)"
         ) from error
     if np.prod(function.shape) != 1:
-        raise InputError(
-            f"the loss must return one number for a row, not shape {function.shape}; sum over it"
-        )
+        raise InputError(f"the loss must return one number for a row, not shape {function.shape}; sum over it")
     return function
 
 

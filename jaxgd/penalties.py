@@ -6,9 +6,8 @@ move within a face and use these methods to meet its edge and to leave it.
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxgd.arrays import Array, is_traced, pytree
+from jaxgd.arrays import Array, namespace, pytree
 
 
 class Term:
@@ -165,8 +164,7 @@ class Penalty:
         """The nearest point within the bounds."""
         for term in self.terms:
             if isinstance(term, Bounds):
-                traced = is_traced(x) or is_traced(term.lower) or is_traced(term.upper)
-                x = (jnp if traced else np).clip(x, term.lower, term.upper)
+                x = namespace(x, term.lower, term.upper).clip(x, term.lower, term.upper)
         return x
 
     def hessian(self, x: Array) -> Array:

@@ -31,9 +31,7 @@ def _plain(text: str) -> str:
     return " " + text if text.startswith("_") else text
 
 
-def history(
-    runs: Result | Mapping[str, Result], ax: Axes | None = None, *, floor: float | None = None
-) -> Axes:
+def history(runs: Result | Mapping[str, Result], ax: Axes | None = None, *, floor: float | None = None) -> Axes:
     """The objective at each step, for one run or several by name. With `floor`, its height above that."""
     ax = _axes(ax)
     named = runs if isinstance(runs, Mapping) else {"": runs}
@@ -65,9 +63,7 @@ def _path(run: Result, size: int) -> np.ndarray:
     return path
 
 
-def _surface(
-    fun: Callable[..., Any], run: Result, args: tuple, points: np.ndarray
-) -> tuple[np.ndarray, list[str]]:
+def _surface(fun: Callable[..., Any], run: Result, args: tuple, points: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """`fun` at each point, and the parameters' names."""
     with jax.enable_x64(True):
         function, _ = Flat.of("fun", fun, run.params, args)
@@ -108,9 +104,7 @@ def contours(
     ax, paths = _axes(ax), [_path(each, 2) for each in run.runs or [run]]
     seen = np.vstack(paths)
     if run.runs:  # one runaway path must not shrink all the others to a dot
-        seen = np.vstack(
-            [path[[0, -1] if each.converged else [0]] for path, each in zip(paths, run.runs, strict=True)]
-        )
+        seen = np.vstack([path[[0, -1] if each.converged else [0]] for path, each in zip(paths, run.runs, strict=True)])
     sides = (
         [_span(side, 0.12) for side in seen.T]
         if limits is None
@@ -119,9 +113,7 @@ def contours(
     across, up = np.meshgrid(*sides)
     values, names = _surface(fun, run, args, np.column_stack([across.ravel(), up.ravel()]))
     levels = np.unique(np.quantile(values[np.isfinite(values)], np.linspace(0.04, 0.98, 18) ** 2))
-    ax.contour(
-        across, up, values.reshape(across.shape), levels, colors="0.78", linewidths=0.7, linestyles="solid"
-    )
+    ax.contour(across, up, values.reshape(across.shape), levels, colors="0.78", linewidths=0.7, linestyles="solid")
 
     colours = {start: f"C{rank % 10}" for rank, minimum in enumerate(run.minima) for start in minimum.starts}
     for index, path in enumerate(paths):
@@ -131,9 +123,7 @@ def contours(
     for rank, minimum in enumerate(run.minima):
         label = f"{minimum.value:.3g} ({len(minimum.starts)})" if rank < 10 else None
         end = np.hstack([np.ravel(leaf) for leaf in jax.tree.leaves(minimum.params)])
-        ax.plot(
-            *end, "*", color=f"C{rank % 10}", markersize=15, markeredgecolor="black", label=label, zorder=3
-        )
+        ax.plot(*end, "*", color=f"C{rank % 10}", markersize=15, markeredgecolor="black", label=label, zorder=3)
     if run.minima:
         ax.legend(title="value (starts)", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     ax.set(xlabel=names[0], ylabel=names[1], xlim=sides[0][[0, -1]], ylim=sides[1][[0, -1]])

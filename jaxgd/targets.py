@@ -54,9 +54,7 @@ def two_classes(y: np.ndarray, live: np.ndarray | None) -> Target:
     rule = "a two-class loss needs two labels, or proportions from 0 to 1"
     if numeric:
         y = real_array("y", y)
-        usual = (
-            np.abs(y) == 1 if np.mean(np.abs(y) == 1) > np.mean((y >= 0) & (y <= 1)) else (y >= 0) & (y <= 1)
-        )
+        usual = np.abs(y) == 1 if np.mean(np.abs(y) == 1) > np.mean((y >= 0) & (y <= 1)) else (y >= 0) & (y <= 1)
         _require(y, usual, live, f'{rule} (for more classes, use "multinomial")')
     raise InputError(f'y holds {len(classes)} labels ({_some(classes)}); {rule}. For more, use "multinomial"')
 
@@ -65,9 +63,7 @@ def many_classes(y: np.ndarray, live: np.ndarray | None) -> Target:
     y = _one_column(y)
     classes, codes = _labels(y, live)
     if len(classes) > MAX_CLASSES:
-        raise InputError(
-            f"y holds {len(classes)} labels ({_some(classes)}); the limit is {MAX_CLASSES} classes"
-        )
+        raise InputError(f"y holds {len(classes)} labels ({_some(classes)}); the limit is {MAX_CLASSES} classes")
     return Target(codes, classes, len(classes))
 
 

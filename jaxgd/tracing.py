@@ -67,8 +67,7 @@ class Traced:
 def _chooses(jaxpr: Any) -> bool:
     # A function with a derivative of its own, such as logaddexp, chooses only to keep its digits; relu aside.
     return any(
-        eqn.primitive.name
-        in ("max", "min", "abs", "select_n", "sign", "clamp", "cond", "reduce_max", "reduce_min")
+        eqn.primitive.name in ("max", "min", "abs", "select_n", "sign", "clamp", "cond", "reduce_max", "reduce_min")
         or (eqn.primitive.name == "jit" and _chooses(eqn.params["jaxpr"].jaxpr))
         or ("call_jaxpr" in eqn.params and "relu" in str(eqn.params["call_jaxpr"]))
         for eqn in jaxpr.eqns

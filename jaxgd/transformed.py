@@ -45,24 +45,18 @@ def solve(
     if solver.uses_hessian:
         state = drive_traced(solver, objective, state, limit, NEVER if settings.to_the_end else tol)
         optimal = state.optimality <= tol
-        last_step = (
-            optimal & (state.query.count <= limit) & (solver.last_step_is_safe and not settings.to_the_end)
-        )
+        last_step = optimal & (state.query.count <= limit) & (solver.last_step_is_safe and not settings.to_the_end)
         params = jnp.where(last_step, state.query.params, state.params)
     else:
 
         def another_round(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-            state = drive_traced(
-                solver, objective, carry[0], limit, NEVER if settings.to_the_end else carry[1]
-            )
+            state = drive_traced(solver, objective, carry[0], limit, NEVER if settings.to_the_end else carry[1])
             optimal = _is_optimal(objective, state, tol, dense)
             return state, state.optimality * jnp.where(state.query.count > 1, 0.1, tol**0.5), optimal
 
         def unfinished(carry: tuple[State, Array, Array]) -> Array:
             state, threshold, optimal = carry
-            return (
-                ~optimal & (state.status == Status.RUNNING) & (state.query.count <= limit) & (threshold > 0)
-            )
+            return ~optimal & (state.status == Status.RUNNING) & (state.query.count <= limit) & (threshold > 0)
 
         state, _, optimal = lax.while_loop(
             unfinished, another_round, (state, jnp.full((), jnp.inf, start.dtype), False)
@@ -122,9 +116,7 @@ def with_derivatives(objective: Objective, optimum: Array, dense: bool, width: A
         matrix = matrix * unit * unit[:, None] + jnp.diag(jnp.where(diagonal > 0, epsilon(x), 1))
         return x, pinned_move - unit * jnp.linalg.solve(matrix.T, unit * push)
 
-    return solution(
-        objective, lax.stop_gradient(optimum), lax.stop_gradient(jnp.asarray(width, optimum.dtype))
-    )
+    return solution(objective, lax.stop_gradient(optimum), lax.stop_gradient(jnp.asarray(width, optimum.dtype)))
 
 
 def _anchor(objective: Objective, x: Array) -> Array:

@@ -57,9 +57,7 @@ def table_row(result: dict[str, Any]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="names from the config; all by default")
     parser.add_argument("--config", type=Path, default=CONFIG)
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
@@ -78,11 +76,7 @@ def main() -> int:
     if options.peers is not None:
         environment["BENCHMARK_PEERS"] = options.peers
     installed = {each.name: each.version for each in metadata.distributions() if each.name in LIBRARIES}
-    report = {
-        "versions": installed,
-        "machine": f"{platform.machine()}, {os.cpu_count()} cores",
-        "results": {},
-    }
+    report = {"versions": installed, "machine": f"{platform.machine()}, {os.cpu_count()} cores", "results": {}}
     print("| workload | first call | later calls | excess | fastest peer | its time | speed-up | target |")
     print("|---" * 8 + "|")
     for name in options.workloads or workloads:

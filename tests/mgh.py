@@ -20,9 +20,7 @@ def _bard(x):
 
 def _gaussian(x):
     half = np.array([9, 44, 175, 540, 1295, 2420, 3521]) / 1e4
-    return (
-        x[0] * jnp.exp(-x[1] * ((8 - np.arange(1, 16)) / 2 - x[2]) ** 2 / 2) - np.r_[half, 0.3989, half[::-1]]
-    )
+    return x[0] * jnp.exp(-x[1] * ((8 - np.arange(1, 16)) / 2 - x[2]) ** 2 / 2) - np.r_[half, 0.3989, half[::-1]]
 
 
 def _gulf(x):
@@ -42,9 +40,7 @@ def _powell(x):
 
 def _wood(x):
     a, b, c, d = x
-    return jnp.array(
-        [10 * (b - a**2), 1 - a, 90**0.5 * (d - c**2), 1 - c, 10**0.5 * (b + d - 2), (b - d) / 10**0.5]
-    )
+    return jnp.array([10 * (b - a**2), 1 - a, 90**0.5 * (d - c**2), 1 - c, 10**0.5 * (b + d - 2), (b - d) / 10**0.5])
 
 
 def _brown_dennis(x):
@@ -78,28 +74,18 @@ TEN = np.arange(1, 11)
 PROBLEMS = {
     "Rosenbrock": (lambda x: jnp.array([10 * (x[1] - x[0] ** 2), 1 - x[0]]), [-1.2, 1], [0]),
     "Freudenstein and Roth": (
-        lambda x: (
-            x[0] + jnp.array([((5 - x[1]) * x[1] - 2) * x[1] - 13, ((x[1] + 1) * x[1] - 14) * x[1] - 29])
-        ),
+        lambda x: x[0] + jnp.array([((5 - x[1]) * x[1] - 2) * x[1] - 13, ((x[1] + 1) * x[1] - 14) * x[1] - 29]),
         [0.5, -2],
         [0, 48.9842],
     ),
-    "Powell badly scaled": (
-        lambda x: jnp.array([1e4 * x[0] * x[1] - 1, jnp.exp(-x).sum() - 1.0001]),
-        [0, 1],
-        [0],
-    ),
+    "Powell badly scaled": (lambda x: jnp.array([1e4 * x[0] * x[1] - 1, jnp.exp(-x).sum() - 1.0001]), [0, 1], [0]),
     "Brown badly scaled": (lambda x: jnp.array([x[0] - 1e6, x[1] - 2e-6, x[0] * x[1] - 2]), [1, 1], [0]),
     "Beale": (
         lambda x: np.array([1.5, 2.25, 2.625]) - x[0] * (1 - jnp.array([x[1], x[1] ** 2, x[1] ** 3])),
         [1, 1],
         [0],
     ),
-    "Jennrich and Sampson": (
-        lambda x: 2 + 2 * TEN - jnp.exp(TEN * x[0]) - jnp.exp(TEN * x[1]),
-        [0.3, 0.4],
-        [124.362],
-    ),
+    "Jennrich and Sampson": (lambda x: 2 + 2 * TEN - jnp.exp(TEN * x[0]) - jnp.exp(TEN * x[1]), [0.3, 0.4], [124.362]),
     "helical valley": (_helical, [-1, 0, 0], [0]),
     "Bard": (_bard, [1, 1, 1], [8.21487e-3]),
     "Gaussian": (_gaussian, [0.4, 1, 0], [1.12793e-8]),

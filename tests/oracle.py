@@ -30,9 +30,7 @@ def slope(name, eta, y, alpha=None):
             return special.expit(eta) - y
         case "probit":
             density = stats.norm.logpdf(eta)
-            return (1 - y) * np.exp(density - stats.norm.logsf(eta)) - y * np.exp(
-                density - stats.norm.logcdf(eta)
-            )
+            return (1 - y) * np.exp(density - stats.norm.logsf(eta)) - y * np.exp(density - stats.norm.logcdf(eta))
         case "multinomial":
             return special.softmax(eta, axis=1) - np.eye(eta.shape[1])[y]
         case "poisson":
@@ -91,18 +89,12 @@ def linear_program(name, X, y, weights=None, offset=0, l1=0, bounds=(None, None)
     """The least objective of a piecewise-linear loss, by HiGHS."""
     rows, columns = X.shape
     weights = np.full(rows, 1 / rows) if weights is None else weights / weights.sum()
-    kink, over, under = {
-        "absolute": (y, 1, 1),
-        "quantile": (y, 1 - TAU, TAU),
-        "hinge": (2 * y - 1, 1 - y, y),
-    }[name]
+    kink, over, under = {"absolute": (y, 1, 1), "quantile": (y, 1 - TAU, TAU), "hinge": (2 * y - 1, 1 - y, y)}[name]
     # The variables: intercept, each sign of the coefficients, and eta's distance above and below the kink.
     cost = np.r_[0, np.tile(np.broadcast_to(l1, columns), 2), weights * over, weights * under]
     equalities = np.hstack([np.ones((rows, 1)), X, -X, -np.eye(rows), np.eye(rows)])
     limits = [(None, None)] + [(0, bounds[1])] * columns + [(0, bounds[0] and -bounds[0])] * columns
-    found = optimize.linprog(
-        cost, A_eq=equalities, b_eq=kink - offset, bounds=limits + [(0, None)] * 2 * rows
-    )
+    found = optimize.linprog(cost, A_eq=equalities, b_eq=kink - offset, bounds=limits + [(0, None)] * 2 * rows)
     assert found.status == 0
     return found.fun
 

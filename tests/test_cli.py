@@ -8,11 +8,7 @@ from typer.testing import CliRunner
 
 from jaxgd.cli.app import app
 
-CONFIGS = [
-    path
-    for path in sorted((Path(__file__).parents[1] / "configs").glob("*.toml"))
-    if path.stem != "benchmark"
-]
+CONFIGS = [path for path in sorted((Path(__file__).parents[1] / "configs").glob("*.toml")) if path.stem != "benchmark"]
 X, Y = oracle.problem("squared")
 LINES = ["a,b,c,d,y", *(",".join(map(repr, row)) for row in np.column_stack([X, Y]).tolist())]
 CLEAN = "\n".join(LINES) + "\n"
@@ -69,9 +65,7 @@ def test_parquet(tmp_path):
 
 
 def test_text_classes_and_names_that_look_like_markup(tmp_path):
-    rows = [
-        line.rsplit(",", 1)[0] + f",{'yes' if y > 0 else 'no'}" for line, y in zip(LINES[1:], Y, strict=True)
-    ]
+    rows = [line.rsplit(",", 1)[0] + f",{'yes' if y > 0 else 'no'}" for line, y in zip(LINES[1:], Y, strict=True)]
     result = run(tmp_path, "\n".join(["[red]a,b,c,d,y", *rows]), 'loss = "logistic"')
     assert printed(result)[1:] == pytest.approx(oracle.newton("logistic", X, 1.0 * (Y > 0))[0], rel=1e-7)
     assert "[red]a" in result.output and "favour 'yes'" in result.output

@@ -21,9 +21,7 @@ def decay(p, x):
 
 
 def by_scipy(residuals, start, **options):
-    return optimize.least_squares(
-        residuals, start, ftol=1e-15, xtol=1e-15, gtol=1e-15, jac="3-point", **options
-    ).x
+    return optimize.least_squares(residuals, start, ftol=1e-15, xtol=1e-15, gtol=1e-15, jac="3-point", **options).x
 
 
 def test_named_parameters_weights_and_predict():
@@ -73,9 +71,7 @@ def test_two_equal_terms_part():
 
 def test_many_starts_find_the_frequency():
     y = np.sin(7 * X) + 0.1 * NOISE
-    curve = jaxgd.fit_curve(
-        lambda p, x: p[0] * jnp.sin(p[1] * x), X, y, [1, 1], bounds=([0.1, 0], [3, 12]), starts=40
-    )
+    curve = jaxgd.fit_curve(lambda p, x: p[0] * jnp.sin(p[1] * x), X, y, [1, 1], bounds=([0.1, 0], [3, 12]), starts=40)
     assert_allclose(curve.params, by_scipy(lambda p: p[0] * np.sin(p[1] * X) - y, [1, 7]), rtol=1e-7)
     assert len(curve.minima) > 3
 

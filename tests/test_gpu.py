@@ -37,7 +37,5 @@ def test_a_float32_device_array_is_fitted_in_full_precision():
 
 @pytest.mark.parametrize("solver", [None, jaxgd.LBFGS(), jaxgd.GradientDescent(0.1)])
 def test_minimize_agrees(solver):
-    found, expected = on_both(
-        lambda: jaxgd.minimize(lambda x: jnp.cosh(x - 1).sum(), np.zeros(5), solver=solver)
-    )
+    found, expected = on_both(lambda: jaxgd.minimize(lambda x: jnp.cosh(x - 1).sum(), np.zeros(5), solver=solver))
     assert_allclose(found.params, expected.params, atol=1e-6)

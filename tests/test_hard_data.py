@@ -81,9 +81,7 @@ def test_huber_with_almost_no_curvature():
 @pytest.mark.parametrize("y", [np.round(Y), np.maximum(Y - 1.5, 0) * 1e6, np.full(ROWS, 2.5)])
 def test_quantiles_of_targets_that_tie(y):
     model = jaxgd.fit(np.round(X), y, oracle.LOSSES["quantile"])
-    assert model.value == pytest.approx(
-        oracle.linear_program("quantile", np.round(X), y), rel=1e-9, abs=1e-12
-    )
+    assert model.value == pytest.approx(oracle.linear_program("quantile", np.round(X), y), rel=1e-9, abs=1e-12)
 
 
 def test_a_constant_target():
@@ -100,9 +98,7 @@ def test_rows_of_weight_zero_may_hold_anything():
 
 def test_a_sparse_matrix_and_a_column_target():
     thin = X * (np.abs(X) > 1)
-    assert_allclose(
-        jaxgd.fit(sparse.csc_array(thin), Y[:, None]).params, exact_least_squares(thin, Y), rtol=1e-10
-    )
+    assert_allclose(jaxgd.fit(sparse.csc_array(thin), Y[:, None]).params, exact_least_squares(thin, Y), rtol=1e-10)
 
 
 @pytest.mark.parametrize("loss", ["logistic", "probit"])
@@ -111,9 +107,7 @@ def test_complete_separation(loss):
         jaxgd.fit(X, ETA > 0, loss)
 
 
-@pytest.mark.parametrize(
-    ("loss", "y"), [("logistic", np.zeros(ROWS)), ("logistic", ["a"] * ROWS), ("poisson", 0 * Y)]
-)
+@pytest.mark.parametrize(("loss", "y"), [("logistic", np.zeros(ROWS)), ("logistic", ["a"] * ROWS), ("poisson", 0 * Y)])
 def test_one_class_has_no_optimum_even_with_a_penalty(loss, y):
     with pytest.raises(NoOptimumError, match="one class"):
         jaxgd.fit(X, y, loss, l2=0.1)
@@ -157,9 +151,7 @@ def test_one_class_of_three_that_is_separated():
     with pytest.warns(FitWarning, match="No finite value"):
         model = jaxgd.fit(X, y := np.where(X[:, 0] > 0.7, 2, COIN.astype(int)), "multinomial")
     assert 0 in model.unbounded
-    assert_allclose(
-        model.coef[:, 1] - model.coef[:, 0], oracle.newton("logistic", X[y < 2], y[y < 2])[0], rtol=1e-6
-    )
+    assert_allclose(model.coef[:, 1] - model.coef[:, 0], oracle.newton("logistic", X[y < 2], y[y < 2])[0], rtol=1e-6)
 
 
 def test_counts_with_no_extra_spread_give_the_poisson_limit():

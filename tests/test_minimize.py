@@ -85,9 +85,7 @@ def test_bounds(size):
 
 def test_bounds_by_name_and_a_maximum_on_the_boundary():
     bounds = {"a": 0, "v": [-1, 0]}, {"a": 2}
-    result = jaxgd.minimize(
-        lambda p: jnp.sum((p["v"] + 3) ** 2) - p["a"] ** 2, {"a": 0, "v": [1, 1]}, bounds=bounds
-    )
+    result = jaxgd.minimize(lambda p: jnp.sum((p["v"] + 3) ** 2) - p["a"] ** 2, {"a": 0, "v": [1, 1]}, bounds=bounds)
     assert [result.params["a"], *result.params["v"]] == [2, -1, 0]
 
 

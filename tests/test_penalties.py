@@ -31,9 +31,7 @@ def test_every_penalty_at_once_with_a_kink(name):
         (X, y), options = oracle.problem(name, seed), everything(seed)
         model = jaxgd.fit(X, y, LOSSES[name], l1=L1, bounds=(-0.2, 2), **options)
         expected = oracle.linear_program(name, X, y, l1=L1, bounds=(-0.2, 2), **options)
-        assert oracle.kinked_objective(name, model, X, y, l1=L1, **options) == pytest.approx(
-            expected, abs=1e-10
-        )
+        assert oracle.kinked_objective(name, model, X, y, l1=L1, **options) == pytest.approx(expected, abs=1e-10)
         assert model.coef[3] == 0
 
 
@@ -69,9 +67,7 @@ def test_standardize_penalises_the_standardised_coefficients():
     spread = np.average((X - mean) ** 2, 0, weights) ** 0.5
     options = {"l1": 0.02, "l2": 0.1, "weights": weights}
     by_hand = jaxgd.fit((X - mean) / spread, y, "logistic", **options)
-    assert_allclose(
-        jaxgd.fit(X, y, "logistic", standardize=True, **options).coef * spread, by_hand.coef, atol=1e-8
-    )
+    assert_allclose(jaxgd.fit(X, y, "logistic", standardize=True, **options).coef * spread, by_hand.coef, atol=1e-8)
 
 
 def test_non_negative_least_squares():

@@ -57,12 +57,8 @@ def test_nist_linear_problems_to_seven_digits(shared):
     ],
 )
 def test_published_coefficients(shared, name, loss, tolerance):
-    (entry,) = (
-        each for each in json.loads((shared / "data" / "published.json").read_text()) if each["id"] == name
-    )
-    table = duckdb.sql(
-        "select * from query_table(?)", params=[str(shared / "data" / entry["file"])]
-    ).fetchnumpy()
+    (entry,) = (each for each in json.loads((shared / "data" / "published.json").read_text()) if each["id"] == name)
+    table = duckdb.sql("select * from query_table(?)", params=[str(shared / "data" / entry["file"])]).fetchnumpy()
     terms = [term for term in entry["terms"] if term != "Intercept"]
     X, y = np.column_stack([table[term] for term in terms]), table[entry["formula"].split(" ~")[0]]
     model = jaxgd.fit(X, y, loss or jaxgd.losses.huber(1.345 * entry["scale"]))

@@ -72,9 +72,7 @@ def test_momentum_is_the_heavy_ball():
 
 def test_mini_batches_are_seeded_and_get_close():
     def run(seed, rate=0.05):
-        return jaxgd.fit(
-            X, Y, "logistic", solver=GradientDescent(rate, batch_size=16, seed=seed), max_steps=3000
-        )
+        return jaxgd.fit(X, Y, "logistic", solver=GradientDescent(rate, batch_size=16, seed=seed), max_steps=3000)
 
     best = jaxgd.fit(X, Y, "logistic").value
     assert (run(1).coef == run(1).coef).all()
@@ -85,9 +83,7 @@ def test_mini_batches_are_seeded_and_get_close():
 
 def test_an_epoch_visits_every_row_once():
     y = np.arange(240.0) ** 2
-    model = jaxgd.fit(
-        0 * X, y, intercept=False, solver=GradientDescent(1.0, batch_size=16), max_steps=31, tol=0, l2=1
-    )
+    model = jaxgd.fit(0 * X, y, intercept=False, solver=GradientDescent(1.0, batch_size=16), max_steps=31, tol=0, l2=1)
     assert_allclose(model.history.value[:30].reshape(2, 15).mean(1), np.mean(y**2) / 2)
 
 

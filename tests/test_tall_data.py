@@ -47,23 +47,13 @@ def test_a_window_reads_the_right_cells_at_any_alignment(seed):
     count, width, skip = random.integers(20, 60), random.integers(1, 9), random.integers(0, 16)
     flat = np.arange(2000, dtype=random.choice(["f8", "f4", "i2"]))[skip:]
     whole = flat[: count * width].reshape((count, width), order=random.choice(["C", "F"]))
-    views = (
-        whole,
-        whole[::2],
-        whole[:, 1:],
-        whole[3:],
-        np.lib.stride_tricks.sliding_window_view(flat[:count], 5),
-    )
+    views = (whole, whole[::2], whole[:, 1:], whole[3:], np.lib.stride_tricks.sliding_window_view(flat[:count], 5))
     for array in (storage.shareable(view) for view in views if view.size):
         first = len(array) - 8
         window = storage.window(array, first, 8)
         assert window.buffer.ctypes.data % 64 == 0
         row, column = np.indices((8, array.shape[1]))
-        place = (
-            column * window.stride + first + row
-            if window.by_column
-            else (first + row) * window.stride + column
-        )
+        place = column * window.stride + first + row if window.by_column else (first + row) * window.stride + column
         assert (window.buffer[window.origin + place] == array[first:]).all()
 
 

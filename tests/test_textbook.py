@@ -26,13 +26,7 @@ def test_every_boston_iterate_equals_the_numpy_loop():
         theta -= 0.05 * STANDARDISED.T @ (STANDARDISED @ theta - PRICE) / len(PRICE)
         expected.append(theta.copy())
     model = jaxgd.fit(
-        STANDARDISED,
-        PRICE,
-        intercept=False,
-        init=np.ones(13),
-        solver=GradientDescent(0.05),
-        max_steps=10_000,
-        tol=0,
+        STANDARDISED, PRICE, intercept=False, init=np.ones(13), solver=GradientDescent(0.05), max_steps=10_000, tol=0
     )
     assert (model.steps, model.converged) == (10_000, True)
     assert_allclose(model.history.params, expected, rtol=0, atol=1e-10)

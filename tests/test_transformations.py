@@ -21,9 +21,7 @@ def test_jit_and_vmap_follow_float32_and_return_statuses_as_data():
     assert models.coef.dtype == np.float32
     assert models.converged.tolist() == [True, True, False, False]
     assert models.status[3] == Status.BAD_START
-    assert_allclose(
-        models.coef[:2] * np.array([1e3, 1, 1, 1]), [oracle.newton("logistic", X, Y)[0]] * 2, atol=1e-4
-    )
+    assert_allclose(models.coef[:2] * np.array([1e3, 1, 1, 1]), [oracle.newton("logistic", X, Y)[0]] * 2, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["quantile", "multinomial", "negative_binomial"])
@@ -39,9 +37,7 @@ def test_jit_gives_the_same_fit_in_float64(name):
 @pytest.mark.parametrize("solver", [None, jaxgd.LBFGS(), jaxgd.GradientDescent(0.2), optax.lbfgs()])
 def test_minimize_under_vmap(solver):
     centres = jnp.array([1.0, -2.0])
-    results = jax.vmap(lambda c: jaxgd.minimize(lambda p: jnp.cosh(p["x"] - c), {"x": 0.0}, solver=solver))(
-        centres
-    )
+    results = jax.vmap(lambda c: jaxgd.minimize(lambda p: jnp.cosh(p["x"] - c), {"x": 0.0}, solver=solver))(centres)
     assert results.converged.all()
     assert_allclose(results.params["x"], centres, atol=1e-3)
 
@@ -72,9 +68,9 @@ def test_gradient_through_l1_l2_bounds_data_and_the_loss():
 def test_gradient_through_a_quantile():
     X, y = oracle.problem("quantile")
     with jax.enable_x64(True):
-        slope = jax.jit(
-            jax.grad(lambda shift: jaxgd.fit(X, y + shift * X[:, 0], oracle.LOSSES["quantile"]).coef[0])
-        )(0.3)
+        slope = jax.jit(jax.grad(lambda shift: jaxgd.fit(X, y + shift * X[:, 0], oracle.LOSSES["quantile"]).coef[0]))(
+            0.3
+        )
     assert float(slope) == pytest.approx(1, abs=1e-5)
 
 
@@ -84,9 +80,7 @@ def test_gradient_through_minimize_with_bounds(size):
         def inner(x, scale):
             return jnp.sum(jnp.exp(x) - scale * np.linspace(1, 4, size) * x) + jnp.sum(jnp.diff(x) ** 2)
 
-        return jaxgd.minimize(
-            inner, np.zeros(size), args=(knobs[0],), bounds=(None, knobs[1]), tol=1e-22
-        ).params.mean()
+        return jaxgd.minimize(inner, np.zeros(size), args=(knobs[0],), bounds=(None, knobs[1]), tol=1e-22).params.mean()
 
     assert_gradient_matches_differences(outer, np.array([1.0, 0.9]))
 

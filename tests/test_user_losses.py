@@ -105,10 +105,7 @@ def test_a_matrix_target_gives_one_output_per_column():
         (lambda eta, y, sigma: eta, "extra="),
         (lambda eta, y: eta[0] - y, "outputs=K"),
         (lambda eta, y: 1.0 * (eta > y), "no slope"),
-        (
-            lambda eta, y: jnp.where(y > eta, jnp.sqrt(y - eta) ** 3, (y - eta) ** 2),
-            r"NaN gradient at row \d+.*safe",
-        ),
+        (lambda eta, y: jnp.where(y > eta, jnp.sqrt(y - eta) ** 3, (y - eta) ** 2), r"NaN gradient at row \d+.*safe"),
     ],
 )
 def test_a_faulty_loss_is_told_what_to_change(loss, advice):

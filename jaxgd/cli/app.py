@@ -32,27 +32,21 @@ def _plain_errors() -> Iterator[None]:
 
 @app.command()
 def demo(
-    plot: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also write pictures to this folder.")
-    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write pictures to this folder.")] = None,
 ) -> None:
     """Fit the Boston housing data by gradient descent, and compare with other methods."""
     from jaxgd.cli.demo import run
 
     with _plain_errors():
         if plot is not None:
-            from jaxgd.cli import (
-                pictures,
-            )  # before the demo, so that a missing matplotlib is reported at once
+            from jaxgd.cli import pictures  # before the demo, so that a missing matplotlib is reported at once
         run()
         for path in [] if plot is None else pictures.write(plot):
             print(f"wrote {path}")
 
 
 @app.command()
-def fit(
-    config: Annotated[Path, typer.Argument(help="A TOML file that names the data, target and loss.")],
-) -> None:
+def fit(config: Annotated[Path, typer.Argument(help="A TOML file that names the data, target and loss.")]) -> None:
     """Fit the model that a config file describes, and print its coefficients."""
     from jaxgd.cli.config import read_config
     from jaxgd.cli.fitting import run

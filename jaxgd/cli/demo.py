@@ -46,9 +46,7 @@ def _least_squares(X: np.ndarray, y: np.ndarray, names: list[str]) -> None:
         for _ in range(6):
             began, coef = time.perf_counter(), method()
             times.append(1e3 * (time.perf_counter() - began))
-        columns.append(
-            [*(f"{value:.6f}" for value in coef), f"{times[0]:.2f}", f"{np.median(times[1:]):.2f}"]
-        )
+        columns.append([*(f"{value:.6f}" for value in coef), f"{times[0]:.2f}", f"{np.median(times[1:]):.2f}"])
     labels = [*names, "first call, ms", "later calls, ms"]
     print_table(["", *methods], [list(row) for row in zip(labels, *columns, strict=True)])
 
@@ -65,6 +63,4 @@ def _raw_columns(X: np.ndarray, y: np.ndarray) -> None:
     above = y > np.median(y)
     model = jaxgd.fit(X, above, "logistic")
     right = np.mean(model.classify(X) == above)
-    print(
-        f"   logistic, price above the median: log loss {model.value:.6f}, {right:.1%} right. {model.message}"
-    )
+    print(f"   logistic, price above the median: log loss {model.value:.6f}, {right:.1%} right. {model.message}")

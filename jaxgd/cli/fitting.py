@@ -21,13 +21,9 @@ def run(config: dict[str, Any]) -> None:
         table = Table(boston if config["data"] == "boston" else config["data"], config.get("decimal"))
     classifies = loss.target in (targets.two_classes, targets.many_classes)
     y = (table.labels if classifies else table.numbers)(config["target"])
-    per_row: dict[str, Any] = {
-        key: table.numbers(config[key]) for key in ("weights", "offset") if key in config
-    }
+    per_row: dict[str, Any] = {key: table.numbers(config[key]) for key in ("weights", "offset") if key in config}
     taken = [config[key] for key in ("target", *per_row)]
-    names = [
-        str(name) for name in config.get("features", [name for name in table.names if name not in taken])
-    ]
+    names = [str(name) for name in config.get("features", [name for name in table.names if name not in taken])]
     if config["target"] in names:
         raise InputError(f"the target {config['target']!r} is also listed under features")
     X = named(np.array([table.numbers(name) for name in names]).reshape(len(names), len(y)).T, names)
@@ -37,9 +33,7 @@ def run(config: dict[str, Any]) -> None:
     rows = [("Intercept", model.intercept)] * config.get("intercept", True)
     rows += [*zip(names, model.coef, strict=True), *model.extra.items()]
     heads = ["coefficient"] if model.coef.ndim == 1 else [str(label) for label in model.classes]  # type: ignore
-    print_table(
-        ["", *heads], [[name, *(f"{value + 0:.8g}" for value in np.ravel(values))] for name, values in rows]
-    )
+    print_table(["", *heads], [[name, *(f"{value + 0:.8g}" for value in np.ravel(values))] for name, values in rows])
     print(f"{len(y):,} rows; objective {model.value:.10g}. {model.message}")
     if model.classes is not None and model.coef.ndim == 1:
         print(f"Positive coefficients favour {model.classes.tolist()[1]!r}.")

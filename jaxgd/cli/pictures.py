@@ -45,9 +45,7 @@ def _pictures() -> dict[str, Any]:
     }
     one = jaxgd.minimize(slope, {"W": 0.18}, solver=GradientDescent(0.1), max_steps=10)
     two = jaxgd.minimize(slope, {"W": 0.18, "b": 0.12}, solver=GradientDescent(0.3), max_steps=40)
-    many = jaxgd.minimize(
-        four_valleys, {"x": 0, "y": 0}, bounds=(-5, 5), starts=64, solver=GradientDescent(0.002)
-    )
+    many = jaxgd.minimize(four_valleys, {"x": 0, "y": 0}, bounds=(-5, 5), starts=64, solver=GradientDescent(0.002))
     pictures = {
         "history": (plot.history(rates, floor=model.value), "Boston: three learning rates"),
         "cost_curve": (plot.cost_curve(slope, one), "One slope: ten steps of rate 0.1"),

@@ -18,10 +18,7 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
-    with (
-        duckdb.connect(config={"autoinstall_known_extensions": False}) as database,
-        TemporaryDirectory() as folder,
-    ):
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database, TemporaryDirectory() as folder:
         if path.suffix.lower() == ".parquet":
             return database.read_parquet(glob.escape(str(path.resolve()))).fetchnumpy()
         # DuckDB cannot find the separator among mixed line ends or lines of spaces.
@@ -47,9 +44,7 @@ class Table:
             raise InputError(f"{path} is not in UTF-8; save it as CSV UTF-8") from None
         except duckdb.Error as error:
             reason = " ".join(str(error).split("Possible")[0].split())[:300]
-            raise InputError(
-                f"cannot read {path} as a table with its names on the first line: {reason}"
-            ) from None
+            raise InputError(f"cannot read {path} as a table with its names on the first line: {reason}") from None
         # Spreadsheets save empty rows, and a separator at the end of each line.
         absent = {name: np.ma.getmaskarray(column) for name, column in columns.items()}
         self._rows = np.flatnonzero(~np.all(list(absent.values()), axis=0))
@@ -80,9 +75,7 @@ class Table:
         if column.dtype.kind in "fiub":
             return column.astype(np.float64)
         if column.dtype != object:
-            raise InputError(
-                f"column {name!r} of {self._path} holds {column.dtype}, not numbers; {_LEAVE_OUT}"
-            )
+            raise InputError(f"column {name!r} of {self._path} holds {column.dtype}, not numbers; {_LEAVE_OUT}")
         text = column.astype(str)
         if self._decimal == ",":  # swap the marks, so that a point is refused
             text = np.array([cell.translate(_SWAPPED) for cell in text])
@@ -98,9 +91,7 @@ class Table:
         if self._decimal is None and _may_be_thousands(text):
             row = int(np.argmax(np.char.find(text, ".") >= 0))
             raise self._error(
-                name,
-                row,
-                f'holds {column[row]!r}, where "." may mark thousands; if not, set decimal = "."',
+                name, row, f'holds {column[row]!r}, where "." may mark thousands; if not, set decimal = "."'
             )
         return values
 
@@ -140,6 +131,4 @@ def _parses(cell: str) -> bool:
 def _may_be_thousands(text: np.ndarray) -> bool:
     """Whether a column reads as 950, 1.200, 12.500: whole numbers mixed with exactly three decimals."""
     dotted = np.char.find(text, ".") >= 0
-    return bool(
-        dotted.any() and not dotted.all() and all(_GROUPED.fullmatch(cell.strip()) for cell in text[dotted])
-    )
+    return bool(dotted.any() and not dotted.all() and all(_GROUPED.fullmatch(cell.strip()) for cell in text[dotted]))

@@ -27,12 +27,8 @@ class Dense:
 
     def gram(self, weights: Array, rough: bool = False) -> Array:
         """X' diag(w) X for each row w of `weights`: (K, rows) to (K, p, p). `rough` means in float32."""
-        values, weights = (
-            part.astype(np.float32 if rough else part.dtype) for part in (self.values, weights)
-        )
-        return contract(
-            jnp.expand_dims(weights, 2 - self.row_axis) * values, values, 1 + self.row_axis, self.row_axis
-        )
+        values, weights = (part.astype(np.float32 if rough else part.dtype) for part in (self.values, weights))
+        return contract(jnp.expand_dims(weights, 2 - self.row_axis) * values, values, 1 + self.row_axis, self.row_axis)
 
 
 class Block(NamedTuple):
@@ -76,6 +72,16 @@ class Frame(NamedTuple):
         if live is not None:
             values = jnp.where(jnp.expand_dims(live, 1 - row_axis), values, 0)
         return Dense(values, row_axis)
+
+    def enter(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
+        """A model on the user's columns as one on these."""
+        intercept, coef = intercept + (self.centre[:, None] * coef).sum(0), coef / self.unit[:, None]
+        if self.basis is not None:
+            columns, mix, shift = self.basis
+            mixed = np.linalg.solve(mix[columns], coef[columns])
+            intercept, coef = intercept - shift @ mixed, coef - mix @ mixed
+            coef[columns] = mixed
+        return intercept, coef
 
     def unmix(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
         """The same model without the basis."""

@@ -167,9 +167,7 @@ def arrange(data: Data) -> Rows:
     def segment(stored: Data) -> Segment:
         shortest = 128 if stored.X.by_column else 8  # columns are read in strips, which must not be short
         pieces = 1 if size == count else max(1, min(size // shortest, bucket(size * width // cells)))
-        return Segment(
-            stored, np.int64(count), np.int64(count), size, 1 if storage.is_sparse(data.X) else pieces
-        )
+        return Segment(stored, np.int64(count), np.int64(count), size, 1 if storage.is_sparse(data.X) else pieces)
 
     if remote or storage.is_sparse(data.X):
 

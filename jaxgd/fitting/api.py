@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import losses, targets
-from jaxgd.arrays import Array, select
+from jaxgd.arrays import Array, namespace, select
 from jaxgd.descent import Settings, describe, require_success
 from jaxgd.errors import warn
 from jaxgd.fitting import inputs, transformed
@@ -71,16 +71,7 @@ def fit(
     36.459488
     """
     settings, definition = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), losses.resolve(loss)
-    given = {
-        "X": X,
-        "y": y,
-        "weights": weights,
-        "offset": offset,
-        "l1": l1,
-        "l2": l2,
-        "bounds": bounds,
-        "init": init,
-    }
+    given = {"X": X, "y": y, "weights": weights, "offset": offset, "l1": l1, "l2": l2, "bounds": bounds, "init": init}
     if inside_transformation():
         spec, target = inputs.read_spec(
             definition, groups, intercept, extra, **transformed.stand_ins(given, definition)
@@ -119,7 +110,7 @@ def _natural(spec: Spec, flat: Array) -> Array:
     """Flat parameters with the positive extras as themselves, not their logarithms."""
     if not (positive := spec.positive).any():
         return flat
-    xp = jnp if isinstance(flat, jax.Array) else np
+    xp = namespace(flat)
     return xp.where(positive, xp.exp(xp.where(positive, flat, 0)), flat)
 
 
@@ -147,9 +138,7 @@ def _model(spec: Spec, loss: losses.Loss, target: targets.Target, solution: Solu
         status=outcome.status,
         message=f"{describe(outcome)} {_notes(spec, solution)}".strip(),
         steps=len(records) - 1,
-        history=History(
-            records[:, 0], records[:, 1], _natural(spec, records[:, 2:]) if records.shape[1] > 2 else None
-        ),
+        history=History(records[:, 0], records[:, 1], _natural(spec, records[:, 2:]) if records.shape[1] > 2 else None),
         unbounded=spec.layout.columns(solution.unbounded),
         dependent=sorted(solution.dependent),
     )

@@ -31,10 +31,7 @@ def untangle(problem: Problem, tolerated: float, first: Sequence[int] = ()) -> P
     candidates = np.flatnonzero(np.r_[spec.layout.intercept, smooth_columns(spec)])
     candidates = candidates[np.argsort(~np.isin(candidates - 1, [-1, *first]), kind="stable")]
     mix = np.eye(spec.layout.width + 1)
-    ridge = (
-        np.r_[0, np.zeros(len(mix) - 1) if spec.l2 is None else spec.l2 * frame.unit**2]
-        / problem.traits.curvature
-    )
+    ridge = np.r_[0, np.zeros(len(mix) - 1) if spec.l2 is None else spec.l2 * frame.unit**2] / problem.traits.curvature
     gram = _gram(problem, mix, ridge)
     if not np.isfinite(gram).all():
         require_finite_cells(problem)

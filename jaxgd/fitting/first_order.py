@@ -22,15 +22,14 @@ from jaxgd.observations import traced
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.gradient_descent import GradientDescent
-from jaxgd.solvers.optax_adapter import Optax, is_optax
+from jaxgd.solvers.optax_adapter import Optax, as_solver
 from jaxgd.tracing import Traced
 
 
 def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, dense: bool = True) -> Solution:
     """With `dense` false, no Hessian is formed however few the parameters."""
     spec, layout = surveyed.spec, surveyed.spec.layout
-    if is_optax(solver):
-        solver = Optax(solver, Packing(jax.tree.structure(0), ((layout.size,),)))
+    solver = as_solver(solver, Packing.of_vector(layout.size))
     if solver.rescalable:
         problem = surveyed.standardised()
         start = problem.start()
@@ -61,10 +60,8 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, de
     solution = Solution(problem.restore(outcome))
 
     # Newton can tell a slow run from a problem with no optimum, and name collinear columns.
-    suspect = dense and outcome.converged and not looks_healthy(problem, outcome.state)  # type: ignore
-    if suspect or (
-        dense and outcome.status in (Status.MAX_STEPS, Status.STALLED) and settings.max_steps is None
-    ):
+    suspect = dense and outcome.converged and not looks_healthy(problem, outcome.state)
+    if suspect or (dense and outcome.status in (Status.MAX_STEPS, Status.STALLED) and settings.max_steps is None):
         findings = solve_by_newton(surveyed, replace(defaults(settings), progress=False))
         if suspect and findings.unbounded:
             solution = Solution(solution.outcome._replace(status=Status.LIMIT))

@@ -78,9 +78,7 @@ def read_spec(
 ) -> tuple[Spec, targets.Target]:
     data, target = read_data(X, y, weights, offset, loss)
     if target.classes is not None and len(target.classes) == 1:
-        raise NoOptimumError(
-            f"y holds one class only ({target.classes.tolist()[0]!r}). The data needs another."
-        )
+        raise NoOptimumError(f"y holds one class only ({target.classes.tolist()[0]!r}). The data needs another.")
     outputs, width = read_outputs(loss, data, target, init), data.X.shape[1]
     row_loss, extras = read_loss(loss, data.y, outputs, extra)
     layout = Layout(width, outputs or 1, len(extras), bool(intercept))
@@ -146,12 +144,8 @@ def read_strength(name: str, value: Any, width: int) -> np.ndarray | None:
         return None
     strength = real_array(name, value).astype(np.float64)
     if strength.shape not in ((), (width,)):
-        raise InputError(
-            f"{name} has shape {strength.shape}; give one number, or one for each of {width} columns"
-        )
-    reject(
-        name, strength, ~((strength >= 0) & (strength < np.inf)), "it must be finite and >= 0", ("column",)
-    )
+        raise InputError(f"{name} has shape {strength.shape}; give one number, or one for each of {width} columns")
+    reject(name, strength, ~((strength >= 0) & (strength < np.inf)), "it must be finite and >= 0", ("column",))
     return np.broadcast_to(strength, width) if strength.any() else None
 
 
@@ -197,8 +191,6 @@ def read_init(init: Any, spec: Spec) -> np.ndarray:
         coef = np.broadcast_to(values.reshape(shape if values.ndim else ()), shape)
         return layout.join(np.full(layout.outputs, np.nan), coef, extras)
     if values.shape != (layout.size,):
-        raise InputError(
-            f"init has shape {values.shape}; give the {shape[0]} coefficients, or a model's params"
-        )
+        raise InputError(f"init has shape {values.shape}; give the {shape[0]} coefficients, or a model's params")
     reject("init", values, positive & (values <= 0), "that parameter must be above 0")
     return np.log(values, out=values, where=positive)

@@ -46,7 +46,7 @@ def shortcut(problem: Problem, rough: State, settings: Settings) -> State | None
     found = run_newton(over_rows(narrow, rows), solver, solver.init(x), 200 + 20 * len(x), strict, quiet)
     if not found.converged:
         return None
-    return replace(solver, width=np.float64(found.state.query.width)).init(found.params)  # type: ignore
+    return replace(solver, width=np.float64(found.state.query.width)).init(found.params)
 
 
 @jax.jit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.arrays import Array, is_traced
+from jaxgd.arrays import Array, is_traced, namespace
 from jaxgd.descent import Outcome
 from jaxgd.design.blocks import Block, Frame
 from jaxgd.design.rows import Data, Rows, Sums, arrange
@@ -61,33 +61,11 @@ class Problem:
         mean, deviation = self.moments()
         if not self.spec.layout.intercept:
             mean, deviation = np.zeros_like(mean), np.hypot(mean, deviation)
-        deviation = np.sqrt(
-            deviation**2 + (0 if self.spec.l2 is None else self.spec.l2 / self.traits.curvature)
-        )
+        deviation = np.sqrt(deviation**2 + (0 if self.spec.l2 is None else self.spec.l2 / self.traits.curvature))
         return self.reframed(Frame(mean, 2.0 ** -np.round(np.log2(np.where(deviation > 0, deviation, 1)))))
 
     def start(self, level: float | None = None) -> np.ndarray:
-        """The first point. Unless `init` gives it, the intercept puts the mean of eta at `level`."""
-        layout, spec = self.spec.layout, self.spec
-        level = self.traits.level if level is None else level
-        if spec.init is None:
-            x = np.zeros(layout.size)
-            x[: layout.coef.start], x[layout.coef.stop :] = level, spec.extras
-        else:
-            x = np.nan_to_num(self.enter(spec.init), nan=level)
-        return self.model.goal.penalty.feasible(x)
-
-    def enter(self, params: np.ndarray) -> np.ndarray:
-        """The user's flat parameters as the solver's."""
-        layout, frame = self.spec.layout, self.model.frame
-        intercept, coef, extras = layout.split(params)
-        intercept, coef = intercept + frame.centre @ coef, coef / frame.unit[:, None]
-        if frame.basis is not None:
-            columns, mix, shift = frame.basis
-            mixed = np.linalg.solve(mix[columns], coef[columns])
-            intercept, coef = intercept - shift @ mixed, coef - mix @ mixed
-            coef[columns] = mixed
-        return layout.join(intercept, coef, extras)
+        return first_point(self.spec, self.model, self.traits.level if level is None else level)
 
     def leave(self, x: np.ndarray) -> np.ndarray:
         """The solver's flat parameters as the user's. Leading axes are kept."""
@@ -109,11 +87,26 @@ class Problem:
         return outcome._replace(params=records[-1, 2:].copy())
 
 
+def first_point(spec: Spec, model: LinearModel, level: Array) -> Array:
+    """Where the solver starts. Unless `init` gives it, the intercept puts a typical eta at `level`."""
+    layout = spec.layout
+    if spec.init is None:
+        x = layout.join(np.zeros(layout.outputs) + level, np.zeros((layout.width, layout.outputs)), spec.extras)
+    else:
+        x = enter(model, spec.init)
+        x = namespace(x, level).nan_to_num(x, nan=level)
+    return model.goal.penalty.feasible(x)
+
+
+def enter(model: LinearModel, params: Array) -> Array:
+    """The user's flat parameters as the solver's."""
+    intercept, coef, extras = model.layout.split(params)
+    return model.layout.join(*model.frame.enter(intercept, coef), extras)
+
+
 def _moments(block: Block) -> Sums:
     squares = replace(block.design, values=block.design.values**2)
-    return Sums(
-        [design.weighted_sum(block.weights[None]) for design in (block.design, squares)], block.weights
-    )
+    return Sums([design.weighted_sum(block.weights[None]) for design in (block.design, squares)], block.weights)
 
 
 def linear_model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
@@ -140,9 +133,7 @@ def _penalty(spec: Spec, unit: Array) -> Penalty:
         terms.append(Bounds(*sides))
     if spec.l1 is not None and spec.groups is not None:
         sizes = np.bincount(spec.groups, None if is_traced(spec.l1) else spec.l1 > 0)[spec.groups]
-        terms.append(
-            GroupLasso(layout.per_column(spec.l1 * unit * np.sqrt(sizes)), layout.per_column(spec.groups))
-        )
+        terms.append(GroupLasso(layout.per_column(spec.l1 * unit * np.sqrt(sizes)), layout.per_column(spec.groups)))
     return Penalty(tuple(terms))
 
 

@@ -27,11 +27,7 @@ def solve(problem: Problem, settings: Settings) -> Solution:
     if problem.model.goal.penalty:
         if layout.size > (NARROW if layout.width > count else 2 * NARROW):
             return by_working_sets(problem, settings, _with_all_columns)
-    elif (
-        count < layout.width
-        and count * layout.outputs <= DENSE_LIMIT
-        and (layout.size > NARROW or spec.l2 is None)
-    ):
+    elif count < layout.width and count * layout.outputs <= DENSE_LIMIT and (layout.size > NARROW or spec.l2 is None):
         return in_row_space(problem, settings)
     return _with_all_columns(problem, settings)
 
@@ -55,6 +51,4 @@ def _with_all_columns(problem: Problem, settings: Settings) -> Solution:
     attempt = solve_by_gradients(problem, LBFGS(), replace(strict, max_steps=size // 8), dense=False)
     if attempt.outcome.converged:
         return attempt
-    return solve_by_newton(
-        replace(problem, spec=replace(problem.spec, init=attempt.outcome.params)), settings
-    )
+    return solve_by_newton(replace(problem, spec=replace(problem.spec, init=attempt.outcome.params)), settings)

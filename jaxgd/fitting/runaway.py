@@ -45,9 +45,7 @@ def find_runaway(problem: Problem, state: State) -> Runaway | None:
         if not falling or resisting:
             continue
         if endless:
-            raise NoOptimumError(
-                "The loss is unbounded below on this data. Check its sign and the range of y."
-            )
+            raise NoOptimumError("The loss is unbounded below on this data. Check its sign and the range of y.")
         if not informative:
             raise NoOptimumError(_complete(problem, direction))
         intercept, coef, extras = layout.split(flat.T if index < len(directions) else direction[None])
@@ -106,10 +104,7 @@ def _follow(model: LinearModel, x: Array, direction: Array, block: Block) -> Sum
 def _complete(problem: Problem, direction: np.ndarray) -> str:
     spec = problem.spec
     _, y, weights, _ = spec.data
-    if (
-        not isinstance(y, tuple)
-        and not np.ptp((y if weights is None else y[weights > 0]).astype(float), axis=0).any()
-    ):
+    if not isinstance(y, tuple) and not np.ptp((y if weights is None else y[weights > 0]).astype(float), axis=0).any():
         return "y holds one class or value only, so the best fit is infinite. The data needs other outcomes."
     sizes = np.abs(direction) * (np.arange(len(direction)) >= spec.layout.coef.start)
     chief = dict.fromkeys(spec.parameter(i) for i in np.argsort(-sizes)[:5] if sizes[i] > 0.1 * sizes.max())

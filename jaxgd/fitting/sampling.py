@@ -61,7 +61,7 @@ def _fit_sample(problem: Problem, x: np.ndarray, stride: int, rough: bool, move:
     outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, _QUIET)
     if move and not outcome.converged:
         return _Sampled(problem.start(), outcome.value, None, 0 if rough else -1)
-    memory = outcome.state.memory  # type: ignore
+    memory = outcome.state.memory
     pivots, peak = np.asarray(memory.pivots), np.asarray(memory.peak)
     with np.errstate(invalid="ignore", divide="ignore"):
         shares = np.where(peak > 20 * prior, np.maximum(pivots - 20 * prior, 0) / peak, -1)

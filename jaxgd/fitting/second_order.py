@@ -29,9 +29,7 @@ from jaxgd.solvers.smoothing import Smoothing
 PATIENCE = 20  # steps between looks at why a run has not finished
 PLAIN_BUDGET = 400
 COLLAPSED = 1e-4  # a pivot this far below its parameter's past curvature calls for a closer look
-_UNSOLVED = (
-    "The loss may have a jump, a kink that involves several outputs at once, or a range where it is NaN."
-)
+_UNSOLVED = "The loss may have a jump, a kink that involves several outputs at once, or a range where it is NaN."
 
 
 def solve_by_newton(problem: Problem, settings: Settings) -> Solution:
@@ -43,9 +41,7 @@ def looks_healthy(problem: Problem, state: State, share: float = COLLAPSED) -> b
     """Whether every smooth parameter has curvature of its own."""
     peak = np.asarray(state.memory.peak)
     sound = (np.asarray(state.memory.pivots) > share * peak) & (peak > 0)
-    return bool(
-        sound.all() or sound[problem.spec.layout.per_column(smooth_columns(problem.spec), True)].all()
-    )
+    return bool(sound.all() or sound[problem.spec.layout.per_column(smooth_columns(problem.spec), True)].all())
 
 
 class _Search:
@@ -56,7 +52,8 @@ class _Search:
         self.records: list[np.ndarray] = []
         self.untangled = self.smoothed = False
         self.unbounded: list[int] = []
-        self.tangled, self.kept = problem, list[int]()
+        self.tangled = problem  # as it was before
+        self.kept: list[int] = []  # columns not to set aside as redundant
         self.width = 0.0
         # Small data gets full digits in its coefficients; for large data that would cost whole passes.
         self.tolerated = COLLAPSED if problem.rows.single_block else 1e-9
@@ -78,10 +75,8 @@ class _Search:
             outcome = self._rescue(outcome) or outcome._replace(cause=_UNSOLVED)
         if outcome.converged and not traits.convex:
             outcome = outcome._replace(status=Status.LOCAL_MINIMUM)
-            if not self.width and not np.any(np.asarray(outcome.state.memory.peak)):  # type: ignore
-                cause = (
-                    "Every row is where the loss has levelled off. Start nearer with init, or widen the loss."
-                )
+            if not self.width and not np.any(np.asarray(outcome.state.memory.peak)):
+                cause = "Every row is where the loss has levelled off. Start nearer with init, or widen the loss."
                 outcome = outcome._replace(status=Status.STALLED, cause=cause)
         if outcome.converged and self.unbounded:
             outcome = outcome._replace(status=Status.LIMIT)
@@ -97,9 +92,7 @@ class _Search:
         budget = self.settings.max_steps
         return (Smoothing.default_steps if budget is None else budget) + 1 - sum(map(len, self.records))
 
-    def _run(
-        self, objective: Objective, solver: Solver, state: State, evaluations: int, **changes: Any
-    ) -> Outcome:
+    def _run(self, objective: Objective, solver: Solver, state: State, evaluations: int, **changes: Any) -> Outcome:
         settings = replace(self.settings, **changes) if changes else self.settings
         limit = int(state.query.count) + min(evaluations, self._steps_left()) - 1
         outcome = run_newton(objective, solver, state, limit, settings, self.bar)
@@ -130,17 +123,13 @@ class _Search:
         outcome = self._run(objective, solver, state, PATIENCE if objective.compiled or vouched else 1)
 
         while self._steps_left() > 0 or outcome.converged:
-            state = outcome.state  # type: ignore
+            state = outcome.state
             gauges, steps = state.memory.gauges, int(state.query.count)
             brisk = gauges.rate < 0.2 or int(state.status) == Status.CONVERGED
             quick = outcome.converged and gauges.rate < 0.2 and steps < PATIENCE
             if quick and (vouched or looks_healthy(problem, state)):
                 break
-            if (
-                not looks_healthy(problem, state, self.tolerated)
-                and self._untangle()
-                and self._steps_left() > 0
-            ):
+            if not looks_healthy(problem, state, self.tolerated) and self._untangle() and self._steps_left() > 0:
                 return self._plain()
             if steps > 1 and (runaway := find_runaway(problem, state)):
                 return self._to_the_limit(outcome, runaway)
@@ -170,13 +159,9 @@ class _Search:
         culprits = [
             column
             for column, others in self.problem.dependent.items()
-            if 2 * len(running & set(others)) > len(others) + 1
+            if column not in self.kept and 2 * len(running & set(others)) > len(others) + 1
         ]
-        if (
-            not (culprits := [column for column in culprits if column not in self.kept])
-            or len(self.kept) > 20
-            or self._steps_left() <= 0
-        ):
+        if not culprits or len(self.kept) > 20 or self._steps_left() <= 0:
             return False
         self.kept += culprits
         self.problem = untangle(self.tangled, self.tolerated, self.kept) or self.problem
@@ -186,13 +171,12 @@ class _Search:
         """Go on with the loss smoothed, unless that has been tried or cannot be done."""
         if self.smoothed:
             return None
-        require_sound_loss(self.problem, np.asarray(outcome.state.query.params), value_too=False)  # type: ignore
+        require_sound_loss(self.problem, np.asarray(outcome.state.query.params), value_too=False)
         with suppress(InputError):  # the smoothing may reach where the loss is not defined
             rescued = self._smoothed(outcome.params)
-            if (
-                rescued and rescued.converged
-            ):  # it may have been fading curvature, not a kink, that held Newton up
-                state = rescued.state._replace(memory=outcome.state.memory)  # type: ignore
+            # It may have been fading curvature, not a kink, that held Newton up.
+            if rescued and rescued.converged:
+                state = rescued.state._replace(memory=outcome.state.memory)
                 if runaway := find_runaway(self.problem, state):
                     return self._to_the_limit(rescued, runaway)
             return rescued
@@ -217,9 +201,7 @@ class _Search:
         self.smoothed, problem = True, self.problem
         target = jax.tree.leaves(problem.spec.data.y)[0]
         spread = float(np.std(target, dtype=float, where=np.isfinite(target)))
-        width = float(
-            smoothing_width(problem.model, problem.sample, problem.start() if x is None else x, spread)
-        )
+        width = float(smoothing_width(problem.model, problem.sample, problem.start() if x is None else x, spread))
         if not 0 < width < np.inf:
             return None
         # A kinked loss has singular Hessians at the best of times, so they cannot warn of collinearity.
@@ -229,15 +211,13 @@ class _Search:
         objective = over_rows(replace(problem.model, smoothing=True), problem.rows)
         state, outcome = solver.init(problem.start() if x is None else x), None
         if not objective.compiled and self.settings.max_steps is None and self.settings.tol < ROUGH_TOL:
-            state = self._run(objective, solver, state, self._steps_left() - 2, tol=ROUGH_TOL).state  # type: ignore
+            state = self._run(objective, solver, state, self._steps_left() - 2, tol=ROUGH_TOL).state
             if ahead := shortcut(problem, state, self.settings):
                 outcome = self._run(objective, solver, ahead, 1)
         if outcome is None or not outcome.converged:
             outcome = self._run(objective, solver, state, self._steps_left())
-        self.width = float(outcome.state.query.width)  # type: ignore
-        value = self.records[-1][-1, 0] = float(
-            evaluate(over_rows(problem.model, problem.rows), outcome.params).value
-        )
+        self.width = float(outcome.state.query.width)
+        value = self.records[-1][-1, 0] = float(evaluate(over_rows(problem.model, problem.rows), outcome.params).value)
         return outcome._replace(value=value)
 
     def _start_from_median_regression(self) -> None:
@@ -252,9 +232,6 @@ class _Search:
         rough = replace(defaults(self.settings), tol=1e-4, max_steps=200, progress=False)
         init = np.r_[solve_by_newton(Problem.of(robust), rough).outcome.params, spec.extras]
         started = replace(problem, spec=replace(spec, init=init))
-        values = [
-            evaluate(over_rows(problem.model, problem.rows), each.start()).value
-            for each in (started, problem)
-        ]
+        values = [evaluate(over_rows(problem.model, problem.rows), each.start()).value for each in (started, problem)]
         if values[0] < values[1]:
             self.problem = started

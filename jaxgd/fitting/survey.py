@@ -103,18 +103,14 @@ def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits
     (value, slope), (_, turn) = jax.jvp(jax.vmap(terms_at), (eta,), (jnp.broadcast_to(direction, eta.shape),))
     curvature = (turn * direction).sum(1) / np.sum(direction**2)
     scores = jnp.where(jnp.isfinite(value), value, jnp.inf)[: len(levels)].sum(1)
-    best = jnp.where(
-        scores <= scores.min() + 1e-12 * jnp.abs(scores.min()), jnp.arange(len(levels)), len(levels)
-    ).min()
+    best = jnp.where(scores <= scores.min() + 1e-12 * jnp.abs(scores.min()), jnp.arange(len(levels)), len(levels)).min()
     best = best % len(levels) * intercept
 
     # A convex loss lies above each of its tangents.
     rise = (slope[:, None] * (eta - eta[:, None])).sum(2)
     excess = value[:, None] + rise - value
     below = (
-        excess
-        > 1e-6 * (jnp.abs(value[:, None]) + jnp.abs(rise) + jnp.abs(value))
-        + 1e-6 * jnp.abs(value[best]).mean()
+        excess > 1e-6 * (jnp.abs(value[:, None]) + jnp.abs(rise) + jnp.abs(value)) + 1e-6 * jnp.abs(value[best]).mean()
     )
     typical = jnp.abs(curvature[best]).mean()
     bends_down = curvature < -1e-6 * (typical + jnp.abs(slope[best]).mean() / spread)  # beyond rounding

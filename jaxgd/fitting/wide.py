@@ -11,7 +11,7 @@ from jaxgd.descent import Outcome, Settings
 from jaxgd.design.storage import is_sparse
 from jaxgd.fitting.bad_cells import bad_start, require_finite_cells
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Problem, Solution
+from jaxgd.fitting.problem import Problem, Solution, enter
 from jaxgd.fitting.second_order import solve_by_newton
 from jaxgd.objective.over_rows import evaluate, over_rows
 from jaxgd.result import Status
@@ -19,9 +19,7 @@ from jaxgd.result import Status
 FIRST_SIZE = 128  # sizes are few and far between, because each one compiles
 
 
-def by_working_sets(
-    problem: Problem, settings: Settings, solve: Callable[[Problem, Settings], Solution]
-) -> Solution:
+def by_working_sets(problem: Problem, settings: Settings, solve: Callable[[Problem, Settings], Solution]) -> Solution:
     """Fit the columns that are in use or nearest to it, and check the rest against their gradient."""
     problem = problem.standardised()
     spec, layout, penalty = problem.spec, problem.spec.layout, problem.model.goal.penalty
@@ -64,7 +62,7 @@ def by_working_sets(
         solution = solve(Problem.of(narrow), replace(settings, max_steps=left))
         records.append(solution.outcome.records[:, :2])
         solution = _widen(spec, columns, solution, np.concatenate(records))
-        x = problem.enter(solution.outcome.params)
+        x = enter(problem.model, solution.outcome.params)
 
 
 def _some_columns(spec: Spec, columns: np.ndarray, init: np.ndarray | None) -> Spec:
@@ -94,9 +92,7 @@ def _widen(spec: Spec, columns: np.ndarray, solution: Solution, records: np.ndar
     places = replace(layout, width=len(columns)).join(intercept, coef[columns], extras)
     params = np.zeros(layout.size)
     params[places] = solution.outcome.params
-    dependent = {
-        int(columns[column]): columns[others].tolist() for column, others in solution.dependent.items()
-    }
+    dependent = {int(columns[column]): columns[others].tolist() for column, others in solution.dependent.items()}
     outcome = solution.outcome._replace(params=params, records=records)
     return Solution(outcome, dependent, places[solution.unbounded].tolist(), solution.width)
 

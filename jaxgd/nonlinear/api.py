@@ -54,10 +54,7 @@ def minimize(
     >>> round(float(run.params["b"]), 9), run.converged
     (1.0, True)
     """
-    settings, inside = (
-        Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL),
-        transformed.inside_transformation(),
-    )
+    settings, inside = (Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), transformed.inside_transformation())
     with nullcontext() if inside else jax.enable_x64(True):
         function, start = Flat.of("fun", fun, init, args)
         function.require_scalar()
@@ -157,9 +154,7 @@ def _outside(objective: Nonlinear, start: Array, starts: Any, seed: int, setting
         notes.append(f"{failed} did not converge.")
     if any(each.status == Status.UNBOUNDED for each in outcomes):
         notes.append("From some starts the objective falls without end.")
-    minima = [
-        Minimum(packing.unpack(basin.best.params), basin.best.value, sorted(basin.members)) for basin in found
-    ]
+    minima = [Minimum(packing.unpack(basin.best.params), basin.best.value, sorted(basin.members)) for basin in found]
     runs = [_result(each, packing) for each in outcomes]
     return replace(result, message=" ".join([result.message, *notes]), minima=minima, runs=runs)
 
@@ -167,17 +162,14 @@ def _outside(objective: Nonlinear, start: Array, starts: Any, seed: int, setting
 def _finish_leader(objective: Nonlinear, outcomes: list[Outcome], settings: Settings) -> Outcome:
     """Take the lowest start to full accuracy, in place. If it proves to be no minimum, take the next."""
     order = sorted(
-        range(len(outcomes)),
-        key=lambda i: outcomes[i].value if math.isfinite(outcomes[i].value) else math.inf,
+        range(len(outcomes)), key=lambda i: outcomes[i].value if math.isfinite(outcomes[i].value) else math.inf
     )
     usable = [index for index in order if outcomes[index].status <= Status.STALLED]
     if not usable:
         if any(each.status == Status.UNBOUNDED for each in outcomes):
             return next(each for each in outcomes if each.status == Status.UNBOUNDED)
         return descend(
-            objective,
-            outcomes[0].records[0, 2:] if outcomes[0].records.shape[1] > 2 else outcomes[0].params,
-            settings,
+            objective, outcomes[0].records[0, 2:] if outcomes[0].records.shape[1] > 2 else outcomes[0].params, settings
         )
     # Unfinished starts that lead get a few tries; after that, only finished ones are worth one.
     for rank, index in enumerate(usable):
@@ -193,8 +185,6 @@ def _finish_leader(objective: Nonlinear, outcomes: list[Outcome], settings: Sett
 
 def _result(outcome: Outcome, packing: Packing) -> Result:
     records = outcome.records
-    history = History(
-        records[:, 0], records[:, 1], packing.unpack(records[:, 2:]) if records.shape[1] > 2 else None
-    )
+    history = History(records[:, 0], records[:, 1], packing.unpack(records[:, 2:]) if records.shape[1] > 2 else None)
     params = packing.unpack(outcome.params.copy())
     return Result(params, outcome.value, outcome.status, describe(outcome), len(records) - 1, history)

@@ -23,11 +23,7 @@ def read_bounds(bounds: Any, packing: Packing) -> Penalty:
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise InputError(usage)
     like = packing.structure.unflatten([np.zeros(shape) for shape in packing.shapes])
-    if (
-        isinstance(bounds, list)
-        and not isinstance(like, tuple)
-        and all(isinstance(side, tuple) for side in bounds)
-    ):
+    if isinstance(bounds, list) and not isinstance(like, tuple) and all(isinstance(side, tuple) for side in bounds):
         raise InputError(f"{usage}; not a list of pairs")
     try:
         sides = [_flat_side(side, like, far) for side, far in zip(bounds, (-np.inf, np.inf), strict=True)]
@@ -60,16 +56,12 @@ def _flat_side(side: Any, like: Any, far: float) -> list[Array]:
     structure: Any
     children, structure = jax.tree.flatten(like, is_leaf=lambda node: node is not like)
     return [
-        flat
-        for pair in zip(structure.flatten_up_to(side), children, strict=True)
-        for flat in _flat_side(*pair, far)
+        flat for pair in zip(structure.flatten_up_to(side), children, strict=True) for flat in _flat_side(*pair, far)
     ]
 
 
 def box(penalty: Penalty, size: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.asarray(penalty.feasible(np.full(size, -np.inf))), np.asarray(
-        penalty.feasible(np.full(size, np.inf))
-    )
+    return np.asarray(penalty.feasible(np.full(size, -np.inf))), np.asarray(penalty.feasible(np.full(size, np.inf)))
 
 
 def read_points(y: Any, weights: Any, loss: Loss, shape: tuple[int, ...]) -> tuple[RowLoss, Any, Array]:

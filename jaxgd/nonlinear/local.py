@@ -19,7 +19,7 @@ from jaxgd.result import Status
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton
-from jaxgd.solvers.optax_adapter import Optax, is_optax
+from jaxgd.solvers.optax_adapter import as_solver
 from jaxgd.solvers.smoothing import Smoothing
 
 Nonlinear = FunctionObjective | CurveObjective
@@ -28,9 +28,7 @@ _REACH = np.r_[2.0 ** np.arange(0, 48, 2), -(2.0 ** np.arange(0, 48, 2))]
 
 
 def choose_solver(objective: Nonlinear, size: int, settings: Settings) -> Solver:
-    solver = settings.solver or (Newton() if size <= FEW else LBFGS())
-    if is_optax(solver):
-        return Optax(solver, objective.function.packing)
+    solver = as_solver(settings.solver or (Newton() if size <= FEW else LBFGS()), objective.function.packing)
     if getattr(solver, "batch_size", None) is not None:
         raise InputError("batch_size needs rows to draw from, so it works only with fit")
     if solver.uses_hessian and size > 4 * DENSE_LIMIT:
@@ -55,14 +53,10 @@ def descend(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Outc
         if lower is None:
             break
         if not solver.uses_hessian or left.max_steps == -1:
-            return outcome._replace(
-                status=Status.STALLED, cause="It is an inflection: there are lower points nearby."
-            )
+            return outcome._replace(status=Status.STALLED, cause="It is an inflection: there are lower points nearby.")
         outcome = _joined(outcome, _newton(objective, Newton(), lower, left))
         outcome = outcome._replace(status=Status.LOCAL_MINIMUM) if outcome.converged else outcome
-    return explain_rate(
-        outcome, objective, solver, start, objective.function.packing.name, "rescale the parameters"
-    )
+    return explain_rate(outcome, objective, solver, start, objective.function.packing.name, "rescale the parameters")
 
 
 def _newton(
@@ -71,7 +65,7 @@ def _newton(
     budget = settings.budget(solver) if most is None or settings.max_steps is not None else most
     with ProgressBar(settings.progress, budget) as bar:
         outcome = run_newton(objective, solver, solver.init(start), budget, settings, bar)
-    memory = outcome.state.memory  # type: ignore
+    memory = outcome.state.memory
     bent = getattr(memory, "newton", memory).gauges.bent
     return outcome._replace(status=Status.LOCAL_MINIMUM) if outcome.converged and bent else outcome
 
@@ -116,16 +110,14 @@ def _gauss_newton(objective: CurveObjective, start: np.ndarray, settings: Settin
             and _has_nan_slope(objective, outcome)
         ):
             return _gauss_newton(replace(objective, differenced=True), start, settings)
-        left, memory = _left(outcome, settings), outcome.state.memory  # type: ignore
+        left, memory = _left(outcome, settings), outcome.state.memory
         if outcome.status > Status.STALLED or left.max_steps == -1:
             return outcome
         if outcome.converged and (np.asarray(memory.pivots) > 1e-12 * np.asarray(memory.metric)).all():
             return outcome
         # Gauss-Newton cannot see a saddle, such as two equal terms of a sum sit on. The exact Hessian can.
         most = None if objective.squared else 100
-        outcome = _joined(
-            outcome, _newton(replace(objective, exact=True), Newton(), outcome.params, left, most)
-        )
+        outcome = _joined(outcome, _newton(replace(objective, exact=True), Newton(), outcome.params, left, most))
         start, settings = outcome.params, _left(outcome, settings)
         if outcome.converged or objective.squared or settings.max_steps == -1:
             return outcome
@@ -160,9 +152,7 @@ def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.nd
     if not step.any() and outcome.records.shape[1] > 2:  # the gradient has underflowed
         step = x - outcome.records[max(-3, -len(outcome.records)), 2:]
     step = np.where(np.abs(step) > 1e-9 * np.abs(x), step, 0)
-    axes = [
-        1e-6 * max(abs(x[index]), 1) * (np.arange(len(x)) == index) for index in np.flatnonzero(faded)[:20]
-    ]
+    axes = [1e-6 * max(abs(x[index]), 1) * (np.arange(len(x)) == index) for index in np.flatnonzero(faded)[:20]]
     # A term such as x y z shows only along a mixture of axes.
     mixtures = list(np.random.default_rng(0).standard_normal((12, len(axes))) @ axes) if len(axes) > 1 else []
     levels = []

@@ -22,20 +22,12 @@ BATCH_TOL = 1e-9  # enough to tell minima apart; the best is then finished on it
 BATCH_STEPS = 300  # of Newton; a start that is still going by then is finished only if it leads
 
 
-def place(
-    starts: Any, init: np.ndarray, packing: Packing, box: tuple[np.ndarray, np.ndarray], seed: int
-) -> np.ndarray:
+def place(starts: Any, init: np.ndarray, packing: Packing, box: tuple[np.ndarray, np.ndarray], seed: int) -> np.ndarray:
     """The starts as rows. A number of them begins with `init`, and the rest form a Latin hypercube."""
     if not isinstance(starts, numbers.Number):
         return np.clip(_given(starts, packing), *box)
-    if (
-        isinstance(starts, bool)
-        or not isinstance(starts, numbers.Integral)
-        or not 1 <= int(starts) <= MAX_STARTS
-    ):
-        raise InputError(
-            f"starts must be a whole number from 1 to {MAX_STARTS:,}, or a list of points; not {starts!r}"
-        )
+    if isinstance(starts, bool) or not isinstance(starts, numbers.Integral) or not 1 <= int(starts) <= MAX_STARTS:
+        raise InputError(f"starts must be a whole number from 1 to {MAX_STARTS:,}, or a list of points; not {starts!r}")
     random, count, (lower, upper) = np.random.default_rng(seed), int(starts) - 1, box
     strata = random.permuted(np.tile(np.arange(count), (len(init), 1)), axis=1).T
     quantiles = np.array([NormalDist().inv_cdf((k + 0.5) / count) for k in range(count)])
@@ -58,9 +50,7 @@ def _given(starts: Any, packing: Packing) -> np.ndarray:
 
 def run_all(objective: Nonlinear, starts: np.ndarray, settings: Settings) -> list[Outcome]:
     solver, tol = choose_solver(objective, starts.shape[1], settings), max(settings.tol, BATCH_TOL)
-    limit = (
-        settings.budget(solver) if settings.max_steps is not None or not solver.uses_hessian else BATCH_STEPS
-    )
+    limit = settings.budget(solver) if settings.max_steps is not None or not solver.uses_hessian else BATCH_STEPS
     if solver.uses_hessian and isinstance(objective, CurveObjective) and is_flat(objective, starts[0]):
         objective, solver = smoothed(objective, starts[0])
     with ProgressBar(settings.progress, len(starts)) as bar:
@@ -84,9 +74,7 @@ class Basin(NamedTuple):
 
 def basins(objective: Nonlinear, outcomes: list[Outcome], starts: np.ndarray) -> list[Basin]:
     """The distinct minima, lowest first."""
-    ends = sorted(
-        (index for index, each in enumerate(outcomes) if each.converged), key=lambda i: outcomes[i].value
-    )
+    ends = sorted((index for index, each in enumerate(outcomes) if each.converged), key=lambda i: outcomes[i].value)
     if not ends:
         return []
     first = np.array([each.records[0, 0] for each in outcomes])
@@ -98,9 +86,7 @@ def basins(objective: Nonlinear, outcomes: list[Outcome], starts: np.ndarray) ->
         level = 1e-6 * min(abs(end.value), abs(typical_fall)) + 1e-12 * (abs(typical_fall) + abs(end.value))
         equals = [basin for basin in found[-50:] if end.value - basin.best.value <= level]
         close = 1e-3 * (extent + np.abs(end.params))
-        match = next(
-            (basin for basin in equals if (np.abs(basin.best.params - end.params) <= close).all()), None
-        )
+        match = next((basin for basin in equals if (np.abs(basin.best.params - end.params) <= close).all()), None)
         # Two ends of one flat valley have no ridge between them.
         for basin in equals[:1] if match is None else []:
             between = (end.params + share * (basin.best.params - end.params) for share in (0.382, 0.707))

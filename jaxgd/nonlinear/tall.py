@@ -43,18 +43,14 @@ class _Swept:
         return self
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        sums = self.rows.sweep(
-            Partial(_block_sums, self.block_objective, query.params), Frame.identity(1), self.stride
-        )
+        sums = self.rows.sweep(Partial(_block_sums, self.block_objective, query.params), Frame.identity(1), self.stride)
         return _finish(self.block_objective, query.params, sums)
 
 
 def _block_sums(objective: CurveObjective, params: Array, block: Block) -> Sums:
     y, inputs = block.y
     function = replace(objective.function, arrays=[array.T for array in inputs])
-    totals, by_row = replace(objective, function=function, y=y, weights=block.weights).sums(
-        params, 0, hessian=True
-    )
+    totals, by_row = replace(objective, function=function, y=y, weights=block.weights).sums(params, 0, hessian=True)
     return Sums(totals, by_row | {"weight": block.weights})
 
 
@@ -69,9 +65,7 @@ def fit_in_blocks(
     """None if this route does not apply, or does not end at a plain minimum."""
     inputs, first = objective.function.arrays, jax.tree.leaves(objective.y)[0]
     count = len(first)
-    by_point = all(
-        each.dtype == np.float64 and each.shape[:1] == (count,) and each.ndim <= 2 for each in inputs
-    )
+    by_point = all(each.dtype == np.float64 and each.shape[:1] == (count,) and each.ndim <= 2 for each in inputs)
     defaults = settings.solver is None and settings.max_steps is None
     if (
         count < MANY_POINTS
@@ -100,17 +94,11 @@ def fit_in_blocks(
         found = run_newton(_Swept(blocks, rows), Newton(), Newton().init(start), 100, settings, bar)
     if not (found.converged and _is_plain(found)):
         return None
-    noise = found.state.memory.gauges.noise  # type: ignore
-    return (
-        found
-        if abs(np.asarray(values_at(objective, found.params[None]))[0] - found.value) <= 100 * noise
-        else None
-    )
+    noise = found.state.memory.gauges.noise
+    return found if abs(np.asarray(values_at(objective, found.params[None]))[0] - found.value) <= 100 * noise else None
 
 
 def _is_plain(outcome: Outcome) -> bool:
     """Whether every parameter kept an effect of its own."""
-    memory = outcome.state.memory  # type: ignore
-    return bool(
-        (np.asarray(memory.pivots) > 1e-9 * np.asarray(memory.peak)).all() and np.all(np.asarray(memory.peak))
-    )
+    memory = outcome.state.memory
+    return bool((np.asarray(memory.pivots) > 1e-9 * np.asarray(memory.peak)).all() and np.all(np.asarray(memory.peak)))

@@ -81,15 +81,8 @@ class CurveObjective:
         by_row = {"value": terms.value, "size": weigh(jnp.abs(plain.value) + jnp.abs(plain.slope[0] * eta))}
         if not hessian:
             return Sums({"slope": pull(slope)[0]}, by_row)
-        totals = {
-            "slope": jacobian.weighted_sum(terms.slope)[0],
-            "gram": jacobian.gram(terms.curvature[0])[0],
-        }
-        by_row |= {
-            "bend": jnp.abs(terms.curvature[0, 0]),
-            "spread": weigh(plain.slope[0] ** 2),
-            "reach": weigh(eta**2),
-        }
+        totals = {"slope": jacobian.weighted_sum(terms.slope)[0], "gram": jacobian.gram(terms.curvature[0])[0]}
+        by_row |= {"bend": jnp.abs(terms.curvature[0, 0]), "spread": weigh(plain.slope[0] ** 2), "reach": weigh(eta**2)}
         if self.exact:
             totals["gram"] += jax.hessian(lambda x: matmul(slope, self.predictions(x)))(x)
         if self.smoothing:
@@ -106,13 +99,9 @@ class CurveObjective:
         bend, spread = mean["bend"], mean["spread"]
         terms = jnp.nan_to_num(jnp.sqrt(jnp.abs(jnp.diag(mean["gram"])) / bend) * jnp.abs(x), posinf=0).sum()
         resolution = rounding * jnp.maximum(terms, jnp.sqrt(mean["reach"]))
-        details = Details(
-            jnp.where(bend > 0, spread / bend, 0), resolution, bend, mean.get("bias"), mean.get("drift")
-        )
+        details = Details(jnp.where(bend > 0, spread / bend, 0), resolution, bend, mean.get("bias"), mean.get("drift"))
         noise += jnp.sqrt(spread) * resolution
-        return Evaluation(
-            value, mean["slope"], noise, mean["gram"], inexact=mean.get("error", 0.0), details=details
-        )
+        return Evaluation(value, mean["slope"], noise, mean["gram"], inexact=mean.get("error", 0.0), details=details)
 
     @jax.jit
     def curve(self, params: Array, direction: Array) -> Array:

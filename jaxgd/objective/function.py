@@ -25,6 +25,10 @@ class Packing:
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
 
+    @classmethod
+    def of_vector(cls, size: int) -> "Packing":
+        return cls(jax.tree.structure(0), ((size,),))
+
     def unpack(self, flat: Array) -> Any:
         """The pytree. Leading axes of `flat` become leading axes of every leaf."""
         leaves, start = [], 0
@@ -39,9 +43,7 @@ class Packing:
 
     def name(self, index: int | np.integer) -> str:
         """The Python expression for one entry of the flat vector."""
-        for path, places in jax.tree.leaves_with_path(
-            self.unpack(np.arange(sum(map(math.prod, self.shapes))))
-        ):
+        for path, places in jax.tree.leaves_with_path(self.unpack(np.arange(sum(map(math.prod, self.shapes))))):
             for place in np.argwhere(places == index):
                 return f"params{jax.tree_util.keystr(path)}{place.tolist() or ''}"
         raise IndexError(index)
@@ -58,7 +60,7 @@ def flatten(name: str, params: Any) -> tuple[Array, Packing]:
     leaves, structure = jax.tree.flatten(params, is_leaf=is_number_list)
     if any(map(is_traced, leaves)):
         flat: Array = jnp.concatenate([jnp.ravel(jnp.asarray(leaf)) for leaf in leaves], dtype=float)
-        return flat, Packing(structure, tuple(np.shape(leaf) for leaf in leaves))  # type: ignore
+        return flat, Packing(structure, tuple(np.shape(leaf) for leaf in leaves))
     arrays = [real_array(name, leaf) for leaf in leaves]
     if not sum(array.size for array in arrays):
         raise InputError(f"{name} holds no numbers")

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, epsilon, pytree, static
+from jaxgd.arrays import Array, epsilon, namespace, pytree, static
 from jaxgd.design.blocks import Block, Frame
 from jaxgd.design.rows import Sums
 from jaxgd.objective.base import Evaluation
@@ -42,7 +42,7 @@ class Layout:
 
     def join(self, intercept: Array, coef: Array, extras: Array) -> Array:
         parts = [intercept, coef.reshape(*coef.shape[:-2], self.width * self.outputs), extras]
-        return _namespace(*parts).concatenate(parts[not self.intercept :], axis=-1)
+        return namespace(*parts).concatenate(parts[not self.intercept :], axis=-1)
 
     def columns(self, parameters: list[int]) -> list[int]:
         """The columns that these flat parameters belong to."""
@@ -53,11 +53,6 @@ class Layout:
         """A flat vector with one value for all the coefficients of each column."""
         rest = (np.full(count, elsewhere, values.dtype) for count in (self.outputs, self.extras))
         return self.join(next(rest), values[:, None].repeat(self.outputs, 1), next(rest))
-
-
-def _namespace(*arrays: Array) -> Any:
-    """NumPy when it will do: outside compiled code, JAX would compile each operation."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 class Curvature(NamedTuple):
@@ -197,9 +192,7 @@ class LinearModel:
         return Curvature(hessian / weight, sums.by_row["bend"] / weight, weight)
 
     @partial(jax.jit, inline=True)
-    def finish(
-        self, x: Array, sums: Sums, held: Curvature | None = None
-    ) -> tuple[Evaluation, Curvature | None]:
+    def finish(self, x: Array, sums: Sums, held: Curvature | None = None) -> tuple[Evaluation, Curvature | None]:
         """The evaluation that the sums amount to. `held` stands in if they have no Hessian."""
         rest = self.rest or Rest(0, 0, 0)
         sums = sums._replace(by_row=sums.by_row | {"weight": sums.by_row["weight"] + rest.weight})
@@ -209,21 +202,12 @@ class LinearModel:
         curvature = self.curvature(sums) if "gram" in sums.totals else held
         # eta is rounded to the size of its terms, which may cancel. The Hessian knows each column's.
         linear = slice(self.layout.coef.stop)
-        sizes = (
-            1
-            if curvature is None
-            else jnp.sqrt(jnp.abs(jnp.diag(curvature.hessian)[linear]) / curvature.mean)
-        )
-        rounding, terms = (
-            4 * epsilon(x),
-            jnp.sum(jnp.abs(x[linear]) * jnp.where(jnp.isfinite(sizes), sizes, 1)),
-        )
+        sizes = 1 if curvature is None else jnp.sqrt(jnp.abs(jnp.diag(curvature.hessian)[linear]) / curvature.mean)
+        rounding, terms = (4 * epsilon(x), jnp.sum(jnp.abs(x[linear]) * jnp.where(jnp.isfinite(sizes), sizes, 1)))
         linear_part = rest.value + jnp.sum(rest.gradient * x) if self.rest else 0
         noise = rounding * (mean["size"] + abs(rest.value) + jnp.sqrt(mean["spread"]) * terms + penalty)
         gradient = self._mean(sums, "slope") + pull + rest.gradient
-        evaluation = Evaluation(
-            mean["value"] + linear_part + penalty, gradient, noise, inexact=mean.get("error", 0.0)
-        )
+        evaluation = Evaluation(mean["value"] + linear_part + penalty, gradient, noise, inexact=mean.get("error", 0.0))
         if curvature is None:
             return evaluation, None
         details = Details(

@@ -35,11 +35,7 @@ class Resident:
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         kernel = Derivatives(self.model, query.params, query.width, hessian)
-        sums = (
-            self.rows.total(kernel, self.model.frame)
-            if self.block is None
-            else reduce_rows(kernel(self.block))
-        )
+        sums = self.rows.total(kernel, self.model.frame) if self.block is None else reduce_rows(kernel(self.block))
         return self.model.finish(query.params, sums)[0]
 
     def curve(self, params: Array, direction: Array) -> Array:
@@ -73,17 +69,12 @@ class Swept:
             return self._last[1]
         kernel = Derivatives(self.model, query.params, query.width, fresh, fresh and self.rough)
         sums = self.rows.sweep(kernel, self.model.frame, self.stride)
-        evaluation, curvature = self.model.finish(
-            query.params, sums, self.held if hessian and not fresh else None
-        )
+        evaluation, curvature = self.model.finish(query.params, sums, self.held if hessian and not fresh else None)
         if curvature is None or self.model.smoothing:
             return evaluation
         with np.errstate(invalid="ignore", divide="ignore"):
             coverage = np.asarray(curvature.weight) / sums.by_row["weight"]
-        self.held, self._last = (
-            curvature,
-            (key, evaluation._replace(fresh=np.bool_(fresh), coverage=coverage)),
-        )
+        self.held, self._last = (curvature, (key, evaluation._replace(fresh=np.bool_(fresh), coverage=coverage)))
         return self._last[1]
 
     def curve(self, params: Array, direction: Array) -> Array:
@@ -143,11 +134,7 @@ class MiniBatches:
         factor, shift = self.shuffles[epoch % len(self.shuffles)].T
         chosen = self.order[(factor * position + shift) % count]
         X, y, weights, offset = jax.tree.map(lambda array: array[chosen].astype(x.dtype).T, self.data)
-        block = Block(
-            self.model.frame.apply(X.T, 0), y, jnp.ones(self.size) if weights is None else weights, offset
-        )
+        block = Block(self.model.frame.apply(X.T, 0), y, jnp.ones(self.size) if weights is None else weights, offset)
         sums = reduce_rows(self.model.block_sums(x, query.width, block, hessian))
         # Dividing by the batch's own weight would bias the gradient.
-        return self.model.finish(
-            x, sums._replace(by_row=sums.by_row | {"weight": self.size * self.mean_weight})
-        )[0]
+        return self.model.finish(x, sums._replace(by_row=sums.by_row | {"weight": self.size * self.mean_weight}))[0]

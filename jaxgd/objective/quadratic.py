@@ -24,9 +24,7 @@ class Quadratic:
             return objective
         unit = np.abs(np.diag(first.hessian)) ** 0.5
         unit[unit == 0] = 1
-        centre = (
-            start - np.linalg.lstsq(first.hessian / np.outer(unit, unit), first.gradient / unit)[0] / unit
-        )
+        centre = start - np.linalg.lstsq(first.hessian / np.outer(unit, unit), first.gradient / unit)[0] / unit
         at_centre = evaluate(objective, centre, hessian=True)._replace(fresh=None, coverage=None)
         return cls(objective.goal, centre, at_centre)
 
@@ -34,14 +32,12 @@ class Quadratic:
         return self
 
     def curve(self, params: Array, direction: Array) -> Array:
-        return matmul(self.at_centre.hessian, direction)  # type: ignore
+        return matmul(self.at_centre.hessian, direction)
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         known, step = self.at_centre, query.params - self.centre
         turn = self.curve(query.params, step)
-        change = jnp.sum(step * (known.gradient + turn / 2)) + self.goal.penalty.change(
-            self.centre, query.params
-        )
+        change = jnp.sum(step * (known.gradient + turn / 2)) + self.goal.penalty.change(self.centre, query.params)
         noise = known.noise + 4 * epsilon(step) * jnp.abs(change)
         found = known._replace(value=known.value + change, gradient=known.gradient + turn, noise=noise)
         return found if hessian else Evaluation(*found[:3])

@@ -71,35 +71,17 @@ def minimise_on_faces(
         raised = jnp.maximum(
             10 * search.damping, jnp.minimum(0.3 * expected / squared / jnp.maximum(tried[best], 0.01), 1)
         )
-        damping = jnp.where(
-            best == 0, search.damping / 4, jnp.where(tried[best] < 0.25, raised, search.damping)
-        )
+        damping = jnp.where(best == 0, search.damping / 4, jnp.where(tried[best] < 0.25, raised, search.damping))
         damping = jnp.where(
             solved, jnp.where(waiting & ~stale & (search.damping > 1e-9), search.damping / 16, 0), damping
         )
         return _Search(
-            point,
-            gain,
-            solved | (entering & ~refused),
-            solved,
-            damping,
-            search.rounds + 1,
-            done,
-            factor,
-            free,
+            point, gain, solved | (entering & ~refused), solved, damping, search.rounds + 1, done, factor, free
         )
 
     zero = jnp.zeros((), x.dtype)
     start = _Search(
-        x,
-        zero,
-        jnp.ones(x.shape, bool),
-        np.True_,
-        zero,
-        np.int32(0),
-        np.False_,
-        identity,
-        jnp.ones(x.shape, bool),
+        x, zero, jnp.ones(x.shape, bool), np.True_, zero, np.int32(0), np.False_, identity, jnp.ones(x.shape, bool)
     )
     found = lax.while_loop(lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
     return found.point, found.gain, found.factor, found.free

@@ -10,9 +10,9 @@ def cholesky(matrix: Array) -> Array:
 
 
 def half_solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
-    return lax.linalg.triangular_solve(
-        factor, vector[:, None], left_side=True, lower=True, transpose_a=transposed
-    )[:, 0]
+    return lax.linalg.triangular_solve(factor, vector[:, None], left_side=True, lower=True, transpose_a=transposed)[
+        :, 0
+    ]
 
 
 def solve_factored(factor: Array, vector: Array) -> Array:

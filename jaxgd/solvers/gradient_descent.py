@@ -44,14 +44,8 @@ class GradientDescent(Solver):
     def __post_init__(self) -> None:
         # JAX rebuilds solvers with placeholders for their numbers, so only plain values are checked.
         rate, momentum, size = self.learning_rate, self.momentum, self.batch_size
-        if (
-            isinstance(rate, str)
-            or callable(rate)
-            or (isinstance(rate, numbers.Real) and not 0 < float(rate) < np.inf)
-        ):
-            raise InputError(
-                f"learning_rate must be a number above 0, not {rate!r}; for a schedule, use optax.sgd"
-            )
+        if isinstance(rate, str) or callable(rate) or (isinstance(rate, numbers.Real) and not 0 < float(rate) < np.inf):
+            raise InputError(f"learning_rate must be a number above 0, not {rate!r}; for a schedule, use optax.sgd")
         if isinstance(momentum, str) or (isinstance(momentum, numbers.Real) and not 0 <= float(momentum) < 1):
             raise InputError(f"momentum must be at least 0 and below 1, not {momentum!r}")
         if size is not None and (not isinstance(size, numbers.Integral) or size < 1):
@@ -73,9 +67,7 @@ class GradientDescent(Solver):
         x, penalty = state.query.params, task.goal.penalty
         slope = penalty.slope(x, evaluation.gradient)
         velocity = self.momentum * state.memory + slope
-        return take_blindly(
-            state, evaluation, slope, penalty.move(x, -self.learning_rate * velocity, slope), velocity
-        )
+        return take_blindly(state, evaluation, slope, penalty.move(x, -self.learning_rate * velocity, slope), velocity)
 
     def _adaptive_step(self, state: State, evaluation: Evaluation, task: Task) -> State:
         memory, penalty = state.memory, task.goal.penalty

@@ -47,9 +47,7 @@ class LBFGS(Solver):
     def init(self, params: Array) -> State:
         zero, ring = np.zeros(params.shape, params.dtype), np.zeros((self.pairs, len(params)), params.dtype)
         products, count = np.eye(self.pairs, dtype=params.dtype), np.int32(0)
-        return State.first(
-            params, Memory(zero, ring, ring, products, count, zero, params.dtype.type(1), count)
-        )
+        return State.first(params, Memory(zero, ring, ring, products, count, zero, params.dtype.type(1), count))
 
     def rescaled(self, state: State, measure: Callable[[], Array]) -> State:
         diagonal = measure()
@@ -79,9 +77,7 @@ class LBFGS(Solver):
         opening = 0.1 * jnp.maximum(norm(x), 1) / norm(slope)
         memory = memory._replace(
             gradient=trial.gradient,
-            diagonal=jnp.where(
-                memory.diagonal > 0, memory.diagonal, jnp.where(jnp.isfinite(opening), opening, 1)
-            ),
+            diagonal=jnp.where(memory.diagonal > 0, memory.diagonal, jnp.where(jnp.isfinite(opening), opening, 1)),
             length=jnp.where(trial.accepted, 1, memory.length * trial.shorter),
             rejections=jnp.where(trial.accepted, 0, memory.rejections + 1),
         )
@@ -99,9 +95,7 @@ def _remember(memory: Memory, step: Array, change: Array, wanted: Array) -> Memo
 
     steps, changes = put(memory.steps, step), put(memory.changes, change)
     here = jnp.arange(len(steps)) == slot
-    products = jnp.where(
-        here, contract(steps, change, 1, 0)[:, None], jnp.where(here[:, None], 0, memory.products)
-    )
+    products = jnp.where(here, contract(steps, change, 1, 0)[:, None], jnp.where(here[:, None], 0, memory.products))
     # The diagonal of the BFGS update, after scaling to the curvature just seen (Gilbert and Lemarechal).
     direct = jnp.sum(memory.diagonal * change**2) / curvature / memory.diagonal
     share = direct * step**2

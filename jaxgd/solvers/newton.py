@@ -66,9 +66,7 @@ class Newton(Solver):
     def init(self, params: Array) -> State:
         zero = np.zeros(params.shape, params.dtype)
         square = np.zeros(params.shape * 2, params.dtype)
-        return State.first(
-            params, Memory(zero, square, zero, zero, zero, zero, np.array(Gauges(), params.dtype))
-        )
+        return State.first(params, Memory(zero, square, zero, zero, zero, zero, np.array(Gauges(), params.dtype)))
 
     def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
         memory, goal = state.memory, task.goal
@@ -78,9 +76,7 @@ class Newton(Solver):
 
         hessian, doubt = _next_hessian(memory, trial, evaluation)
         room = goal.room(x, evaluation, lambda vector: matmul(hessian, vector))
-        noise, room, doubt = select(
-            accepted, (evaluation.noise, room, doubt), (old.noise, old.room, old.doubt)
-        )
+        noise, room, doubt = select(accepted, (evaluation.noise, room, doubt), (old.noise, old.room, old.doubt))
         diagonal = jnp.abs(jnp.diag(hessian))
         recent = jnp.where(accepted, jnp.maximum(diagonal, memory.recent / 4), memory.recent)
         metric = _without_zeros(recent, x, trial.gradient)
@@ -106,13 +102,9 @@ class Newton(Solver):
         # Slow progress that the values bear out is a long valley, not rounding.
         real = trial.confirmed & (doubt * gap > task.threshold * room)
         idle = jnp.where(halved | real, 0, old.idle + 1)
-        status = status_after(
-            trial, evaluation, following, jnp.where(proposal.damping > 1e30, jnp.inf, rejections)
-        )
+        status = status_after(trial, evaluation, following, jnp.where(proposal.damping > 1e30, jnp.inf, rejections))
         negligible = doubt * gap <= jnp.maximum(noise, task.threshold * room)
-        at_limit = negligible & (
-            (status == Status.STALLED) | ((status == Status.RUNNING) & (idle >= 5) & ~saddle)
-        )
+        at_limit = negligible & ((status == Status.STALLED) | ((status == Status.RUNNING) & (idle >= 5) & ~saddle))
         status = jnp.where(at_limit, Status.CONVERGED, status).astype(np.int32)
 
         rate = jnp.where(accepted, gap / old.gap, old.rate)
@@ -156,24 +148,18 @@ def _next_hessian(memory: Memory, trial: Trial, evaluation: Evaluation) -> tuple
         seen, modelled = jnp.sum(change * trial.step), jnp.sum(expected * trial.step)
         update = jnp.outer(change / seen, change) - jnp.outer(expected / modelled, expected)
         trusted = (modelled > 0) & (seen > 1e-3 * modelled) & (trial.promised > 1e-6 * evaluation.noise)
-        hessian = jnp.where(
-            evaluation.fresh | trial.first, hessian, memory.hessian + jnp.where(trusted, update, 0)
-        )
+        hessian = jnp.where(evaluation.fresh | trial.first, hessian, memory.hessian + jnp.where(trusted, update, 0))
         # Rows add curvature, so the whole has at least `coverage` times a sample's. The rest is for age.
         doubt = jnp.where(evaluation.fresh, 1, jnp.maximum(1 / evaluation.coverage, 8))  # type: ignore
     return jnp.where(trial.accepted, hessian, memory.hessian), doubt
 
 
-def _within(
-    proposal: Proposal, trial: Trial, region: Region, metric: Array, noise: Array, penalty: Penalty
-) -> Array:
+def _within(proposal: Proposal, trial: Trial, region: Region, metric: Array, noise: Array, penalty: Penalty) -> Array:
     """The next point: the target, moved off any saddle, and no further than the region allows."""
     x, target, escape = trial.params, proposal.target, proposal.escape
     slope = penalty.slope(x, trial.gradient)
     # On a ridge the gradient gives no hint of the way down, and at a saddle none of how far.
-    blocked = jnp.sum(
-        metric * jnp.where(penalty.pinned(x) & (penalty.feasible(x + escape) == x), escape**2, 0)
-    )
+    blocked = jnp.sum(metric * jnp.where(penalty.pinned(x) & (penalty.feasible(x + escape) == x), escape**2, 0))
     side = jnp.where((blocked > 0.5) | (jnp.sum(escape * slope) > 0), -1, 1)
     reach = jnp.sqrt(jnp.sum(metric * (target - x) ** 2))
     guess = 0.1 * jnp.sqrt(jnp.maximum(jnp.sum(metric * (x * (escape != 0)) ** 2), jnp.abs(trial.value)))

@@ -41,9 +41,7 @@ class _Damping(NamedTuple):
     turn: Array  # negative once done
 
 
-def propose(
-    x: Array, gradient: Array, hessian: Array, metric: Array, region: Region, penalty: Penalty
-) -> Proposal:
+def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Region, penalty: Penalty) -> Proposal:
     """`metric` is about the Hessian's diagonal. The Hessian is made positive definite if need be."""
     unit = lax.rsqrt(metric)
     identity = jnp.eye(len(x), dtype=x.dtype)
@@ -79,16 +77,12 @@ def propose(
             # Newton's method on 1 / length, which is nearly linear in the damping within a face.
             shrinkage = jnp.sum(half_solve(factor, free * stiffness * step / unit / length) ** 2)
             guess = found.damping + (length / region.radius - 1) / shrinkage
-            damping = jnp.where(
-                (guess > low) & (guess < high), guess, jnp.sqrt(jnp.maximum(low, high / 100) * high)
-            )
+            damping = jnp.where((guess > low) & (guess < high), guess, jnp.sqrt(jnp.maximum(low, high / 100) * high))
             following = factor if penalty else cholesky(convex + jnp.diag(damping * stiffness))
             return _Damping(found._replace(damping=damping), following, low, high, trial.turn + 1)
 
         return lax.cond(
-            (long | short) & (trial.turn < 8),
-            adjust,
-            lambda: _Damping(found, factor, low, high, np.int32(-1)),
+            (long | short) & (trial.turn < 8), adjust, lambda: _Damping(found, factor, low, high, np.int32(-1))
         )
 
     zero = jnp.zeros((), x.dtype)

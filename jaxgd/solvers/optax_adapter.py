@@ -15,6 +15,10 @@ def is_optax(solver: Any) -> bool:
     return isinstance(solver, tuple) and hasattr(solver, "init") and hasattr(solver, "update")
 
 
+def as_solver(solver: Any, packing: Packing) -> Solver:
+    return Optax(solver, packing) if is_optax(solver) else solver
+
+
 @pytree
 class Optax(Solver):
     """The optimiser sees the user's own pytree, so that masks and per-leaf settings work."""
@@ -31,9 +35,7 @@ class Optax(Solver):
     def init(self, params: Array) -> State:
         memory = self.optimiser.init(self.packing.unpack(jnp.asarray(params)))
         # A weak type would change after one step, and the loop would compile again.
-        return State.first(
-            params, jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), memory)
-        )
+        return State.first(params, jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), memory))
 
     def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
         import optax

@@ -52,9 +52,7 @@ def judge(state: State, gradient: Array, evaluation: Evaluation, penalty: Penalt
 def status_after(trial: Trial, evaluation: Evaluation, following: Array, rejections: Array) -> Array:
     """RUNNING, unless the search can go no further from here."""
     largest = float(jnp.finfo(following.dtype).max)
-    plunging = (evaluation.value < -(largest**0.9)) | (
-        trial.accepted & (jnp.abs(trial.step).max() > largest**0.35)
-    )
+    plunging = (evaluation.value < -(largest**0.9)) | (trial.accepted & (jnp.abs(trial.step).max() > largest**0.35))
     stuck = (following == trial.params).all() | (rejections > 60) | ~jnp.isfinite(following).all()
     status = jnp.where(plunging, Status.UNBOUNDED, jnp.where(stuck, Status.STALLED, Status.RUNNING))
     return jnp.where(trial.first & ~trial.accepted, Status.BAD_START, status).astype(np.int32)

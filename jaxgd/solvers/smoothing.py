@@ -36,9 +36,7 @@ class Smoothing(Solver):
 
     def init(self, params: Array) -> State:
         zero = params.dtype.type(0)
-        stage = Stage(
-            Newton().init(params).memory, zero + self.room, zero, np.zeros(params.shape, params.dtype)
-        )
+        stage = Stage(Newton().init(params).memory, zero + self.room, zero, np.zeros(params.shape, params.dtype))
         return State.first(params, stage, self.width)
 
     def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
@@ -51,9 +49,9 @@ class Smoothing(Solver):
         # The room is an estimate, and a penalty may allow the smoothed loss far more than the loss itself.
         caution = 200 if task.goal.penalty else 2
         # Narrow smoothing has vast curvature, which says nothing of the loss's scale; wide does.
-        solved = (
-            gauges.gap <= jnp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / (4 * caution))
-        ) | ((inner.status == Status.CONVERGED) | (inner.status == Status.STALLED))
+        solved = (gauges.gap <= jnp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / (4 * caution))) | (
+            (inner.status == Status.CONVERGED) | (inner.status == Status.STALLED)
+        )
         room = jnp.maximum(stage.room, jnp.where(solved, gauges.room, 0))
         left = caution * (gauges.gap + bias)
         optimality = jnp.where(left == 0, 0, left / jnp.where(room > 0, room, gauges.room))

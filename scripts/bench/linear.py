@@ -80,10 +80,7 @@ class Linear:
             return self._quantile_bound(width)
         # With L1, coef is a difference of non-negative halves; without, the columns are whitened.
         if self.l1:
-            basis, cost = (
-                np.hstack([np.eye(width), -np.eye(width)]),
-                np.r_[0, np.tile(self.l1 / deviation, 2)],
-            )
+            basis, cost = (np.hstack([np.eye(width), -np.eye(width)]), np.r_[0, np.tile(self.l1 / deviation, 2)])
         else:
             basis, cost = np.linalg.inv(np.linalg.cholesky(Z.T @ Z / len(Z))).T, np.zeros(width + 1)
         outputs = (self.classes,) if self.classes else ()
@@ -92,9 +89,7 @@ class Linear:
         def value_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
             params = flat.reshape(-1, *outputs)
             value, slope = self.value_and_slope(Z @ (basis @ params[1:]) + params[0])
-            return value + cost @ flat, np.r_[
-                np.ravel(slope.sum(0)), (basis.T @ (Z.T @ slope)).ravel()
-            ] + cost
+            return value + cost @ flat, np.r_[np.ravel(slope.sum(0)), (basis.T @ (Z.T @ slope)).ravel()] + cost
 
         bounds = [(0 if each else None, None) for each in cost]
         options = {"ftol": 0, "gtol": 1e-10, "maxcor": 40}
@@ -113,9 +108,7 @@ class Linear:
         residual = self.y - A[:, :-1] @ guess
         near = np.abs(residual) <= np.sort(np.abs(residual))[min(2000, len(A) // 2)]
         A = np.vstack([A[near], *(A[~near & (side * residual > 0)].sum(0) for side in (1, -1))])
-        dual = optimize.linprog(
-            -A[:, -1], A_eq=A[:, :-1].T, b_eq=np.zeros(width + 1), bounds=(self.tau - 1, self.tau)
-        )
+        dual = optimize.linprog(-A[:, -1], A_eq=A[:, :-1].T, b_eq=np.zeros(width + 1), bounds=(self.tau - 1, self.tau))
         return -dual.fun / len(self.y)
 
     @cached_property

@@ -21,9 +21,7 @@ def ours(work: Linear) -> Contender:
     loss = jaxgd.losses.quantile(work.tau) if work.loss == "quantile" else work.loss
 
     def run(_: None) -> tuple:
-        model = jaxgd.fit(
-            work.X, work.y, (lambda eta, y: logistic(eta, y)) if work.as_function else loss, l1=work.l1
-        )
+        model = jaxgd.fit(work.X, work.y, (lambda eta, y: logistic(eta, y)) if work.as_function else loss, l1=work.l1)
         return model.coef, model.intercept
 
     return Contender("jaxgd", run, [None])
@@ -33,9 +31,7 @@ def scikit_learn(work: Linear) -> Iterator[Contender]:
     import sklearn
     from sklearn import linear_model
 
-    def contender(
-        name: str, make: Callable[[float], Any], standardised: bool = False, **options: Any
-    ) -> Contender:
+    def contender(name: str, make: Callable[[float], Any], standardised: bool = False, **options: Any) -> Contender:
         X = work.standardised[0] if standardised else work.X
 
         def run(tol: float) -> tuple:
@@ -43,9 +39,7 @@ def scikit_learn(work: Linear) -> Iterator[Contender]:
             answer = np.squeeze(model.coef_.T), np.squeeze(model.intercept_)
             return work.unstandardise(*answer) if standardised else answer
 
-        return Contender(
-            f"scikit-learn {name}{', given standardised columns' * standardised}", run, **options
-        )
+        return Contender(f"scikit-learn {name}{', given standardised columns' * standardised}", run, **options)
 
     def glm(solver: str) -> Callable[[float], Any]:
         common = {"solver": solver, "max_iter": 1000}
@@ -55,15 +49,9 @@ def scikit_learn(work: Linear) -> Iterator[Contender]:
         return lambda tol: linear_model.LogisticRegression(tol=tol, **penalty, **common)
 
     if work.loss == "squared":
-        yield contender(
-            "Ridge(0, cholesky)", lambda _: linear_model.Ridge(0, solver="cholesky"), tolerances=[None]
-        )
+        yield contender("Ridge(0, cholesky)", lambda _: linear_model.Ridge(0, solver="cholesky"), tolerances=[None])
     elif work.l1:
-        solver = (
-            "newton-cd-gram"
-            if tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 10)
-            else "liblinear"
-        )
+        solver = "newton-cd-gram" if tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 10) else "liblinear"
         yield contender(solver, glm(solver))
     elif work.loss != "quantile":
         newton, lbfgs = (

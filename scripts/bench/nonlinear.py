@@ -30,16 +30,9 @@ def _levenberg_marquardt(model: Callable[..., Any], tol: float, x: Any, y: Any, 
     return optx.least_squares(lambda p, _: model(p, x, jnp) - y, solver, start, throw=False).value
 
 
-def _curve_excess(
-    model: Callable[..., Any], x: np.ndarray, y: np.ndarray, truth: np.ndarray
-) -> Callable[[Any], float]:
+def _curve_excess(model: Callable[..., Any], x: np.ndarray, y: np.ndarray, truth: np.ndarray) -> Callable[[Any], float]:
     """Of an answer, or of the best among several."""
-    best = (
-        2
-        * optimize.least_squares(
-            lambda p: model(p, x, np) - y, truth, method="lm", ftol=1e-15, xtol=1e-15
-        ).cost
-    )
+    best = 2 * optimize.least_squares(lambda p: model(p, x, np) - y, truth, method="lm", ftol=1e-15, xtol=1e-15).cost
 
     def excess(answers: Any) -> float:
         least = np.nanmin([np.sum((model(p, x, np) - y) ** 2) for p in np.atleast_2d(answers)])
@@ -59,9 +52,7 @@ def starts(count: int, points: int) -> Workload:
     def scipy() -> Iterator[Contender]:
         def run(tol: float) -> list:
             options = {"method": "lm", "ftol": tol, "xtol": tol, "gtol": tol}
-            return [
-                optimize.least_squares(lambda p: model(p, x, np) - y, guess, **options).x for guess in guesses
-            ]
+            return [optimize.least_squares(lambda p: model(p, x, np) - y, guess, **options).x for guess in guesses]
 
         yield Contender("SciPy least_squares in a loop", run)
 
@@ -74,9 +65,7 @@ def starts(count: int, points: int) -> Workload:
     def ours(_: None) -> np.ndarray:
         return jaxgd.fit_curve(lambda p, x: model(p, x, jnp), x, y, guesses[0], starts=guesses).params
 
-    return Workload(
-        Contender("jaxgd", ours, [None]), installed([scipy, optimistix]), _curve_excess(model, x, y, truth)
-    )
+    return Workload(Contender("jaxgd", ours, [None]), installed([scipy, optimistix]), _curve_excess(model, x, y, truth))
 
 
 def curve(points: int) -> Workload:
@@ -84,10 +73,7 @@ def curve(points: int) -> Workload:
         peaks = p[2] * xp.exp(-(((x - p[3]) / p[4]) ** 2)) + p[5] * xp.exp(-(((x - p[6]) / p[7]) ** 2))
         return p[0] * xp.exp(-p[1] * x) + peaks
 
-    truth, guess = (
-        np.array([99, 0.0105, 100, 67, 23, 72, 179, 18]),
-        np.array([80, 0.008, 85, 62, 20, 60, 172, 22]),
-    )
+    truth, guess = (np.array([99, 0.0105, 100, 67, 23, 72, 179, 18]), np.array([80, 0.008, 85, 62, 20, 60, 172, 22]))
     x = np.linspace(0, 250, points)
     y = model(truth, x, np) + 2.5 * np.random.default_rng(0).standard_normal(points)
 
@@ -100,9 +86,7 @@ def curve(points: int) -> Workload:
     def optimistix() -> Iterator[Contender]:
         yield _compiled("optimistix", lambda *args: _levenberg_marquardt(model, *args), x, y, guess)
 
-    ours = Contender(
-        "jaxgd", lambda _: jaxgd.fit_curve(lambda p, x: model(p, x, jnp), x, y, guess).params, [None]
-    )
+    ours = Contender("jaxgd", lambda _: jaxgd.fit_curve(lambda p, x: model(p, x, jnp), x, y, guess).params, [None])
     return Workload(ours, installed([scipy, optimistix]), _curve_excess(model, x, y, truth))
 
 
@@ -123,9 +107,7 @@ def rosenbrock(variables: int) -> Workload:
         import optimistix as optx
 
         def solve(tol: float, start: Any) -> Any:
-            return optx.minimise(
-                lambda x, _: fun(x), optx.LBFGS(tol, tol), start, max_steps=5000, throw=False
-            ).value
+            return optx.minimise(lambda x, _: fun(x), optx.LBFGS(tol, tol), start, max_steps=5000, throw=False).value
 
         yield _compiled("optimistix LBFGS", solve, start)
 

@@ -40,9 +40,7 @@ def timed(run: Callable[[Any], Any], tolerance: Any) -> tuple[float, Any]:
     return time.perf_counter() - began, answer
 
 
-def measure(
-    contender: Contender, excess: Callable[[Any], float], needed: float, best: float
-) -> dict[str, Any]:
+def measure(contender: Contender, excess: Callable[[Any], float], needed: float, best: float) -> dict[str, Any]:
     """The first call, and the median of later ones. Without the accuracy, `later` is only a lower bound."""
     first = None
     for tolerance in contender.tolerances:

@@ -33,9 +33,7 @@ def descent() -> Workload:
 
     expected = loop(None)
     peers = [Contender("NumPy loop", loop, [None])]
-    return Workload(
-        Contender("jaxgd", ours, [None]), peers, lambda theta: float(np.abs(theta - expected).max())
-    )
+    return Workload(Contender("jaxgd", ours, [None]), peers, lambda theta: float(np.abs(theta - expected).max()))
 
 
 KINDS: dict[str, Callable[..., Workload]] = {
