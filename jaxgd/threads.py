@@ -11,7 +11,7 @@ import jax
 
 def in_parallel(work: Callable[[Any], Any], items: Sequence) -> list:
     """`work` on each item, a thread to a core, in float64. XLA would run such small programs on one core."""
-    device, lanes = jax.config.jax_default_device, min(cores(), len(items))
+    device, lanes = jax.default_device.value, min(cores(), len(items))
 
     def run(lane: int) -> list:
         with jax.enable_x64(True), jax.default_device(device):  # these settings are per thread
@@ -36,5 +36,5 @@ def on_accelerator(array: Any) -> bool:
     """Whether work on this array belongs on a GPU or the like."""
     if isinstance(array, jax.Array):
         return next(iter(array.devices())).platform != "cpu"
-    default = jax.config.jax_default_device or jax.default_backend()
+    default = jax.default_device.value or jax.default_backend()
     return getattr(default, "platform", default) != "cpu"
