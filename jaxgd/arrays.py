@@ -1,6 +1,7 @@
 """Array helpers that every layer shares."""
 
 import dataclasses
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -51,6 +52,12 @@ def matmul(a: Array, b: Array) -> Array:
 
 def epsilon(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
+
+
+@lru_cache(maxsize=4)
+def irregular(count: int) -> np.ndarray:
+    """Weights of mixed sign, which no structured matrix is blind to."""
+    return np.random.default_rng(0).uniform(0.5, 1, count) * np.random.default_rng(1).choice([-1, 1], count)
 
 
 def bucket(size: int, smallest: int = 1, per_doubling: int = 1) -> int:

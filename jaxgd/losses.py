@@ -98,6 +98,7 @@ def _tweedie(power: Array, eta: Array, y: Array) -> Array:
 
 
 def _negative_binomial(eta: Array, y: Array, alpha: Array) -> Array:
+    alpha += 1e-18  # keeps the derivatives finite at the Poisson limit
     growth = jnp.log1p(alpha * jnp.exp(eta))
     return (y + 1 / alpha) * growth - y * eta - _log_rising_factorial(alpha, y)
 

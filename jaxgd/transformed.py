@@ -1,5 +1,6 @@
 """Solving inside a user's `jit`, `vmap` or `grad`: no Python between steps, and the status as data."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -109,7 +110,11 @@ def with_derivatives(objective: Objective, optimum: Array, dense: bool, width: A
         push = jax.jvp(stationarity, (objective, x), (tangents[0], pinned_move))[1]
         curve = jax.linearize(lambda x: stationarity(objective, x), x)[1]
         if not dense:
-            return x, pinned_move - cg(lambda v: curve(free * v) + ~free * v, push, tol=epsilon(x) ** 0.75)[0]
+            solve = partial(cg, tol=epsilon(x) ** 0.75)
+            move = lax.custom_linear_solve(
+                lambda v: curve(free * v) + ~free * v, push, lambda *system: solve(*system)[0], symmetric=True
+            )
+            return x, pinned_move - move
         matrix = jax.vmap(curve)(jnp.diag(free.astype(x.dtype)))
         diagonal = lax.stop_gradient(jnp.abs(jnp.diag(matrix)))
         unit = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))

@@ -92,6 +92,12 @@ def test_collinear_columns():
     assert_allclose(model.coef[:5], oracle.newton("poisson", X[:, :5], COUNTS)[0], atol=1e-6)
 
 
+def test_a_dependence_in_which_the_last_column_has_a_small_part():
+    with pytest.warns(jaxgd.FitWarning):
+        model = jaxgd.fit(np.column_stack([1e3 * X[:, 0] + 1e-3 * X[:, 4], X[:, :5]]), COUNTS, "poisson")
+    assert model.dependent == [5]
+
+
 def test_one_nan_far_from_the_top():
     spoiled = X.copy()
     spoiled[61_803, 4] = np.nan

@@ -16,7 +16,7 @@ from jaxgd.design.rows import Sums
 from jaxgd.fitting.bad_cells import require_finite_cells
 from jaxgd.fitting.problem import Problem, smooth_columns
 
-RESOLVED = 1e-10  # a squared residual that is a smaller share of its column than this is unreliable
+RESOLVED = 1e-10  # a squared residual that is a smaller share of its terms than this is unreliable
 WORTH_MIXING = 0.1
 MAX_ROUNDS = 8
 
@@ -47,20 +47,21 @@ def untangle(problem: Problem, tolerated: float, first: Sequence[int] = ()) -> P
             overlap = gram[column] @ orthonormal[:, :found]
             residual = -orthonormal[:, :found] @ overlap
             residual[column] = 1
-            whole, left = gram[column, column], gram[column, column] - overlap @ overlap
+            left = gram[column, column] - overlap @ overlap
             recipe = before @ residual
-            if max(left, 0) + 1e-13 * whole <= (np.abs(recipe) @ rounding) ** 2:
+            terms = residual**2 @ np.diag(gram)  # what cancelled to leave that
+            if max(left, 0) + 1e-13 * terms <= (np.abs(recipe) @ rounding) ** 2:
                 weight = np.abs(recipe * length * (np.arange(len(mix)) != column))[1:]
                 dependent[int(column) - 1] = np.flatnonzero(weight > 1e-6 * length[column]).tolist()
                 mix[:, column], worst[column] = np.arange(len(mix)) == column, 1
                 continue
-            worst[column] = min(worst[column], left / whole)
-            if left > RESOLVED * whole:
+            worst[column] = min(worst[column], left / terms)
+            if left > RESOLVED * terms:
                 orthonormal[:, found], found = residual / np.sqrt(left), found + 1
                 recipe = recipe / np.sqrt(left)
             else:
                 settled = False
-            if left < WORTH_MIXING * whole:
+            if left < WORTH_MIXING * terms:
                 mix[:, column] = recipe
         if settled:
             break

@@ -16,7 +16,7 @@ from jaxgd.objective.base import Query
 from jaxgd.objective.linear import Curvature
 from jaxgd.objective.over_rows import Swept, evaluate
 from jaxgd.progress import ProgressBar
-from jaxgd.solvers.newton import Newton
+from jaxgd.solvers.newton import Memory, Newton
 
 _LOOSE = Settings(None, None, tol=0.2, progress=False)  # the sample's own error dwarfs what is left
 _QUIET = ProgressBar(False, 0)
@@ -31,8 +31,11 @@ class _Sampled(NamedTuple):
     least_pivot: float  # the least share of its curvature that a parameter owns; negative if it has none
 
 
-def head_start(problem: Problem) -> tuple[Swept, np.ndarray]:
-    """The objective of all the rows and a start for it. A start that the user gave stays."""
+def head_start(problem: Problem) -> tuple[Swept, np.ndarray, bool]:
+    """The objective of all the rows, a start (the user's, if given), and whether the sample was healthy.
+
+    Columns that are independent in a sample are independent in all the rows.
+    """
     start, move = problem.start(), problem.spec.init is None
     whole, strides, x = Swept(problem.model, problem.rows), _strides(problem), start
     rough = bool(problem.model.goal.hessian_cost > _FLOAT32_PAYS)
@@ -44,12 +47,13 @@ def head_start(problem: Problem) -> tuple[Swept, np.ndarray]:
         if rough and 0 <= found.least_pivot < _RESOLVED[rough]:
             rough, found = False, _fit_sample(problem, found.params, stride, False, move)
         x, whole.held = found.params, found.curvature if found.least_pivot >= _RESOLVED[rough] else None
+    healthy = whole.held is not None
     if move and strides:
         # A wild row that the sample missed can make its answer far worse than no answer at all.
         value = float(whole.evaluate(Query.first(x), hessian=True).value)
         if not value <= found.value + abs(found.value) and not value <= evaluate(whole, start).value:
-            return Swept(problem.model, problem.rows), start
-    return whole, x
+            return Swept(problem.model, problem.rows), start, False
+    return whole, x, healthy
 
 
 def _fit_sample(problem: Problem, x: np.ndarray, stride: int, rough: bool, move: bool) -> _Sampled:
@@ -61,12 +65,20 @@ def _fit_sample(problem: Problem, x: np.ndarray, stride: int, rough: bool, move:
     outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, _QUIET)
     if move and not outcome.converged:
         return _Sampled(problem.start(), outcome.value, None, 0 if rough else -1)
-    memory = outcome.state.memory
-    pivots, peak = np.asarray(memory.pivots), np.asarray(memory.peak)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        shares = np.where(peak > 20 * prior, np.maximum(pivots - 20 * prior, 0) / peak, -1)
-    least = np.min(shares[layout.per_column(smooth_columns(problem.spec), True)], initial=1)
-    return _Sampled(outcome.params if move else x, outcome.value, sample.held, least)
+    watched = layout.per_column(smooth_columns(problem.spec), True)
+    return _Sampled(
+        outcome.params if move else x, outcome.value, sample.held, _least_pivot(outcome.state.memory, prior, watched)
+    )
+
+
+def _least_pivot(memory: Memory, prior: np.ndarray, watched: np.ndarray) -> float:
+    pivots, peak, prior = (np.asarray(each)[watched] for each in (memory.pivots, memory.peak, prior))
+    if not (peak > 20 * prior).all():
+        return -1
+    if (pivots < 1e5 * prior).any():  # the ridge may be all that holds these up
+        alone = np.asarray(memory.hessian)[np.ix_(watched, watched)] - np.diag(prior)
+        return max(0, np.linalg.eigvalsh(alone / np.sqrt(np.outer(peak, peak)))[0])
+    return float(np.min(pivots / peak, initial=1))
 
 
 def _strides(problem: Problem) -> list[int]:

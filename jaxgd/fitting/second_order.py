@@ -18,7 +18,7 @@ from jaxgd.fitting.runaway import Runaway, find_runaway
 from jaxgd.fitting.sampling import head_start
 from jaxgd.fitting.survey import smoothing_width
 from jaxgd.objective.base import Objective
-from jaxgd.objective.over_rows import Swept, evaluate, over_rows
+from jaxgd.objective.over_rows import evaluate, over_rows
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Status
@@ -112,12 +112,10 @@ class _Search:
 
     def _plain(self) -> Outcome:
         problem, solver = self.problem, Newton()
-        objective, state = over_rows(problem.model, problem.rows), solver.init(problem.start())
+        objective, x, vouched = over_rows(problem.model, problem.rows), problem.start(), False
         if not objective.compiled:
-            objective, x = head_start(problem)
-            state = solver.init(x)
-        # Columns that are independent in a sample are independent in all the rows.
-        vouched = isinstance(objective, Swept) and objective.held is not None
+            objective, x, vouched = head_start(problem)
+        state = solver.init(x)
         if self.settings.to_the_end:
             return self._run(objective, solver, state, self._steps_left())
         outcome = self._run(objective, solver, state, PATIENCE if objective.compiled or vouched else 1)

@@ -4,14 +4,13 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, epsilon, is_traced, pytree, real_array, reject, static
+from jaxgd.arrays import Array, epsilon, irregular, is_traced, pytree, real_array, reject, static
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.penalties import Penalty
@@ -120,12 +119,6 @@ def _as_data(leaf: Any) -> Any:
     return leaf
 
 
-@lru_cache(maxsize=4)
-def _irregular(count: int) -> np.ndarray:
-    """Weights of mixed sign, which no structured Hessian is blind to."""
-    return np.random.default_rng(0).uniform(0.5, 1, count) * np.random.default_rng(1).choice([-1, 1], count)
-
-
 @pytree
 class FunctionGoal:
     penalty: Penalty
@@ -139,7 +132,7 @@ class FunctionGoal:
         # Either the progress made or the value's size may be huge for no good reason; take the smaller.
         gained = jnp.minimum(self.start_value - evaluation.value, jnp.abs(evaluation.value))
         # Both vanish at a minimum of zero, where only the size of the parameters sets a scale.
-        size = (abs(params) + 1e-2 * abs(self.start)) * _irregular(len(params)).astype(params.dtype)
+        size = (abs(params) + 1e-2 * abs(self.start)) * irregular(len(params)).astype(params.dtype)
         return jnp.maximum(gained, epsilon(params) ** 0.5 * jnp.abs(size * curve(size)).sum())
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.arrays import Array, epsilon, matmul, select
+from jaxgd.arrays import Array, epsilon, irregular, matmul, select
 from jaxgd.penalties import Penalty
 from jaxgd.solvers.active_set import minimise_on_faces
 from jaxgd.solvers.cholesky import cholesky, half_solve, solve_factored
@@ -17,7 +17,7 @@ class Proposal(NamedTuple):
     damping: Array  # what it took to stay there; 0 if the radius did not bind
     gap: Array  # the decrease that the model promises with no radius
     full_step: Array  # and the step to that
-    pivots: Array  # the curvature left to each parameter after those before it
+    pivots: Array  # about the curvature that each parameter does not share with the others
     escape: Array  # a direction of negative curvature, of unit length in `metric`; else zero
 
 
@@ -49,7 +49,10 @@ def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Re
     scaled = hessian * unit * unit[:, None] + floor * identity
     factor = cholesky(scaled)
     definite = jnp.isfinite(factor[-1, -1])
-    pivots = jnp.where(definite, jnp.diag(factor) ** 2 * metric, 0)
+    pivots = jnp.diag(factor) ** 2
+    if not penalty:  # pivots miss a dependence in which the last column has a small part; an inverse does not
+        pivots = jnp.minimum(pivots, 1 / jnp.abs(solve_factored(factor, irregular(len(x)).astype(x.dtype))))
+    pivots = jnp.where(definite, pivots * metric, 0)
 
     def flipped() -> tuple[Array, Array, Array]:
         held = penalty.pinned(x) & (penalty.slope(x, gradient) == 0) & (gradient != 0)
