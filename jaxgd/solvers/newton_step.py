@@ -43,7 +43,7 @@ class _Damping(NamedTuple):
 
 def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Region, penalty: Penalty) -> Proposal:
     """`metric` is about the Hessian's diagonal. The Hessian is made positive definite if need be."""
-    unit = lax.rsqrt(metric)
+    unit, zero = lax.rsqrt(metric), jnp.zeros((), x.dtype)
     identity = jnp.eye(len(x), dtype=x.dtype)
     floor = epsilon(x) * (8 + len(x))  # the rounding in a singular matrix
     scaled = hessian * unit * unit[:, None] + floor * identity
@@ -54,12 +54,29 @@ def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Re
         pivots = jnp.minimum(pivots, 1 / jnp.abs(solve_factored(factor, irregular(len(x)).astype(x.dtype))))
     pivots = jnp.where(definite, pivots * metric, 0)
 
-    def flipped() -> tuple[Array, Array, Array]:
-        held = penalty.pinned(x) & (penalty.slope(x, gradient) == 0) & (gradient != 0)
-        matrix, escape = _convexify(scaled, held, floor)
-        return matrix, cholesky(matrix), escape
+    def in_general() -> Proposal:
+        def flipped() -> tuple[Array, Array, Array]:
+            held = penalty.pinned(x) & (penalty.slope(x, gradient) == 0) & (gradient != 0)
+            matrix, escape = _convexify(scaled, held, floor)
+            return matrix, cholesky(matrix), escape
 
-    convex, factor, escape = lax.cond(definite, lambda: (scaled, factor, jnp.zeros_like(x)), flipped)
+        convex, convex_factor, escape = lax.cond(definite, lambda: (scaled, factor, jnp.zeros_like(x)), flipped)
+        blank = Proposal(x, zero, zero, x, pivots, unit * escape)
+        return _within_region(blank, gradient, convex, convex_factor, metric, region, penalty)
+
+    if penalty:
+        return in_general()
+    # The usual case, which passes no matrix through a loop: each pass is a copy.
+    step = -unit * solve_factored(factor, unit * gradient)
+    plain = Proposal(x + step, zero, -jnp.sum(gradient * step) / 2, step, pivots, jnp.zeros_like(x))
+    return lax.cond(region.length(step) <= 1.2 * region.radius, lambda: plain, in_general)
+
+
+def _within_region(
+    blank: Proposal, gradient: Array, convex: Array, factor: Array, metric: Array, region: Region, penalty: Penalty
+) -> Proposal:
+    """`blank` filled in, from its target as the current point. `convex` is scaled by `metric`."""
+    x, unit = blank.target, lax.rsqrt(metric)
     stiffness = region.metric / metric
 
     def solve(trial: _Damping) -> _Damping:
@@ -88,9 +105,8 @@ def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Re
             (long | short) & (trial.turn < 8), adjust, lambda: _Damping(found, factor, low, high, np.int32(-1))
         )
 
-    zero = jnp.zeros((), x.dtype)
     ample = Region(1 / region.metric, 0).length(penalty.slope(x, gradient)) / region.radius
-    start = _Damping(Proposal(x, zero, zero, x, pivots, unit * escape), factor, zero, ample, np.int32(0))
+    start = _Damping(blank, factor, blank.damping, ample, np.int32(0))
     return lax.while_loop(lambda trial: trial.turn >= 0, solve, start).found
 
 
