@@ -45,8 +45,11 @@ def measure(contender: Contender, excess: Callable[[Any], float], needed: float,
     first = None
     for tolerance in contender.tolerances:
         seconds, answer = timed(contender.run, tolerance)
-        warm, first = first is not None, first or seconds
-        if (error := excess(answer)) <= needed or (warm and seconds > HOPELESS * best):
+        first, error = first or seconds, excess(answer)
+        # A slow call is timed again before it is given up on, because a new tolerance may have compiled.
+        if error <= needed or (
+            seconds > HOPELESS * best and (seconds := timed(contender.run, tolerance)[0]) > HOPELESS * best
+        ):
             break
     if error <= needed:
         time.sleep(0.3)  # BLAS threads spin for a while after the excess is computed
