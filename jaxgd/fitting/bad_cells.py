@@ -26,7 +26,7 @@ def require_finite_cells(problem: Problem) -> None:
         for row, column in np.argwhere(bad)[:1]:
             cell = "NaN" if np.isnan(chunk[row, column]) else chunk[row, column]
             raise InputError(
-                f"X holds {cell} at row {first + row}, {problem.spec.column(column)}; "
+                f"X holds {cell} at row {first + row}, {problem.spec.column(int(column))}; "
                 "drop the row, fill it in, or give it a weight of 0"
             )
 

@@ -178,7 +178,7 @@ def read_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray] | 
         raise InputError(
             f"bounds for column {column} allow no value: {lower[column, output]} to {upper[column, output]}"
         )
-    return (lower, upper) if np.isfinite(sides).any() else None
+    return (lower, upper) if np.isfinite(np.array(sides)).any() else None
 
 
 def read_init(init: Any, spec: Spec) -> np.ndarray:

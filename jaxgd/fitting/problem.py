@@ -143,5 +143,5 @@ def smooth_columns(spec: Spec, groups_too: bool = False) -> np.ndarray:
     if spec.l1 is not None and not (groups_too and spec.groups is not None):
         smooth &= False if is_traced(spec.l1) else spec.l1 == 0
     if spec.bounds is not None:
-        smooth &= not any(map(is_traced, spec.bounds)) and np.isinf(spec.bounds).all(axis=(0, 2))
+        smooth &= not any(map(is_traced, spec.bounds)) and np.isinf(np.array(spec.bounds)).all(axis=(0, 2))
     return smooth
