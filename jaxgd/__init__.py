@@ -7,15 +7,17 @@ from jaxgd.errors import ConvergenceError, FitWarning, InputError, JaxgdError, N
 
 if TYPE_CHECKING:
     from jaxgd import datasets, losses
-    from jaxgd.fitting.api import fit
+    from jaxgd.api.fit import fit, fit_formula
+    from jaxgd.api.path import Path, fit_path
     from jaxgd.gradient_check import check_gradient
     from jaxgd.losses import Loss, positive
-    from jaxgd.model import CurveFit, Model
+    from jaxgd.model import CurveFit, Model, load
     from jaxgd.nonlinear.api import fit_curve, minimize
     from jaxgd.result import Result, Status
     from jaxgd.solvers.gradient_descent import GradientDescent
     from jaxgd.solvers.lbfgs import LBFGS
     from jaxgd.solvers.newton import Newton
+    from jaxgd.summary import Summary
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,21 +32,31 @@ __all__ = [
     "Model",
     "Newton",
     "NoOptimumError",
+    "Path",
     "Result",
     "Status",
+    "Summary",
     "check_gradient",
     "datasets",
     "fit",
     "fit_curve",
+    "fit_formula",
+    "fit_path",
+    "load",
     "losses",
     "minimize",
     "positive",
 ]
 
 # Imported on first use, so that `jaxgd --help` does not wait for JAX.
-_SUBMODULES = ("datasets", "losses", "plot")
+_SUBMODULES = ("datasets", "losses", "plot", "sklearn")
 _HOMES = {
-    "fit": "fitting.api",
+    "fit": "api.fit",
+    "fit_formula": "api.fit",
+    "fit_path": "api.path",
+    "Path": "api.path",
+    "Summary": "summary",
+    "load": "model",
     "check_gradient": "gradient_check",
     "Loss": "losses",
     "positive": "losses",

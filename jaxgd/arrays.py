@@ -2,16 +2,15 @@
 
 import dataclasses
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.errors import InputError
+from jaxgd.xp import Array
 
-# NumPy arrays, JAX arrays, tracers and Python scalars all flow through the same code.
-Array: TypeAlias = Any
 T = TypeVar("T")
 
 
@@ -30,28 +29,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def namespace(*arrays: Array) -> Any:
-    """NumPy when it will do: outside compiled code, JAX would compile each operation."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
-def select(condition: Array, if_true: T, if_false: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
-def contract(a: Array, b: Array, axis_a: int, axis_b: int) -> Array:
-    """Sum over one axis of each, without the copy that a transpose would make."""
-    # A GPU rounds float32 factors unless told not to. Telling a CPU costs it its vector units.
-    rounds = jnp.result_type(a, b) != np.float64 and jax.default_backend() != "cpu"
-    return jax.lax.dot_general(a, b, (((axis_a,), (axis_b,)), ((), ())), precision="highest" if rounds else None)
-
-
-def matmul(a: Array, b: Array) -> Array:
-    return contract(a, b, a.ndim - 1, 0)
-
-
 def epsilon(array: Array) -> float:
-    return float(jnp.finfo(array.dtype).eps)
+    return float(limits(array.dtype).eps)
+
+
+limits = lru_cache(jnp.finfo)
 
 
 @lru_cache(maxsize=4)
@@ -103,4 +85,4 @@ def reject(
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
         cell = values[place]
-        raise InputError(f"{name} holds {'NaN' if cell != cell else cell}{at(place, axes)}; {rule}")
+        raise InputError(f"{name} holds {str(cell).replace('nan', 'NaN')}{at(place, axes)}; {rule}")

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd.arrays import Array
 from jaxgd.driver import drive
 from jaxgd.objective.base import Objective
 from jaxgd.objective.over_rows import evaluate
 from jaxgd.progress import ProgressBar
 from jaxgd.solvers.base import State
 from jaxgd.solvers.newton import Newton
+from jaxgd.xp import Array
 
 DENSE_LIMIT = 2048  # the most parameters for which a Hessian is formed unasked
 _CG_STEPS = 40

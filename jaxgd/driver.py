@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.arrays import Array, bucket
+from jaxgd.arrays import bucket
 from jaxgd.objective.base import Evaluable, Evaluation, Goal, Query
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
 from jaxgd.threads import in_parallel, on_accelerator
+from jaxgd.xp import Array, host, namespace, to_host
 
 CHUNK_SECONDS = 0.1  # nothing can stop a compiled loop, so Ctrl-C waits about this long
 FIRST_CHUNK = 16
@@ -32,14 +33,20 @@ def drive(
     """
     records, count, allowed = [], int(state.query.count), FIRST_CHUNK
     threshold = np.float64(threshold)
+    if solver.runs_on_host and not objective.compiled and namespace(state.params) is not host:
+        state = to_host(state)
     while count <= limit:
         began = time.perf_counter()
         if objective.compiled:
             last = np.int32(min(limit, count + allowed - 1))
             state, rows, summary = _scan(solver, objective, state, last, threshold)
+        elif solver.runs_on_host:
+            with np.errstate(all="ignore"):
+                evaluation = objective.evaluate(state.query, solver.uses_hessian)
+                state, rows, summary = _single_step(solver, objective.goal, state, evaluation, threshold)
         else:
-            evaluation = objective.evaluate(state.query, solver.uses_hessian)
-            state, rows, summary = _single_step(solver, objective.goal, state, evaluation, threshold)
+            evaluation = objective.evaluate(to_host(state.query), solver.uses_hessian)
+            state, rows, summary = _compiled_step(solver, objective.goal, state, evaluation, threshold)
         reached, going = np.asarray(summary).tolist()
         records.append(np.asarray(rows)[: reached - count])
         pace = (reached - count) / (time.perf_counter() - began)
@@ -104,11 +111,11 @@ def _scan_many(solver: Solver, objective: Evaluable, states: State, last: Array,
 
 
 def _advance(solver: Solver, state: State, evaluation: Evaluation, task: Task) -> tuple[State, Array]:
-    count = state.query.count + 1
+    count, xp = state.query.count + 1, namespace(evaluation.gradient)
     state = solver.step(state, evaluation, task)
     state = state._replace(query=state.query._replace(count=count))
     kept = state.params if len(state.params) <= RECORDED_PARAMS else state.params[:0]
-    return state, jnp.concatenate([jnp.stack([state.value, state.optimality]), kept])
+    return state, xp.concatenate([xp.array([state.value, state.optimality]), kept])
 
 
 def _going(state: State, threshold: Array) -> Array:
@@ -117,15 +124,17 @@ def _going(state: State, threshold: Array) -> Array:
 
 
 def _summary(state: State, going: Array) -> Array:
-    return jnp.stack([state.query.count, going.astype(np.int32)])
+    return namespace(going).array([state.query.count, going], np.int32)
 
 
-@jax.jit
 def _single_step(
     solver: Solver, goal: Goal, state: State, evaluation: Evaluation, threshold: Array
 ) -> tuple[State, Array, Array]:
     state, record = _advance(solver, state, evaluation, Task(goal, threshold))
     return state, record[None], _summary(state, _going(state, threshold))
+
+
+_compiled_step = jax.jit(_single_step)
 
 
 @jax.jit

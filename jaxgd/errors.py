@@ -1,7 +1,10 @@
 """What jaxgd raises and warns of."""
 
+import difflib
 import os
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -35,3 +38,24 @@ def warn(message: str) -> None:
         warnings.warn(message, FitWarning, skip_file_prefixes=(os.path.dirname(__file__),))  # type: ignore
     except TypeError:  # Python 3.11
         warnings.warn(message, FitWarning, stacklevel=2)
+
+
+@contextmanager
+def needs(extra: str, feature: str) -> Iterator[None]:
+    """Around the import of an optional library."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(f'{feature} needs {error.name or extra}: pip install "jaxgd[{extra}]"') from None
+
+
+def listed(items: Iterable[str], most: int = 12) -> str:
+    items = list(items)
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def suggestion(word: Any, known: Iterable) -> str:
+    by_lower = {str(name).lower(): name for name in known}
+    if close := difflib.get_close_matches(str(word).lower(), by_lower, 1):
+        return f"did you mean {by_lower[close[0]]!r}?"
+    return f"there are: {listed(map(str, by_lower.values()), 30)}"

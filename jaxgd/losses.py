@@ -1,8 +1,9 @@
 """Losses: each is a function of one row, `loss(eta, y)`. Autodiff supplies every derivative."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ from jax.scipy import special
 from jax.tree_util import Partial
 
 from jaxgd import targets
-from jaxgd.arrays import Array, is_traced
+from jaxgd.arrays import is_traced
 from jaxgd.errors import InputError
+from jaxgd.xp import Array
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Positive:
 def positive(start: Any) -> Positive:
     """Mark an entry of `extra` as positive: `extra={"sigma": jaxgd.positive(1.0)}`."""
     return Positive(start)
+
+
+class Likelihood(NamedTuple):
+    """Says that a loss is a negative log-likelihood, so that its standard errors are classical by default."""
+
+    constant: Callable[[Any], Array] | None = None  # of y: what a row's loss lacks of it. None if that is not known
+    dispersed: bool = False  # it is one only up to a scale, which is estimated from the residuals
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +48,7 @@ class Loss:
         pure: the function is a `jax.tree_util.Partial` that reads nothing but its arguments,
             so it need not be traced on every call to see whether it has changed.
         smooth: it has no kink, though its code has branches. That saves time that would go on smoothing.
+        likelihood: see `Likelihood`.
     """
 
     function: Callable[..., Array]
@@ -48,6 +58,24 @@ class Loss:
     target: targets.Encoder = targets.numbers
     pure: bool = False
     smooth: bool = False
+    likelihood: Likelihood | None = None
+
+    @property
+    def name(self) -> str:
+        """As `resolve` reads it, for a built-in loss; else the function's own."""
+        function = getattr(self.function, "func", self.function)
+        name = str(getattr(function, "__name__", "loss"))
+        if not self.is_built_in:
+            return name
+        return name[1:] + "".join(f"({constant!r})" for constant in self.function.args)  # type: ignore
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.pure and getattr(getattr(self.function, "func", None), "__module__", None) == __name__
+
+    @property
+    def classifies(self) -> bool:
+        return self.target in (targets.two_classes, targets.many_classes)
 
     def __call__(self, eta: Array, y: Any, **extra: Array) -> Array:
         return self.function(eta, y, **extra)
@@ -137,17 +165,33 @@ def _absolute(eta: Array, y: Array) -> Array:
     return jnp.sum(jnp.abs(eta - y))
 
 
-squared = _built_in(_squared)
+def _no_constant(y: Array) -> Array:
+    return 0 * y
+
+
+def _if_binary(y: Array) -> Array:
+    return jnp.where((y == 0) | (y == 1), 0, jnp.nan)
+
+
+def _log_factorial(y: Array) -> Array:
+    return special.gammaln(y + 1)
+
+
+_BINARY = {"target": targets.two_classes, "likelihood": Likelihood(_if_binary)}
+_COUNTS = {"mean": jnp.exp, "target": targets.non_negative, "likelihood": Likelihood(_log_factorial)}
+_DISPERSED = Likelihood(dispersed=True)
+
+squared = _built_in(_squared, likelihood=_DISPERSED)
 absolute = _built_in(_absolute, smooth=False)
-logistic = _built_in(_logistic, mean=jax.nn.sigmoid, target=targets.two_classes)
-probit = _built_in(_probit, mean=special.ndtr, target=targets.two_classes)
+logistic = _built_in(_logistic, mean=jax.nn.sigmoid, **_BINARY)
+probit = _built_in(_probit, mean=special.ndtr, **_BINARY)
 hinge = _built_in(_hinge, smooth=False, target=targets.two_classes)
-multinomial = _built_in(_multinomial, mean=jax.nn.softmax, target=targets.many_classes)
-poisson = _built_in(_poisson, mean=jnp.exp, target=targets.non_negative)
-gamma = _built_in(_gamma, mean=jnp.exp, target=targets.positive)
-negative_binomial = _built_in(
-    _negative_binomial, mean=jnp.exp, target=targets.non_negative, extra={"alpha": positive(1.0)}
+multinomial = _built_in(
+    _multinomial, mean=jax.nn.softmax, target=targets.many_classes, likelihood=Likelihood(_no_constant)
 )
+poisson = _built_in(_poisson, **_COUNTS)
+gamma = _built_in(_gamma, mean=jnp.exp, target=targets.positive, likelihood=_DISPERSED)
+negative_binomial = _built_in(_negative_binomial, extra={"alpha": positive(1.0)}, **_COUNTS)
 
 
 def huber(delta: float) -> Loss:
@@ -170,7 +214,8 @@ def tweedie(power: float) -> Loss:
         raise InputError(f"tweedie needs power >= 1, not {power}")
     if power in (1, 2):
         return poisson if power == 1 else gamma
-    return _built_in(_tweedie, power, mean=jnp.exp, target=targets.non_negative if power < 2 else targets.positive)
+    target = targets.non_negative if power < 2 else targets.positive
+    return _built_in(_tweedie, power, mean=jnp.exp, target=target, likelihood=_DISPERSED)
 
 
 NAMED = {
@@ -188,14 +233,18 @@ FACTORIES = {"huber": huber, "quantile": quantile, "tweedie": tweedie}
 
 
 def resolve(loss: str | Callable[..., Array]) -> Loss:
-    """The `Loss` that a name or a function stands for."""
+    """The `Loss` that a function stands for, or a name such as "poisson" or "quantile(0.9)"."""
     if isinstance(loss, Loss):
         return loss
     for name, factory in FACTORIES.items():
         if loss is factory or (isinstance(loss, str) and loss == name):
-            raise InputError(f"the {name} loss needs its constant: pass jaxgd.losses.{name}(...)")
+            raise InputError(f'the {name} loss needs its constant: "{name}(NUMBER)", or jaxgd.losses.{name}(...)')
     if callable(loss):
         return Loss(loss)
-    if not isinstance(loss, str) or loss not in NAMED:
-        raise InputError(f"unknown loss {loss!r}; give a function of (eta, y) or one of: {', '.join(NAMED)}")
-    return NAMED[loss]
+    if isinstance(loss, str) and loss in NAMED:
+        return NAMED[loss]
+    called = re.fullmatch(r"\s*(\w+)\s*\(\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*\)\s*", str(loss))
+    if called and called[1] in FACTORIES:
+        return FACTORIES[called[1]](float(called[2]))
+    choices = ", ".join([*NAMED, *(f"{name}(NUMBER)" for name in FACTORIES)])
+    raise InputError(f"unknown loss {loss!r}; give a function of (eta, y) or one of: {choices}")

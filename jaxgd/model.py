@@ -1,93 +1,185 @@
-"""Fitted models: results that can predict."""
+"""Fitted models: results that can predict, summarise and be saved."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, is_traced, matmul, real_array, reject
+from jaxgd import model_file
+from jaxgd.arrays import is_traced, real_array, reject
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.losses import Loss
 from jaxgd.observations import read_x
 from jaxgd.result import Result, register
+from jaxgd.summary import Summary
+from jaxgd.tables.columns import gaps
+from jaxgd.tables.encoding import Encoding
+from jaxgd.tables.new_rows import read_new_rows
 from jaxgd.tracing import trace
+from jaxgd.xp import Array, matmul
 
 _BATCH = 1 << 14
 
 
+class Evidence(Protocol):
+    """The data behind a fit."""
+
+    @property
+    def latest(self) -> Summary | None: ...
+
+    def summarise(self, **options: Any) -> Summary: ...
+
+
+class Stored(NamedTuple):
+    """In place of the data, which a saved or pickled model leaves behind."""
+
+    latest: Summary | None = None
+
+    def summarise(self, cov: str | None, clusters: Any, level: float, **others: Any) -> Summary:
+        saved = self.latest
+        if saved is None or cov not in (None, saved.cov) or clusters is not None or level != saved.level:
+            raise InputError(
+                "standard errors need the data, which is not kept by a model that was saved, pickled or fitted "
+                "inside a JAX transformation. A saved model keeps the last summary that was made before saving"
+            )
+        return saved
+
+
 @dataclass(frozen=True, eq=False)
-class Model(Result):
+class _Fitted(Result):
+    evidence: Evidence = field(default=Stored(), repr=False, kw_only=True)
+
+    def summary(
+        self,
+        cov: str | None = None,
+        clusters: Any = None,
+        *,
+        level: float = 0.95,
+        counts: bool = False,
+        replicates: int = 500,
+        seed: int = 0,
+    ) -> Summary:
+        """Standard errors, intervals and p-values.
+
+        Args:
+            cov: "classical", "robust", "cluster" or "bootstrap". By default it is classical for a likelihood and
+                robust otherwise. Where no formula is valid (after L1, at a bound, with a kink) it is the bootstrap.
+            clusters: a label per row, or the name of a column of the table.
+            level: of the intervals.
+            counts: the weights count identical rows. Otherwise each row is one observation.
+            replicates, seed: for the bootstrap.
+        """
+        options = {"level": level, "counts": counts, "replicates": replicates, "seed": seed}
+        return self.evidence.summarise(cov=cov, clusters=clusters, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"evidence": Stored(self.evidence.latest)}
+
+
+@dataclass(frozen=True, eq=False)
+class Model(_Fitted):
     """A `Result` whose `params` is one vector: the intercept if any, `coef`, then `extra`."""
 
     coef: np.ndarray  # (p,), or (p, K) for K outputs
     intercept: Any  # a number, or (K,)
     extra: dict[str, Any]
-    columns: list | None  # the names, if X was a data frame
     classes: np.ndarray | None  # the labels of a classifier, in the order of their codes
     unbounded: list[int]  # columns whose best coefficient is infinite
     dependent: list[int]  # columns that earlier ones determine
     loss: Loss = field(repr=False)
     has_offset: bool = field(repr=False)
+    has_intercept: bool = field(repr=False)
+    encoding: Encoding | None = field(repr=False)
 
-    def linear_predictor(self, X: Any, offset: Any = None) -> np.ndarray:
-        """eta = X @ coef + intercept + offset."""
-        if self.columns is not None and list(getattr(X, "columns", self.columns)) != self.columns:
-            if missing := [name for name in self.columns if name not in list(X.columns)]:
-                raise InputError(f"X lacks the column {missing[0]!r}, which the model was fitted on")
-            X = X[self.columns]
-        width, traced = len(self.coef), is_traced(self.coef) or is_traced(X) or is_traced(offset)
-        if not is_sparse(X):
-            X = jnp.asarray(X) if traced else real_array("X", X)
-            if X.ndim == 1:
-                X = X[:, None] if width == 1 else X[None]
-        if X.ndim != 2 or X.shape[1] != width:
-            raise InputError(f"X has shape {X.shape}, but the model was fitted on {width} columns")
+    @property
+    def columns(self) -> list | None:
+        """The name of each row of `coef`, if X was a table."""
+        return self.encoding and self.encoding.names  # type: ignore
+
+    def linear_predictor(self, X: Any, offset: Any = None, *, unseen: str = "error", missing: str | None = None) -> Any:
+        """eta = X @ coef + intercept + offset.
+
+        Args:
+            offset: per row, or a column or expression of the table. One given that way in the fit is read again.
+            unseen: for a level that the fit did not see: "error", "reference" (as the baseline) or "nan".
+            missing: "raise", or "drop" for NaN at such rows. By default arrays raise, and tables warn and give NaN.
+        """
+        width = len(self.coef)
+        X, offset, blank = read_new_rows(self.encoding, width, X, offset, unseen, missing)
         if offset is None and self.has_offset:
             raise InputError("the model was fitted with an offset, so give one here too (offset=0 for none)")
-        if traced:
-            eta = matmul(X.astype(float), jnp.asarray(self.coef, float)) + self.intercept
+        if is_traced(self.coef) or is_traced(X) or is_traced(offset):
+            eta = matmul(jnp.asarray(X, float), jnp.asarray(self.coef, float)) + self.intercept
             return eta if offset is None else (eta.T + jnp.transpose(jnp.asarray(offset))).T
-        coef = np.asarray(self.coef, np.float64)
+        coef = np.ascontiguousarray(self.coef, np.float64)
         with np.errstate(invalid="ignore", over="ignore"):
             if is_sparse(X) or X.dtype == np.float64:
                 eta = X @ coef
             else:  # a batch at a time, or NumPy would convert the whole of X
                 eta = np.concatenate([X[row : row + _BATCH] @ coef for row in range(0, len(X) or 1, _BATCH)])
-        if not np.isfinite(eta).all():
-            row = int(np.argwhere(~np.isfinite(eta))[0, 0])
-            cells = X.tocsr()[[row]].toarray()[0] if is_sparse(X) else X[row]
-            for column in np.flatnonzero(~np.isfinite(cells)):
-                raise InputError(f"X holds {cells[column]} at row {row}, column {column}; it must be finite")
-        eta += np.asarray(self.intercept)
-        if offset is not None:
-            offset = real_array("offset", offset)
-            reject("offset", offset, ~np.isfinite(offset), "it must be finite")
-            if offset.shape not in ((), eta.shape, (len(eta),), (len(eta), 1)):
-                raise InputError(f"offset has shape {offset.shape}, but X has {len(eta)} rows")
-            eta += offset if offset.shape in ((), eta.shape) else offset.reshape(-1, *[1] * (eta.ndim - 1))
+            eta[blank] = 0
+            if not np.isfinite(eta).all():
+                row = int(np.argwhere(~np.isfinite(eta))[0, 0])
+                cells = (X.tocsr() if hasattr(X, "format") else X)[[row]]
+                cells = (cells.toarray() if is_sparse(X) else cells)[0]
+                for column in np.flatnonzero(~np.isfinite(cells)):
+                    name = f" ({self.columns[column]})" if self.columns else ""
+                    raise InputError(f"X holds {cells[column]} at row {row}, column {column}{name}; it must be finite")
+            eta += np.asarray(self.intercept)
+            if offset is not None:
+                offset = real_array("offset", offset)
+                if offset.shape not in ((), eta.shape, (len(eta),), (len(eta), 1)):
+                    raise InputError(f"offset has shape {offset.shape}, but X has {len(eta)} rows")
+                bad = ~np.isfinite(offset)
+                if offset.ndim:
+                    bad[blank] = False
+                reject("offset", offset, bad, "it must be finite")
+                eta += offset if offset.shape in ((), eta.shape) else offset.reshape(-1, *[1] * (eta.ndim - 1))
+        eta[blank] = np.nan
         return eta
 
-    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+    def predict(self, X: Any, offset: Any = None, *, unseen: str = "error", missing: str | None = None) -> np.ndarray:
         """The mean for each row: a probability for a classifier, `eta` if the loss names no mean."""
-        eta = self.linear_predictor(X, offset)
+        return self.mean_of(self.linear_predictor(X, offset, unseen=unseen, missing=missing))
+
+    def classify(self, X: Any, offset: Any = None, *, unseen: str = "error", missing: str | None = None) -> np.ndarray:
+        """The most likely label for each row, in the form that `y` had; None where `predict` gives NaN."""
+        return self.label_of(self.linear_predictor(X, offset, unseen=unseen, missing=missing))
+
+    def mean_of(self, eta: np.ndarray) -> np.ndarray:
         return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta)
 
-    def classify(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The most likely label for each row, in the form that `y` had."""
-        eta = self.linear_predictor(X, offset)
+    def label_of(self, eta: np.ndarray) -> np.ndarray:
         codes = eta.argmax(axis=1) if eta.ndim == 2 else (eta > 0).astype(int)
-        return codes if self.classes is None else self.classes[codes]
+        labels = codes if self.classes is None else self.classes[codes]
+        blank = None if is_traced(eta) else gaps(eta)
+        return labels if blank is None else np.where(blank, None, labels)  # type: ignore
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a JSON file for `jaxgd.load`. It holds no rows of data and no code."""
+        model_file.write(path, self, self.evidence.latest)
 
 
-register(Model, "message", "minima", "runs", "columns", "classes", "unbounded", "dependent", "loss", "has_offset")
+register(
+    Model,
+    *("message", "minima", "runs", "evidence", "classes", "unbounded", "dependent"),
+    *("loss", "has_offset", "has_intercept", "encoding"),
+)
+
+
+def load(path: str | os.PathLike, loss: Any = None) -> Model:
+    """Open what `Model.save` wrote. `loss` is needed only to predict with a mean of your own."""
+    found, summary = model_file.read(path, loss)
+    return Model(**found, evidence=Stored(summary))
 
 
 @dataclass(frozen=True, eq=False)
-class CurveFit(Result):
+class CurveFit(_Fitted):
     """The result of `fit_curve`."""
 
     fun: Callable[[Any, Any], Array] = field(repr=False)

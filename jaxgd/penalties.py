@@ -1,13 +1,15 @@
 """The part of an objective that is not smooth: L1, group lasso and bounds.
 
 Each term is smooth on a face (the points with the same signs, zeros and active bounds). Solvers
-move within a face and use these methods to meet its edge and to leave it.
+move within a face and use these methods to meet its edge and to leave it. A `z` may be several points, as rows.
 """
 
-import jax
-import jax.numpy as jnp
+from functools import reduce
 
-from jaxgd.arrays import Array, namespace, pytree
+import numpy as np
+
+from jaxgd.arrays import pytree
+from jaxgd.xp import Array, group_sums, namespace
 
 
 class Term:
@@ -51,23 +53,28 @@ class L1(Term):
     strength: Array
 
     def change(self, x: Array, z: Array) -> Array:
-        return jnp.sum(self.strength * (jnp.abs(z) - jnp.abs(x)))
+        xp = namespace(x, z, self.strength)
+        return xp.sum(self.strength * (xp.abs(z) - xp.abs(x)), -1)
 
     def gradient(self, x: Array) -> Array:
-        return self.strength * jnp.sign(x)
+        xp = namespace(x)
+        return self.strength * xp.sign(x)
 
     def pinned(self, x: Array) -> Array:
         return (x == 0) & (self.strength > 0)
 
     def resist(self, x: Array, gradient: Array) -> Array:
-        return jnp.where(x == 0, gradient - jnp.clip(gradient, -self.strength, self.strength), gradient)
+        xp = namespace(x, gradient, self.strength)
+        return xp.where(x == 0, gradient - xp.clip(gradient, -self.strength, self.strength), gradient)
 
     def reach(self, x: Array, step: Array) -> Array:
-        return jnp.min(jnp.where((x * step < 0) & (self.strength > 0), -x / step, jnp.inf))
+        xp = namespace(step)
+        return xp.min(xp.where((x * step < 0) & (self.strength > 0), -x / step, xp.inf))
 
     def project(self, x: Array, z: Array, slope: Array) -> Array:
-        side = jnp.sign(jnp.where(x == 0, -slope, x))
-        return jnp.where((z * side <= 0) & (self.strength > 0), 0, z)
+        xp = namespace(z, self.strength)
+        side = xp.sign(xp.where(x == 0, -slope, x))
+        return xp.where((z * side <= 0) & (self.strength > 0), 0, z)
 
 
 @pytree
@@ -79,14 +86,17 @@ class Bounds(Term):
         return (x <= self.lower) | (x >= self.upper)
 
     def resist(self, x: Array, gradient: Array) -> Array:
-        return jnp.where(jnp.where(gradient > 0, x <= self.lower, x >= self.upper), 0, gradient)
+        xp = namespace(x, gradient, self.lower, self.upper)
+        return xp.where(xp.where(gradient > 0, x <= self.lower, x >= self.upper), 0, gradient)
 
     def reach(self, x: Array, step: Array) -> Array:
-        ahead = jnp.where(step < 0, self.lower, self.upper) - x
-        return jnp.min(jnp.where(ahead * step > 0, ahead / step, jnp.inf))
+        xp = namespace(step)
+        ahead = xp.where(step < 0, self.lower, self.upper) - x
+        return xp.min(xp.where(ahead * step > 0, ahead / step, xp.inf))
 
     def project(self, x: Array, z: Array, slope: Array) -> Array:
-        return jnp.clip(z, self.lower, self.upper)
+        xp = namespace(z, self.lower, self.upper)
+        return xp.clip(z, self.lower, self.upper)
 
 
 @pytree
@@ -98,48 +108,56 @@ class GroupLasso(Term):
 
     def _total(self, values: Array) -> Array:
         """For each entry, the sum of `values` over its group."""
-        return jax.ops.segment_sum(values, self.group, len(values))[self.group]
+        return group_sums(values, self.group)
 
     def _norm(self, x: Array) -> Array:
         """For each entry, its group's value; 1 in place of 0, to be safe to divide by."""
+        xp = namespace(x, self.strength)
         squares = self._total((self.strength * x) ** 2)
-        return jnp.sqrt(jnp.where(squares > 0, squares, 1))
+        return xp.sqrt(xp.where(squares > 0, squares, 1))
 
     def change(self, x: Array, z: Array) -> Array:
-        both = sum(jnp.where(self.pinned(point), 0, self._norm(point)) for point in (x, z))
-        return jnp.sum(self.strength**2 * (z - x) * (z + x) / jnp.where(both > 0, both, 1))
+        xp = namespace(x, z, self.strength)
+        both = sum(xp.where(self.pinned(point), 0, self._norm(point)) for point in (x, z))
+        return xp.sum(self.strength**2 * (z - x) * (z + x) / xp.where(both > 0, both, 1), -1)
 
     def gradient(self, x: Array) -> Array:
         return self.strength**2 * x / self._norm(x)
 
     def hessian(self, x: Array) -> Array:
+        xp = namespace(x)
         gradient = self.gradient(x)
-        within = jnp.where(self.group[:, None] == self.group, jnp.outer(gradient, gradient), 0)
-        return (jnp.diag(self.strength**2) - within) * jnp.where(self.pinned(x), 0, 1 / self._norm(x))
+        within = xp.where(self.group[:, None] == self.group, xp.outer(gradient, gradient), 0)
+        return (xp.diag(self.strength**2) - within) * xp.where(self.pinned(x), 0, 1 / self._norm(x))
 
     def bend(self, x: Array, z: Array) -> Array:
-        return jnp.where(self.pinned(x) | self.pinned(z), 0, self.gradient(z) - self.gradient(x))
+        xp = namespace(x)
+        return xp.where(self.pinned(x) | self.pinned(z), 0, self.gradient(z) - self.gradient(x))
 
     def pinned(self, x: Array) -> Array:
         return (self._total((self.strength * x) ** 2) == 0) & (self.strength > 0)
 
     def _per_strength(self, values: Array) -> Array:
-        return values / jnp.where(self.strength > 0, self.strength, jnp.inf)
+        xp = namespace(self.strength)
+        return values / xp.where(self.strength > 0, self.strength, xp.inf)
 
     def resist(self, x: Array, gradient: Array) -> Array:
-        pull = jnp.sqrt(self._total(self._per_strength(gradient) ** 2))
-        return jnp.where(self.pinned(x), gradient * (1 - 1 / jnp.maximum(pull, 1)), gradient)
+        xp = namespace(x, gradient, self.strength)
+        pull = xp.sqrt(self._total(self._per_strength(gradient) ** 2))
+        return xp.where(self.pinned(x), gradient * (1 - 1 / xp.maximum(pull, 1)), gradient)
 
     def reach(self, x: Array, step: Array) -> Array:
+        xp = namespace(step)
         growth = self._total(self.gradient(x) * step)
-        return jnp.min(jnp.where((growth < 0) & (self.strength > 0), -self._norm(x) / growth, jnp.inf))
+        return xp.min(xp.where((growth < 0) & (self.strength > 0), -self._norm(x) / growth, xp.inf))
 
     def project(self, x: Array, z: Array, slope: Array) -> Array:
+        xp = namespace(z, self.strength)
         # A group leaves zero along one ray, and returns to zero when it would pass through it.
         ray = -self._per_strength(self._per_strength(slope))
-        along = jnp.maximum(self._total(self.gradient(ray) * z), 0) / self._norm(ray)
+        along = xp.maximum(self._total(self.gradient(ray) * z), 0) / self._norm(ray)
         crossed = (self._total(self.gradient(x) * z) <= 0) & (self.strength > 0)
-        return jnp.where(self.pinned(x), along * ray, jnp.where(crossed, 0, z))
+        return xp.where(self.pinned(x), along * ray, xp.where(crossed, 0, z))
 
 
 @pytree
@@ -155,7 +173,7 @@ class Penalty:
         return sum(term.change(x, z) for term in self.terms)
 
     def value(self, x: Array) -> Array:
-        return self.change(jnp.zeros_like(x), x)
+        return self.change(np.zeros(x.shape, x.dtype), x) if self else 0.0
 
     def gradient(self, x: Array) -> Array:
         return sum(term.gradient(x) for term in self.terms)
@@ -174,9 +192,9 @@ class Penalty:
         return sum(term.bend(x, z) for term in self.terms)
 
     def pinned(self, x: Array) -> Array:
-        pinned = jnp.zeros(x.shape, bool)
+        pinned = np.zeros(x.shape, bool)
         for term in self.terms:
-            pinned |= term.pinned(x)
+            pinned = pinned | term.pinned(x)
         return pinned
 
     def slope(self, x: Array, gradient: Array) -> Array:
@@ -187,7 +205,7 @@ class Penalty:
         return gradient
 
     def reach(self, x: Array, step: Array) -> Array:
-        return jnp.min(jnp.stack([term.reach(x, step) for term in self.terms]))
+        return reduce(namespace(step).minimum, (term.reach(x, step) for term in self.terms))
 
     def move(self, x: Array, step: Array, slope: Array) -> Array:
         """x + step, stopped at the edge of the face. Bounds have the last word."""

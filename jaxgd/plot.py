@@ -6,16 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.errors import InputError
+from jaxgd.errors import InputError, needs
 from jaxgd.objective.function import Flat
 from jaxgd.result import Result
 
-try:
+with needs("plot", "jaxgd.plot"):
     import matplotlib.pyplot as plt
     from matplotlib.axes import Axes
     from matplotlib.ticker import MaxNLocator
-except ImportError:
-    raise ImportError("jaxgd.plot needs matplotlib: pip install matplotlib") from None
 
 _GRID = 160
 _MOST_POINTS = 20_000
@@ -156,4 +154,55 @@ def residuals(model: Any, X: Any, y: Any, ax: Axes | None = None, **predict: Any
     ax.scatter(predicted, y - predicted, s=12, alpha=0.55, linewidths=0)
     ax.axhline(0, color="0.3", linewidth=1)
     ax.set(xlabel="fitted", ylabel="residual")
+    return ax
+
+
+def _strength_axis(ax: Axes, path: Any) -> None:
+    if path.best_l1:
+        ax.axvline(path.best_l1, color="0.4", linestyle="--", linewidth=1)
+    ax.set_xscale("log", nonpositive="mask")
+    ax.set_xlabel("l1")
+    ax.xaxis.set_inverted(True)
+
+
+def path(path: Any, ax: Axes | None = None) -> Axes:
+    """Each coefficient along a `fit_path`. The largest are named, and a dashed line marks the best `l1`."""
+    ax, coef = _axes(ax), path.coef.reshape(len(path.l1), -1)
+    sizes = np.abs(coef).max(axis=0)
+    for rank, index in enumerate(np.argsort(-sizes)[: min(np.count_nonzero(sizes), 500)]):
+        column = index // (coef.shape[1] // path.coef.shape[1])
+        name = _plain(path.columns[column] if path.columns else f"x{column}")
+        style = {"label": name} if rank < 10 else {"color": "0.75", "linewidth": 0.7, "zorder": 1}
+        ax.plot(path.l1, coef[:, index], **style)  # type: ignore
+    if sizes.any():
+        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    _strength_axis(ax, path)
+    ax.set_ylabel("coefficient")
+    return ax
+
+
+def cross_validation(path: Any, ax: Axes | None = None) -> Axes:
+    """The held-out loss along a `fit_path`, with a band of one standard error."""
+    if path.cv_loss is None:
+        raise InputError("this path was not cross-validated; give fit_path a cv")
+    ax = _axes(ax)
+    ax.plot(path.l1, path.cv_loss)
+    ax.fill_between(path.l1, path.cv_loss - path.cv_stderr, path.cv_loss + path.cv_stderr, alpha=0.2, linewidth=0)
+    _strength_axis(ax, path)
+    ax.set_ylabel("held-out loss")
+    return ax
+
+
+def coefficients(summary: Any, ax: Axes | None = None, *, most: int = 40) -> Axes:
+    """The estimates with their intervals, from a summary or a model. Of many, the `most` that are least in doubt."""
+    summary = summary.summary() if hasattr(summary, "summary") else summary
+    shown = [i for i, name in enumerate(summary.names) if not name.startswith("Intercept")] or [0]
+    shown = sorted(sorted(shown, key=lambda i: np.nan_to_num(summary.pvalue[i], nan=2))[:most])
+    ax = ax or plt.subplots(figsize=(6, 1.2 + 0.25 * len(shown)), layout="constrained")[1]
+    ax.hlines(range(len(shown)), summary.lower[shown], summary.upper[shown])
+    ax.plot(summary.estimate[shown], range(len(shown)), "o", markersize=4)
+    ax.axvline(0, color="0.6", linewidth=1, zorder=0)
+    ax.set_yticks(range(len(shown)), [_plain(summary.names[i]) for i in shown])
+    ax.yaxis.set_inverted(True)
+    ax.set_xlabel(f"estimate, with its {100 * summary.level:g}% interval")
     return ax

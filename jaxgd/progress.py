@@ -10,12 +10,12 @@ PATIENCE = 1.0  # seconds
 class ProgressBar:
     """`wanted` is True to show it at once, False never, and None on a terminal after a while."""
 
-    def __init__(self, wanted: bool | None, total: int) -> None:
-        self._wanted, self._total = wanted, total
+    def __init__(self, wanted: bool | None, total: int | None, label: str = "") -> None:
+        self._wanted, self._total, self._label = wanted, total, label
         self._began = time.monotonic()
         self._bar: Any = None
 
-    def update(self, steps: int, value: Any) -> None:
+    def update(self, steps: int, value: Any = None) -> None:
         if self._bar is None and self._due():
             from rich.console import Console
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -25,7 +25,8 @@ class ProgressBar:
             self._task = self._bar.add_task("", total=self._total)
             self._bar.start()
         if self._bar is not None:
-            self._bar.update(self._task, completed=steps, description=f"objective {float(value):.10g}")
+            label = self._label if value is None else f"objective {float(value):.10g}"
+            self._bar.update(self._task, completed=steps, description=label)
 
     def _due(self) -> bool:
         if self._wanted is not None:

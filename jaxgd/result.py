@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxgd.arrays import Array
+from jaxgd.xp import Array
 
 
 class Status(IntEnum):

@@ -6,8 +6,9 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, real_array, reject
+from jaxgd.arrays import real_array, reject
 from jaxgd.errors import InputError
+from jaxgd.xp import Array
 
 
 class Target(NamedTuple):
@@ -82,17 +83,25 @@ def encode_traced(encoder: Encoder, y: Array, outputs: int) -> tuple[Array, Arra
 
 def _labels(y: np.ndarray, live: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The distinct labels, sorted, and each row's index among them."""
-    if y.dtype.kind in "fO":
-        present = np.isfinite(y) if y.dtype.kind == "f" else np.vectorize(_is_label, otypes=[bool])(y)
-        _require(y, present, live, "every row needs a class")
     counted = y if live is None else y[live]
-    try:
+    if y.dtype.kind == "O":  # sorting every row as an object would be slow
+        cells = counted.tolist()
+        distinct = set(cells)
+        if not all(map(_is_label, distinct)):
+            _require(y, np.vectorize(_is_label, otypes=[bool])(y), live, "every row needs a class")
+        try:
+            index = {label: code for code, label in enumerate(sorted(distinct))}
+        except TypeError:
+            raise InputError("y mixes text and numbers; use one kind of label") from None
+        classes, found = np.array(list(index)), np.fromiter(map(index.__getitem__, cells), np.int64, len(cells))
+    else:
+        if y.dtype.kind == "f":
+            _require(y, np.isfinite(y), live, "every row needs a class")
         classes = np.unique(counted)
-    except TypeError:
-        raise InputError("y mixes text and numbers; use one kind of label") from None
+        found = np.searchsorted(classes, counted)
     codes = np.zeros(len(y), np.int16 if len(classes) <= MAX_CLASSES else np.int64)
-    codes[slice(None) if live is None else live] = np.searchsorted(classes, counted)
-    return (np.array(classes.tolist()) if classes.dtype == object else classes), codes
+    codes[slice(None) if live is None else live] = found
+    return classes, codes
 
 
 def _is_label(cell: object) -> bool:

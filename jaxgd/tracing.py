@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxgd.arrays import Array, pytree, static
+from jaxgd.arrays import pytree, static
 from jaxgd.errors import InputError
+from jaxgd.xp import Array
 
 _ADVICE = {
     jax.errors.TracerArrayConversionError: "calls NumPy on a traced value; use jax.numpy, as in jnp.exp",

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import get_opaque_trace_state
 from jax.scipy.sparse.linalg import cg
 
-from jaxgd.arrays import Array, epsilon, matmul
+from jaxgd.arrays import epsilon
 from jaxgd.descent import Settings
 from jaxgd.driver import NEVER, drive_traced
 from jaxgd.objective.base import Objective, Query
@@ -18,6 +18,7 @@ from jaxgd.penalties import Bounds
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
 from jaxgd.solvers.newton import Newton
+from jaxgd.xp import Array, matmul
 
 MESSAGE = "Run inside a JAX transformation; see `status`."
 

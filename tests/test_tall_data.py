@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxgd
-from jaxgd.design import rows, storage
+from jaxgd.design import compiled_rows, storage
 
 ROWS = 70_001
 X, COUNTS = oracle.problem("poisson", rows=ROWS, columns=6)
@@ -139,12 +139,12 @@ def test_x_is_not_copied(order):
     tracemalloc.stop()
     assert peak < given.nbytes / 4
     if jax.default_backend() == "cpu":
-        buffer = rows.arrange(rows.Data(given, COUNTS)).segments[0].data.X.buffer
+        buffer = compiled_rows.compiled_rows(compiled_rows.Data(given, COUNTS)).segments[0].data.X.buffer
         with jax.enable_x64(True):
             assert jax.device_put(buffer).unsafe_buffer_pointer() == buffer.ctypes.data
 
 
 def test_the_accelerator_layout_on_any_device(monkeypatch):
-    monkeypatch.setattr(rows, "on_accelerator", lambda array: True)
-    monkeypatch.setattr(rows, "DEVICE_BLOCK_CELLS", 1 << 17)
+    monkeypatch.setattr(compiled_rows, "on_accelerator", lambda array: True)
+    monkeypatch.setattr(compiled_rows, "DEVICE_BLOCK_CELLS", 1 << 17)
     assert_optimal(X, COUNTS)

@@ -1,11 +1,10 @@
 """The config file of `jaxgd fit`."""
 
-import difflib
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from jaxgd.errors import InputError
+from jaxgd.errors import InputError, suggestion
 
 _NUMBER = (int, float)
 _KINDS = {
@@ -67,10 +66,3 @@ def _check(table: dict[str, Any], allowed: dict[str, Any], where: str) -> None:
             raise InputError(f"unknown key {key!r} in {where}; {suggestion(key, list(allowed))}")
         if not isinstance(value, allowed[key]) or (isinstance(value, bool) and allowed[key] is not bool):
             raise InputError(f"{key} in {where} must be {_KINDS[allowed[key]]}, not {value!r}")
-
-
-def suggestion(word: str, known: list[str]) -> str:
-    by_lower = {name.lower(): name for name in known}
-    if close := difflib.get_close_matches(str(word).lower(), by_lower, 1):
-        return f"did you mean {by_lower[close[0]]!r}?"
-    return f"there are: {', '.join(known[:30])}{', ...' * (len(known) > 30)}"

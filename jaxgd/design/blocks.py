@@ -1,121 +1,134 @@
-"""A block of rows of X as three products, in coordinates that suit the solver."""
+"""A block of rows, with X as four products; and what a block adds to a sum."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, contract, pytree, static
+from jaxgd.arrays import pytree, static
+from jaxgd.xp import Array, contract, host, namespace
 
-_LEADING_BITS = 21  # two factors this long, summed over 2,048 columns, multiply exactly in float64
+_SYMMETRY_PAYS = 32  # columns
+
+
+class Design(Protocol):
+    """Rows of X. Whatever else is per row has the rows along its last axis."""
+
+    def times(self, coef: Array) -> Array:
+        """X coef: (p, K) to (K, rows)."""
+
+    def weighted_sum(self, weights: Array) -> Array:
+        """weights X: (K, rows) to (K, p)."""
+
+    def weighted_squares(self, weights: Array) -> Array:
+        """The diagonal of `gram`."""
+
+    def gram(self, weights: Array, rough: bool = False) -> Array:
+        """X' diag(w) X for each row w of `weights`: (K, rows) to (K, p, p). `rough` allows float32."""
 
 
 @pytree
 class Dense:
-    """Rows of the design. Whatever else is per row has the rows along its last axis."""
-
     values: Array
     row_axis: int = static()
 
     def times(self, coef: Array) -> Array:
-        """X coef: (p, K) to (K, rows)."""
         return contract(coef, self.values, 0, 1 - self.row_axis)
 
     def weighted_sum(self, weights: Array) -> Array:
-        """weights X: (K, rows) to (K, p)."""
         return contract(weights, self.values, 1, self.row_axis)
 
+    def weighted_squares(self, weights: Array) -> Array:
+        return contract(weights, self.values**2, 1, self.row_axis)
+
     def gram(self, weights: Array, rough: bool = False) -> Array:
-        """X' diag(w) X for each row w of `weights`: (K, rows) to (K, p, p). `rough` means in float32."""
+        if namespace(self.values, weights) is host:
+            columns = self.values if self.row_axis else self.values.T
+            grams = [_gram(columns, row, np.float32 if rough else np.float64) for row in weights]
+            return np.array(grams, np.float64)
         values, weights = (part.astype(np.float32 if rough else part.dtype) for part in (self.values, weights))
         return contract(jnp.expand_dims(weights, 2 - self.row_axis) * values, values, 1 + self.row_axis, self.row_axis)
 
 
+def _gram(columns: np.ndarray, weights: np.ndarray, dtype: type) -> np.ndarray:
+    if len(columns) < _SYMMETRY_PAYS or not weights.min() >= 0:
+        return (columns * weights) @ columns.T
+    scaled = np.multiply(columns, np.sqrt(weights), dtype=dtype)
+    return scaled @ scaled.T  # NumPy sees the one array twice, and does half the work
+
+
+class Overlay(NamedTuple):
+    """A design on the host, with dense columns in place of some of its own."""
+
+    under: Design
+    places: np.ndarray
+    over: Dense  # with the rows along its last axis
+
+    def times(self, coef: Array) -> Array:
+        rest = coef.copy()
+        rest[self.places] = 0
+        return self.under.times(rest) + self.over.times(coef[self.places])
+
+    def weighted_sum(self, weights: Array) -> Array:
+        sums = self.under.weighted_sum(weights)
+        sums[:, self.places] = self.over.weighted_sum(weights)
+        return sums
+
+    def weighted_squares(self, weights: Array) -> Array:
+        sums = self.under.weighted_squares(weights)
+        sums[:, self.places] = self.over.weighted_squares(weights)
+        return sums
+
+    def gram(self, weights: Array, rough: bool = False) -> Array:
+        grams = self.under.gram(weights)
+        for gram, row in zip(grams, weights, strict=True):
+            gram[self.places] = cross = self.weighted_sum(self.over.values * row)
+            gram[:, self.places] = cross.T
+        return grams
+
+
+class Data(NamedTuple):
+    """Per-row arrays. `y` may be a tuple of them."""
+
+    X: Any
+    y: Any
+    weights: Any = None
+    offset: Any = None
+
+    def take(self, rows: Any) -> "Data":
+        return jax.tree.map(lambda array: array[rows], self)
+
+
 class Block(NamedTuple):
-    design: Dense
+    design: Design
     y: Any
     weights: Array  # zero for rows that do not count, whose other fields may hold anything
     offset: Array | None
 
 
-class Basis(NamedTuple):
-    """Replaces some columns with combinations of them all, to undo near dependence."""
+class Sums(NamedTuple):
+    """What a block adds. `by_row` has rows along the last axis: it is cheaper to reduce them once."""
 
-    columns: Array  # (k,)
-    mix: Array  # (p, k)
-    shift: Array  # (k,), the share of a column of ones
+    totals: Any = ()
+    by_row: Any = ()
 
-
-class Frame(NamedTuple):
-    """The solver's columns: (X - centre) * unit, then the basis. X is never copied to apply it."""
-
-    centre: Array
-    unit: Array  # powers of two, so that bounds and zeros map back exactly
-    basis: Basis | None = None
-
-    @classmethod
-    def identity(cls, width: int) -> "Frame":
-        return cls(np.zeros(width), np.ones(width))
-
-    def apply(self, raw: Array, row_axis: int, live: Array | None = None) -> Dense:
-        if self.basis is not None and row_axis:
-            raw, row_axis = raw.T, 0
-        raw = raw.astype(self.unit.dtype)
-        centre, unit = (jnp.expand_dims(part, row_axis) for part in (self.centre, self.unit))
-        centred = raw - centre
-        values = centred * unit
-        if self.basis is not None:
-            recovered = centred - raw
-            lost = (raw - (centred - recovered)) - (centre + recovered)
-            mixed = _precise_product(values, lost * unit, self.basis)
-            values = values.at[:, self.basis.columns].set(mixed)
-        if live is not None:
-            values = jnp.where(jnp.expand_dims(live, 1 - row_axis), values, 0)
-        return Dense(values, row_axis)
-
-    def enter(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
-        """A model on the user's columns as one on these."""
-        intercept, coef = intercept + (self.centre[:, None] * coef).sum(0), coef / self.unit[:, None]
-        if self.basis is not None:
-            columns, mix, shift = self.basis
-            mixed = np.linalg.solve(mix[columns], coef[columns])
-            intercept, coef = intercept - shift @ mixed, coef - mix @ mixed
-            coef[columns] = mixed
-        return intercept, coef
-
-    def unmix(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
-        """The same model without the basis."""
-        if self.basis is None:
-            return intercept, coef
-        mixed = coef[..., self.basis.columns, :]
-        kept = (np.arange(len(self.unit))[:, None] != self.basis.columns).all(axis=1)
-        return intercept + self.basis.shift @ mixed, coef * kept[:, None] + self.basis.mix @ mixed
-
-    def restore(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
-        """The same model on the user's columns. `coef` is (..., p, K)."""
-        intercept, coef = self.unmix(intercept, coef)
-        coef = coef * self.unit[:, None]
-        return intercept - (self.centre[:, None] * coef).sum(-2), coef
+    def reduced(self) -> "Sums":
+        return Sums(self.totals, jax.tree.map(_over_rows, self.by_row))
 
 
-def _precise_product(values: Array, lost: Array, basis: Basis) -> Array:
-    """(values + lost) @ mix + shift with 21 more bits than float64, because it cancels heavily."""
-    lead_values, lead_mix = _leading(values, 1), _leading(basis.mix, 0)
-    exact = contract(lead_values, lead_mix, 1, 0)
-    rest = contract(lead_values, basis.mix - lead_mix, 1, 0)
-    rest += contract(values - lead_values + lost, basis.mix, 1, 0)
-    return (exact + basis.shift) + rest
+def _over_rows(part: Array) -> Array:
+    return part[..., 0][()] if part.shape[-1] == 1 else part.sum(-1)
 
 
-def _leading(matrix: Array, axis: int) -> Array:
-    """The entries rounded to a grid that is shared along `axis`."""
-    largest = jnp.abs(matrix).max(axis, keepdims=True)
-    grid = power_of_two(jnp.where(largest > 0, largest, 1)) * 2.0 ** (1 - _LEADING_BITS)
-    return jnp.round(matrix / grid) * grid
+def add_up(parts: list[Sums]) -> Sums:
+    if len(parts) == 1:
+        return parts[0]
+    with np.errstate(invalid="ignore", over="ignore"):
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
 
 
-def power_of_two(value: Array) -> Array:
-    """The largest power of two that does not exceed a positive value."""
-    info = jnp.finfo(value.dtype)
-    bits = value.view(f"int{info.bits}")
-    return ((bits >> info.nmant) << info.nmant).view(value.dtype)
+# A pytree that is callable, such as jax.tree_util.Partial, so that equal kernels compile once.
+# It is written for `jaxgd.xp`, with whatever calls the loss in a function under `jax.jit`.
+Kernel: TypeAlias = Callable[[Block], Any]

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from jaxgd.arrays import Array, bucket, pytree, static
+from jaxgd.arrays import bucket, pytree, static
+from jaxgd.xp import Array
 
 LINE = 64  # JAX shares a NumPy buffer only if it starts on a boundary of this many bytes
 

@@ -1,15 +1,19 @@
 """Finding the row at fault, once a pass over the data has come back NaN or infinite."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxgd.arrays import Array
-from jaxgd.design.rows import Segment
+from jaxgd.design.blocks import Block
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.problem import Problem
 from jaxgd.objective.linear import LinearModel
+from jaxgd.objective.rowwise import RowLoss
+from jaxgd.xp import Array
 
 _CHUNK_CELLS = 1 << 20
 
@@ -33,7 +37,7 @@ def require_finite_cells(problem: Problem) -> None:
 
 def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None:
     """Raise if some row's loss has no usable gradient at `x`, or (with `value_too`) no finite value."""
-    eta, value, slope = problem.rows.per_row(lambda *block: _row_terms(problem.model, *block, x))
+    eta, value, slope = problem.rows.per_row(Partial(_row_terms, problem.model, x), problem.model.frame)
     finite = np.isfinite(value)
     for row in np.flatnonzero(~(finite & np.isfinite(slope)) if value_too else finite & np.isnan(slope))[:1]:
         where = f"at row {row}, where eta is {eta[row]:.6g}"
@@ -49,12 +53,14 @@ def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None
         )
 
 
+def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
+    return _at(model.loss, model.local(x, block), block.y, block.weights)
+
+
 @jax.jit
-def _row_terms(model: LinearModel, segment: Segment, index: Array, x: Array) -> Array:
-    block = segment.block(index, model.frame)
-    local = model.local(x, block)
-    terms = model.loss.terms(local, block.y, curvature=False)
-    return jnp.where(block.weights > 0, jnp.stack([local[0], terms.value, terms.slope.sum(0)]), 0)
+def _at(loss: RowLoss, local: Array, y: Any, weights: Array) -> Array:
+    terms = loss.terms(local, y, curvature=False)
+    return jnp.where(weights > 0, jnp.stack([local[0], terms.value, terms.slope.sum(0)]), 0)
 
 
 def bad_start(problem: Problem, x: np.ndarray) -> InputError:

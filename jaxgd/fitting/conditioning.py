@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.design.blocks import Basis, Block
-from jaxgd.design.rows import Sums
+from jaxgd.design.blocks import Block, Sums
+from jaxgd.design.frame import Basis
 from jaxgd.fitting.bad_cells import require_finite_cells
 from jaxgd.fitting.problem import Problem, smooth_columns
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxgd.certificate import DENSE_LIMIT, stiffest
 from jaxgd.descent import Settings, defaults, explain_rate, run_first_order
-from jaxgd.design.blocks import Frame
+from jaxgd.design.compiled_rows import compiled_rows
+from jaxgd.design.frame import Frame
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.bad_cells import bad_start
@@ -16,7 +17,7 @@ from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.second_order import looks_healthy, solve_by_newton
 from jaxgd.objective.base import Evaluable, Objective
 from jaxgd.objective.function import Packing
-from jaxgd.objective.over_rows import MiniBatches, Resident, over_rows
+from jaxgd.objective.over_rows import MiniBatches, Resident
 from jaxgd.objective.quadratic import Quadratic
 from jaxgd.observations import traced
 from jaxgd.result import Status
@@ -38,12 +39,12 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, de
         start = problem.start(level=0.0)
 
     dense &= layout.size <= DENSE_LIMIT
-    whole: Objective = over_rows(problem.model, problem.rows)
+    whole: Objective = problem.objective()
     if dense and layout.size < spec.data.X.shape[0] and _is_quadratic(spec):
         whole = Quadratic.of(whole, start)
-    view: Evaluable | None = None
-    if isinstance(solver, Optax) and not whole.compiled:  # its line searches call the objective
-        view = Resident(problem.model, problem.rows)
+    view: Evaluable = whole if whole.compiled else problem.in_a_loop()
+    if isinstance(solver, Optax) and not view.compiled:  # its line searches call the objective
+        view = Resident(problem.model, compiled_rows(spec.data))
     if isinstance(solver, GradientDescent) and solver.batch_size is not None:
         if is_sparse(spec.data.X):
             raise InputError("batch_size needs a dense X")

@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from jaxgd import targets
-from jaxgd.arrays import Array, real_array, reject
-from jaxgd.design.rows import Data
+from jaxgd.arrays import real_array, reject
+from jaxgd.design.blocks import Data
+from jaxgd.design.coded import Coded
+from jaxgd.design.rows import Rows
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError, NoOptimumError
 from jaxgd.losses import Loss
@@ -16,6 +18,7 @@ from jaxgd.objective.linear import Layout
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.observations import per_row, read_loss, read_targets, require_numbers, traced
 from jaxgd.threads import on_accelerator
+from jaxgd.xp import Array, namespace
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,30 @@ class Spec:
     groups: np.ndarray | None = None  # numbered from 0
     bounds: tuple[np.ndarray, np.ndarray] | None = None  # (width, outputs) each
     init: Array | None = None  # flat, with NaN for an intercept that is ours to choose
-    labels: list[str] | None = None  # what messages call each column
-    names: list | None = None  # of a data frame's columns
+    labels: Any = None  # what messages call each column, by its index
+    rows: Rows | None = None  # how to read the rows, if not the usual way
+    total: int | None = None  # how many `rows` has, if `data` is only a sample of them
 
     @property
     def positive(self) -> np.ndarray:
         """Which flat parameters the solver sees as logarithms."""
         extras = [extra.positive for extra in self.loss.extras for _ in np.ndindex(extra.shape)]
-        return np.array([False] * self.layout.coef.stop + extras)
+        return np.concatenate([np.zeros(self.layout.coef.stop, bool), np.array(extras, bool)])
+
+    @property
+    def count(self) -> int:
+        return self.total or self.data.X.shape[0]
+
+    def in_memory(self, **changes: Any) -> "Spec":
+        """The problem of `data` alone, with these changes to it."""
+        return replace(self, data=self.data._replace(**changes), rows=None, total=None)
+
+    def natural(self, flat: Array) -> Array:
+        """Flat parameters with the positive extras as themselves, not their logarithms."""
+        if not (positive := self.positive).any():
+            return flat
+        xp = namespace(flat)
+        return xp.where(positive, xp.exp(xp.where(positive, flat, 0)), flat)
 
     def may_kink(self) -> bool:
         return not self.loss.smooth and traced(self.loss, self.data.y, self.extras).is_piecewise()
@@ -63,10 +82,10 @@ class Spec:
 
 def read_spec(
     loss: Loss,
+    *,
     groups: Any,
     intercept: bool,
     extra: Any,
-    *,
     X: Any,
     y: Any,
     weights: Any,
@@ -84,7 +103,6 @@ def read_spec(
     layout = Layout(width, outputs or 1, len(extras), bool(intercept))
     if not layout.size:
         raise InputError("X has no columns and there is no intercept, so there is nothing to fit")
-    names = list(X.columns) if hasattr(X, "columns") else None
     spec = Spec(
         data,
         row_loss,
@@ -94,8 +112,6 @@ def read_spec(
         l2=read_strength("l2", l2, width),
         groups=read_groups(groups, width),
         bounds=read_bounds(bounds, layout),
-        labels=names and [f"column {i} ({name})" for i, name in enumerate(names)],
-        names=names,
     )
     return spec if init is None else replace(spec, init=read_init(init, spec)), target
 
@@ -113,6 +129,8 @@ def read_data(X: Any, y: Any, weights: Any, offset: Any, loss: Loss) -> tuple[Da
 
 
 def _matrix(X: Any) -> Any:
+    if isinstance(X, Coded):
+        return X
     if is_sparse(X):
         X = X.tocsr()
         real_array("X", X.data)

@@ -5,20 +5,24 @@ answer is checked on all the rows before it is accepted.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxgd.arrays import Array
 from jaxgd.descent import Settings, run_newton
-from jaxgd.design.rows import Segment, arrange
+from jaxgd.design.blocks import Block
+from jaxgd.design.rows import arrange
 from jaxgd.fitting.problem import Problem
 from jaxgd.objective.linear import LinearModel, Rest
-from jaxgd.objective.over_rows import evaluate, over_rows
+from jaxgd.objective.over_rows import Swept, evaluate
+from jaxgd.objective.rowwise import RowLoss
 from jaxgd.progress import ProgressBar
 from jaxgd.solvers.base import State
 from jaxgd.solvers.smoothing import Smoothing
+from jaxgd.xp import Array
 
 ROUGH_TOL = 2e-5  # all the rows take the fit this far
 MARGIN = 6  # smoothing widths
@@ -28,14 +32,14 @@ def shortcut(problem: Problem, rough: State, settings: Settings) -> State | None
     """A start from which all the rows should agree at once that the fit is done; None if there is none."""
     model, data = replace(problem.model, smoothing=True), problem.spec.data
     x, width = np.asarray(rough.params), float(rough.query.width)
-    near = np.flatnonzero(problem.rows.per_row(lambda *block: _turns(model, *block, x, MARGIN * width)))
+    near = np.flatnonzero(problem.rows.per_row(Partial(_turns, model, x, MARGIN * width), model.frame))
     if model.layout.extras or not 2 * len(x) < len(near) < data.X.shape[0] / 5:
         return None
-    rows = arrange(jax.tree.map(lambda array: array[near], data))
+    rows = arrange(data.take(near))
     weights = np.ones(data.X.shape[0]) if data.weights is None else data.weights.astype(float)
     others = weights.sum() - weights[near].sum()
     whole, part = (
-        evaluate(over_rows(*each), x, hessian=True, width=width)
+        evaluate(Swept(*each), x, hessian=True, width=width)
         for each in ((model, problem.rows), (replace(model, rest=Rest(others, np.float64(0), 0 * x)), rows))
     )
     gradient = whole.gradient - part.gradient
@@ -43,16 +47,18 @@ def shortcut(problem: Problem, rough: State, settings: Settings) -> State | None
 
     solver = Smoothing(np.float64(width), np.float64(rough.memory.room))
     quiet, strict = ProgressBar(False, 0), replace(settings, tol=settings.tol / 2)
-    found = run_newton(over_rows(narrow, rows), solver, solver.init(x), 200 + 20 * len(x), strict, quiet)
+    found = run_newton(Swept(narrow, rows), solver, solver.init(x), 200 + 20 * len(x), strict, quiet)
     if not found.converged:
         return None
     return replace(solver, width=np.float64(found.state.query.width)).init(found.params)
 
 
-@jax.jit
-def _turns(model: LinearModel, segment: Segment, index: Array, x: Array, distance: Array) -> Array:
+def _turns(model: LinearModel, x: Array, distance: Array, block: Block) -> Array:
     """Whether each row's slope changes within `distance` of its eta."""
-    block = segment.block(index, model.frame)
-    local = model.local(x, block)
-    low, high = (model.loss.terms(local + side * distance, block.y, False).slope for side in (-1, 1))
-    return jnp.any(low != high, axis=0) & (block.weights > 0)
+    return _slopes_differ(model.loss, model.local(x, block), distance, block.y, block.weights)
+
+
+@jax.jit
+def _slopes_differ(loss: RowLoss, local: Array, distance: Array, y: Any, weights: Array) -> Array:
+    low, high = (loss.terms(local + side * distance, y, False).slope for side in (-1, 1))
+    return jnp.any(low != high, axis=0) & (weights > 0)

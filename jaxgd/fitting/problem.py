@@ -1,19 +1,25 @@
 """A `Spec` in the solver's coordinates, and the way back."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.arrays import Array, is_traced, namespace
+from jaxgd.arrays import is_traced
 from jaxgd.descent import Outcome
-from jaxgd.design.blocks import Block, Frame
-from jaxgd.design.rows import Data, Rows, Sums, arrange
+from jaxgd.design.blocks import Block, Data, Sums
+from jaxgd.design.compiled_rows import compiled_rows
+from jaxgd.design.frame import Frame
+from jaxgd.design.host_rows import dense_columns
+from jaxgd.design.rows import Rows, arrange
+from jaxgd.design.storage import is_sparse
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.survey import Traits, sample, survey
 from jaxgd.objective.linear import LinearGoal, LinearModel
+from jaxgd.objective.over_rows import Resident, Swept
 from jaxgd.penalties import L1, Bounds, GroupLasso, Penalty, Term
+from jaxgd.xp import Array, namespace
 
 
 class Solution(NamedTuple):
@@ -35,12 +41,24 @@ class Problem:
     @classmethod
     def of(cls, spec: Spec) -> "Problem":
         rows = sample(spec.data)
-        frame, traits = survey(rows, spec.loss, spec.extras, spec.layout.intercept)
-        return cls(spec, arrange(spec.data), rows, traits, linear_model(spec, frame, traits))
+        with np.errstate(all="ignore"):
+            frame, traits = survey(rows, spec.loss, spec.extras, spec.layout.intercept)
+        if is_sparse(spec.data.X):
+            frame = _thin_frame(frame, spec.data.X)
+        return cls(spec, spec.rows or arrange(spec.data), rows, traits, linear_model(spec, frame, traits))
 
     def reframed(self, frame: Frame, spec: Spec | None = None) -> "Problem":
         spec = spec or self.spec
         return replace(self, spec=spec, model=linear_model(spec, frame, self.traits))
+
+    def objective(self, **changes: Any) -> Swept:
+        """With these changes to the model."""
+        return Swept(replace(self.model, **changes) if changes else self.model, self.rows)
+
+    def in_a_loop(self, **changes: Any) -> Swept | Resident:
+        """For a run of many steps. On small data, compiling the whole loop repays its cost."""
+        swept = self.objective(**changes)
+        return Resident(swept.model, compiled_rows(self.spec.data)) if self.rows.small else swept
 
     def with_model(self, **changes: object) -> "Problem":
         return replace(self, model=replace(self.model, **changes))  # type: ignore
@@ -49,12 +67,22 @@ class Problem:
         """Each column's weighted mean and standard deviation, over all the rows."""
         frame = self.model.frame
         if not self.spec.layout.intercept:
-            frame = frame._replace(centre=self.sample.X[0])
+            frame = frame._replace(centre=np.zeros_like(frame.centre))
+            frame.centre[dense_columns(self.spec.data.X)] = self.sample.X[0]
         (first, second), weight = self.rows.sweep(Partial(_moments), frame)
         with np.errstate(invalid="ignore"):
             mean = first[0] / weight
             deviation = np.sqrt(np.maximum(second[0] / weight - mean**2, 0))
         return frame.centre + mean / frame.unit, deviation / frame.unit
+
+    def deviations(self) -> np.ndarray:
+        """What `standardize` multiplies each coefficient by, before penalising it."""
+        deviation = self.moments()[1]
+        return np.where(deviation > 0, deviation, 1)
+
+    def with_spec(self, spec: Spec) -> "Problem":
+        """With other penalties or another start, on the same rows."""
+        return self.reframed(self.model.frame, spec)
 
     def standardised(self) -> "Problem":
         """Centred and scaled by all the rows, which solvers that see no Hessian rely on."""
@@ -87,6 +115,13 @@ class Problem:
         return outcome._replace(params=records[-1, 2:].copy())
 
 
+def _thin_frame(frame: Frame, X: Any) -> Frame:
+    """From that of the dense columns alone. The others stay uncentred, and so exactly zero where they are."""
+    whole, places = Frame.identity(X.shape[1]), dense_columns(X)
+    whole.centre[places], whole.unit[places] = frame.centre, frame.unit
+    return whole
+
+
 def first_point(spec: Spec, model: LinearModel, level: Array) -> Array:
     """Where the solver starts. Unless `init` gives it, the intercept puts a typical eta at `level`."""
     layout = spec.layout
@@ -105,8 +140,8 @@ def enter(model: LinearModel, params: Array) -> Array:
 
 
 def _moments(block: Block) -> Sums:
-    squares = replace(block.design, values=block.design.values**2)
-    return Sums([design.weighted_sum(block.weights[None]) for design in (block.design, squares)], block.weights)
+    weights = block.weights[None]
+    return Sums([block.design.weighted_sum(weights), block.design.weighted_squares(weights)], block.weights)
 
 
 def linear_model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:

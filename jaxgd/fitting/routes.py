@@ -1,5 +1,6 @@
 """Which way to solve a problem."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +14,20 @@ from jaxgd.fitting.second_order import solve_by_newton
 from jaxgd.fitting.wide import by_working_sets, in_row_space
 from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton
+from jaxgd.threads import one_blas_thread
 
 NARROW = 256  # up to this many parameters, a Hessian costs too little to be worth avoiding
 NEWTON_LIMIT = 4 * DENSE_LIMIT
 
 
 def solve(problem: Problem, settings: Settings) -> Solution:
+    size = problem.spec.layout.size
+    factors_dominate = DENSE_LIMIT / 2 < size <= DENSE_LIMIT and not problem.model.goal.penalty
+    with nullcontext() if factors_dominate or (problem.rows.small and size < 32) else one_blas_thread:
+        return _by_size(problem, settings)
+
+
+def _by_size(problem: Problem, settings: Settings) -> Solution:
     if settings.solver is not None and not isinstance(settings.solver, Newton):
         return solve_by_gradients(problem, settings.solver, settings)
     spec, layout = problem.spec, problem.spec.layout

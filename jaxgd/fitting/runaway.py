@@ -4,21 +4,21 @@ Lost curvature only suggests a direction. The proof is row by row: no row's loss
 however far it is followed, and some rows' still falls. Nearly separated data fails that test.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.arrays import Array
-from jaxgd.design.blocks import Block
-from jaxgd.design.rows import Sums
+from jaxgd.design.blocks import Block, Sums
 from jaxgd.errors import NoOptimumError
 from jaxgd.fitting.problem import Problem
 from jaxgd.objective.linear import LinearModel
-from jaxgd.objective.over_rows import evaluate, over_rows
+from jaxgd.objective.over_rows import evaluate
+from jaxgd.objective.rowwise import RowLoss
 from jaxgd.solvers.base import State
+from jaxgd.xp import Array, like
 
 VANISHED = 1e-11  # of the curvature that a parameter once had
 _MULTIPLES = np.array([-1, 0, 0.05, 1, 30, 1e3, 1e7])
@@ -59,7 +59,7 @@ def _flat_directions(
 ) -> np.ndarray:
     """As columns: those with no curvature left, some way further on."""
     for ahead in (30, 10, 0):
-        hessian = evaluate(over_rows(problem.model, problem.rows), x + ahead * step, hessian=True).hessian
+        hessian = evaluate(problem.objective(), x + ahead * step, hessian=True).hessian
         if hessian is not None and np.isfinite(hessian).all():
             values, vectors = np.linalg.eigh((hessian / scale / scale[:, None])[np.ix_(movable, movable)])
             flat = np.zeros((len(x), np.sum(np.abs(values) < VANISHED)))
@@ -84,21 +84,26 @@ def _movable(problem: Problem, x: np.ndarray) -> np.ndarray:
 def _follow(model: LinearModel, x: Array, direction: Array, block: Block) -> Sums:
     """Count the rows that gain by the direction, resist it, gain without end, and still inform."""
     local, move = model.local(x, block), model.local(direction, block._replace(offset=None))
-    move = jnp.where(jnp.abs(move) > 1e-8 * jnp.abs(direction).sum(), move, 0)
-    slopes = jax.vmap(lambda far: model.loss.terms(local + far * move, block.y, False).slope)(_MULTIPLES)
+    return Sums((), like(local, _outlook(model.loss, local, move, abs(direction).sum(), block.y, block.weights)))
+
+
+@jax.jit
+def _outlook(loss: RowLoss, local: Array, move: Array, length: Array, y: Any, weights: Array) -> Array:
+    move, outputs = jnp.where(jnp.abs(move) > 1e-8 * length, move, 0), loss.outputs or 1
+    slopes = jax.vmap(lambda far: loss.terms(local + far * move, y, False).slope)(_MULTIPLES)
     rise = jnp.where(move == 0, 0, slopes * move).sum(1)
     size = jnp.nan_to_num(jnp.abs(slopes), posinf=0)
     # What a slope that is a difference of probabilities can be off by. Rows pull both ways on an extra.
-    share = np.where(np.arange(len(local)) < model.layout.outputs, 1e-9, 1e-6)[:, None]
+    share = np.where(np.arange(len(local)) < outputs, 1e-9, 1e-6)[:, None]
     rounding = share * jnp.minimum(size[0], 1)
     margin = ((1e-6 * size + rounding) * jnp.abs(move)).sum(1)
     backwards, here, near, *_, far, farthest = rise
     endless = (farthest < -margin[-1]) & (farthest < far / 2e4)
     # A hinge's slope ends too, but at once and at a true minimum. Wait until a slope has faded.
     abrupt = (here < -1e-3 * jnp.abs(backwards) - margin[1]) & (far == 0)
-    settled = (move[: model.layout.outputs] != 0).any(0) & (size[-2] <= rounding + 1e-12).all(0)
+    settled = (move[:outputs] != 0).any(0) & (size[-2] <= rounding + 1e-12).all(0)
     counts = jnp.stack([near < 0, (rise > margin)[1:].any(0) | abrupt, endless, ~settled])
-    return Sums((), jnp.where(counts & (block.weights > 0), 1.0, 0.0))
+    return jnp.where(counts & (weights > 0), 1.0, 0.0)
 
 
 def _complete(problem: Problem, direction: np.ndarray) -> str:

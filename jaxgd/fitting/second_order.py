@@ -16,9 +16,9 @@ from jaxgd.fitting.near_kinks import ROUGH_TOL, shortcut
 from jaxgd.fitting.problem import Problem, Solution, smooth_columns
 from jaxgd.fitting.runaway import Runaway, find_runaway
 from jaxgd.fitting.sampling import head_start
-from jaxgd.fitting.survey import smoothing_width
+from jaxgd.fitting.survey import sample, smoothing_width
 from jaxgd.objective.base import Objective
-from jaxgd.objective.over_rows import evaluate, over_rows
+from jaxgd.objective.over_rows import evaluate
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Status
@@ -56,7 +56,7 @@ class _Search:
         self.kept: list[int] = []  # columns not to set aside as redundant
         self.width = 0.0
         # Small data gets full digits in its coefficients; for large data that would cost whole passes.
-        self.tolerated = COLLAPSED if problem.rows.single_block else 1e-9
+        self.tolerated = COLLAPSED if problem.rows.small else 1e-9
 
     def solve(self) -> Solution:
         traits = self.problem.traits
@@ -112,13 +112,13 @@ class _Search:
 
     def _plain(self) -> Outcome:
         problem, solver = self.problem, Newton()
-        objective, x, vouched = over_rows(problem.model, problem.rows), problem.start(), False
-        if not objective.compiled:
+        objective, x, vouched = problem.objective(), problem.start(), False
+        if not problem.rows.small:
             objective, x, vouched = head_start(problem)
         state = solver.init(x)
         if self.settings.to_the_end:
             return self._run(objective, solver, state, self._steps_left())
-        outcome = self._run(objective, solver, state, PATIENCE if objective.compiled or vouched else 1)
+        outcome = self._run(objective, solver, state, PATIENCE if problem.rows.small or vouched else 1)
 
         while self._steps_left() > 0 or outcome.converged:
             state = outcome.state
@@ -185,13 +185,11 @@ class _Search:
         if self._blame_dependent_columns(runaway.parameters):
             return self._plain()
         self.unbounded = runaway.parameters
-        objective = over_rows(self.problem.model, self.problem.rows)
+        objective = self.problem.objective()
         for multiple in (2, 0.5, 0):
             x = outcome.params + multiple * runaway.direction
             if self._steps_left() > 0 and np.isfinite(evaluate(objective, x, hessian=True).gradient).all():
-                return self._run(
-                    over_rows(self.problem.model, self.problem.rows), Newton(), Newton().init(x), PLAIN_BUDGET
-                )
+                return self._run(self.problem.objective(), Newton(), Newton().init(x), PLAIN_BUDGET)
         return outcome
 
     def _smoothed(self, x: np.ndarray | None) -> Outcome | None:
@@ -199,14 +197,16 @@ class _Search:
         self.smoothed, problem = True, self.problem
         target = jax.tree.leaves(problem.spec.data.y)[0]
         spread = float(np.std(target, dtype=float, where=np.isfinite(target)))
-        width = float(smoothing_width(problem.model, problem.sample, problem.start() if x is None else x, spread))
+        rows = sample(problem.spec.data, every_column=True)
+        with np.errstate(all="ignore"):
+            width = float(smoothing_width(problem.model, rows, problem.start() if x is None else x, spread))
         if not 0 < width < np.inf:
             return None
         # A kinked loss has singular Hessians at the best of times, so they cannot warn of collinearity.
         if self._untangle():
             x = None
         solver, problem = Smoothing(np.float64(width), np.float64(0)), self.problem
-        objective = over_rows(replace(problem.model, smoothing=True), problem.rows)
+        objective = problem.in_a_loop(smoothing=True)
         state, outcome = solver.init(problem.start() if x is None else x), None
         if not objective.compiled and self.settings.max_steps is None and self.settings.tol < ROUGH_TOL:
             state = self._run(objective, solver, state, self._steps_left() - 2, tol=ROUGH_TOL).state
@@ -215,7 +215,7 @@ class _Search:
         if outcome is None or not outcome.converged:
             outcome = self._run(objective, solver, state, self._steps_left())
         self.width = float(outcome.state.query.width)
-        value = self.records[-1][-1, 0] = float(evaluate(over_rows(problem.model, problem.rows), outcome.params).value)
+        value = self.records[-1][-1, 0] = float(evaluate(problem.objective(), outcome.params).value)
         return outcome._replace(value=value)
 
     def _start_from_median_regression(self) -> None:
@@ -230,6 +230,6 @@ class _Search:
         rough = replace(defaults(self.settings), tol=1e-4, max_steps=200, progress=False)
         init = np.r_[solve_by_newton(Problem.of(robust), rough).outcome.params, spec.extras]
         started = replace(problem, spec=replace(spec, init=init))
-        values = [evaluate(over_rows(problem.model, problem.rows), each.start()).value for each in (started, problem)]
+        values = [evaluate(problem.objective(), each.start()).value for each in (started, problem)]
         if values[0] < values[1]:
             self.problem = started

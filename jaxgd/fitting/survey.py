@@ -4,18 +4,19 @@ The survey only chooses routes and starting points. No answer's accuracy rests o
 """
 
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array
-from jaxgd.design.blocks import Block, Frame, power_of_two
-from jaxgd.design.rows import Data
+from jaxgd.design.blocks import Block, Data
+from jaxgd.design.frame import Frame, power_of_two
+from jaxgd.design.host_rows import dense_columns
 from jaxgd.design.storage import is_sparse
 from jaxgd.objective.linear import LinearModel
 from jaxgd.objective.rowwise import RowLoss, kink_width
+from jaxgd.xp import Array, like, namespace
 
 ROWS = 128
 
@@ -30,8 +31,8 @@ class Traits(NamedTuple):
     shift_free: Array  # adding a constant to all outputs changes nothing
 
 
-def sample(data: Data) -> Data:
-    """Rows that count, spread over the data, as float64."""
+def sample(data: Data, every_column: bool = False) -> Data:
+    """Rows that count, spread over the data, as float64. Of a sparse X, the dense columns unless asked."""
     weights = data.weights
     if weights is None or weights.all():
         chosen = (_positions() * data.X.shape[0]).astype(int)
@@ -39,11 +40,10 @@ def sample(data: Data) -> Data:
         live = np.flatnonzero(weights)
         chosen = live[(_positions() * len(live)).astype(int)]
 
-    def pick(array: Array) -> np.ndarray:
-        return np.asarray(array[chosen].toarray() if is_sparse(array) else array[chosen], np.float64)
-
-    y = tuple(map(pick, data.y)) if isinstance(data.y, tuple) else pick(data.y)
-    return Data(pick(data.X), y, None, None if data.offset is None else pick(data.offset))
+    X, y, _, offset = data.take(chosen)
+    if is_sparse(X):
+        X = (X if every_column else X[:, dense_columns(data.X)]).toarray()
+    return jax.tree.map(lambda array: np.asarray(array, np.float64), Data(X, y, None, offset))
 
 
 @cache
@@ -53,81 +53,78 @@ def _positions() -> np.ndarray:
 
 
 def survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> tuple[Frame, Traits]:
-    packed, width = np.asarray(_packed_survey(rows, loss, extras, intercept)), rows.X.shape[1]
-    return Frame(packed[:width], packed[width : 2 * width]), Traits(*packed[2 * width :].tolist())
-
-
-@partial(jax.jit, static_argnums=3)
-def _packed_survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Array:
-    frame, traits = survey_traced(rows, loss, extras, intercept)
-    return jnp.concatenate([frame.centre, frame.unit, jnp.stack(traits).astype(frame.unit.dtype)])
-
-
-def survey_traced(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> tuple[Frame, Traits]:
+    xp = namespace(rows.X)
     X = rows.X
     # A median of three makes a constant column exactly zero. Wild values must not set the centre
     # or the scale, or the other rows would lose their digits.
     a, b, c = X[ROWS // 6], X[ROWS // 2], X[-ROWS // 6]
-    typical = jnp.clip(a, jnp.minimum(b, c), jnp.maximum(b, c)) * intercept
-    distance = jnp.abs(X - typical)
-    tame = jnp.where(distance <= 8 * distance.mean(0), X - typical, 0)
+    typical = xp.minimum(xp.maximum(a, xp.minimum(b, c)), xp.maximum(b, c)) * intercept
+    distance = xp.abs(X - typical)
+    tame = xp.where(distance <= 8 * distance.mean(0), X - typical, 0)
     centre = typical + tame.mean(0) * intercept
-    spread = jnp.abs(tame).max(0) / 2
-    for fallback in (distance.max(0), jnp.abs(centre)):
-        spread = jnp.where(spread > 0, spread, fallback)
-    unit = 1 / power_of_two(jnp.where(spread > 0, spread, 1))
+    spread = xp.abs(tame).max(0) / 2
+    for fallback in (distance.max(0), xp.abs(centre)):
+        spread = xp.where(spread > 0, spread, fallback)
+    unit = 1 / power_of_two(xp.where(spread > 0, spread, 1))
     return Frame(centre, unit), _traits(rows, loss, extras, intercept)
 
 
 def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits:
-    outputs, y = loss.outputs or 1, jax.tree.map(jnp.transpose, rows.y)
-    offset = jnp.zeros((1, ROWS), rows.X.dtype) if rows.offset is None else jnp.atleast_2d(rows.offset.T)
-    target = jnp.atleast_2d(jax.tree.leaves(y)[0])[0]
-    target = jnp.where(jnp.isfinite(target), target, 0)
+    xp = namespace(rows.X)
+    outputs, y = loss.outputs or 1, jax.tree.map(lambda array: array.T, rows.y)
+    offset = xp.zeros((1, ROWS), rows.X.dtype) if rows.offset is None else xp.atleast_2d(rows.offset.T)
+    target = xp.atleast_2d(jax.tree.leaves(y)[0])[0]
+    target = xp.where(xp.isfinite(target), target, 0)
     left = target - offset[0]
-    middle = jnp.where((left[:, None] <= left).sum(0) > ROWS // 2, left, jnp.inf).min()
-    mean, spread = target.mean(), jnp.abs(left - middle).mean()
+    middle = xp.where((left[:, None] <= left).sum(0) > ROWS // 2, left, xp.inf).min()
+    mean, spread = target.mean(), xp.abs(left - middle).mean()
     # Guesses for the identity, log and logit links. The nudge keeps the first off any row's kink.
-    linked = jnp.log(jnp.stack([jnp.abs(mean), mean / (1 - mean)])) - offset[0].mean()
-    levels = jnp.concatenate([jnp.array([0, 1, middle + spread / 7919]), linked]).astype(target.dtype)
-    probes = jnp.append(levels, middle + 20 * spread * jnp.array([-1, 1]))[:, None, None] + offset
-    probes = jnp.concatenate([probes, jnp.broadcast_to(target, (1, *offset.shape))])
-    eta = jnp.broadcast_to(probes, (len(probes), outputs, ROWS))
+    linked = xp.log(xp.stack([xp.abs(mean), mean / (1 - mean)])) - offset[0].mean()
+    levels = xp.concatenate([xp.array([0, 1, middle + spread / 7919]), linked]).astype(target.dtype)
+    probes = xp.append(levels, middle + 20 * spread * xp.array([-1, 1]))[:, None, None] + offset
+    probes = xp.concatenate([probes, xp.broadcast_to(target, (1, *offset.shape))])
+    eta = xp.broadcast_to(probes, (len(probes), outputs, ROWS))
     direction = np.cos(np.arange(outputs) ** 2.0).astype(target.dtype)[:, None]
 
-    def terms_at(eta: Array) -> tuple[Array, Array]:
-        local = jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), ROWS))])
-        terms = loss.terms(local, y, curvature=False)
-        return terms.value, terms.slope[:outputs]
-
-    (value, slope), (_, turn) = jax.jvp(jax.vmap(terms_at), (eta,), (jnp.broadcast_to(direction, eta.shape),))
+    value, slope, turn = (like(eta, part) for part in _probe(loss, eta, y, extras, direction))
     curvature = (turn * direction).sum(1) / np.sum(direction**2)
-    scores = jnp.where(jnp.isfinite(value), value, jnp.inf)[: len(levels)].sum(1)
-    best = jnp.where(scores <= scores.min() + 1e-12 * jnp.abs(scores.min()), jnp.arange(len(levels)), len(levels)).min()
+    scores = xp.where(xp.isfinite(value), value, xp.inf)[: len(levels)].sum(1)
+    best = xp.where(scores <= scores.min() + 1e-12 * xp.abs(scores.min()), xp.arange(len(levels)), len(levels)).min()
     best = best % len(levels) * intercept
 
     # A convex loss lies above each of its tangents.
     rise = (slope[:, None] * (eta - eta[:, None])).sum(2)
     excess = value[:, None] + rise - value
-    below = (
-        excess > 1e-6 * (jnp.abs(value[:, None]) + jnp.abs(rise) + jnp.abs(value)) + 1e-6 * jnp.abs(value[best]).mean()
-    )
-    typical = jnp.abs(curvature[best]).mean()
-    bends_down = curvature < -1e-6 * (typical + jnp.abs(slope[best]).mean() / spread)  # beyond rounding
-    total, size = jnp.abs(slope[best].sum(0)).sum(), jnp.abs(slope[best]).sum()
+    below = excess > 1e-6 * (xp.abs(value[:, None]) + xp.abs(rise) + xp.abs(value)) + 1e-6 * xp.abs(value[best]).mean()
+    typical = xp.abs(curvature[best]).mean()
+    bends_down = curvature < -1e-6 * (typical + xp.abs(slope[best]).mean() / spread)  # beyond rounding
+    total, size = xp.abs(slope[best].sum(0)).sum(), xp.abs(slope[best]).sum()
     return Traits(
         level=levels[best],
-        curvature=jnp.where(typical > 0, typical, 1),
+        curvature=xp.where(typical > 0, typical, 1),
         flat=(curvature[best] > 0).mean() < 0.05,
         lost=(bends_down[best] | (below[best].any(0) & (curvature[best] == 0))).mean() > 0.1,
-        inert=(slope == 0).all() & (curvature == 0).all() & (value != 0).any() & jnp.isfinite(value).all(),
+        inert=(slope == 0).all() & (curvature == 0).all() & (value != 0).any() & xp.isfinite(value).all(),
         convex=~(below.any() | bends_down.any()),
         shift_free=(total <= 1e-6 * size) & (size > 0) & (outputs > 1),
     )
 
 
-@jax.jit
+@partial(jax.jit, inline=True)
+def _probe(loss: RowLoss, etas: Array, y: Any, extras: Array, direction: Array) -> tuple[Array, Array, Array]:
+    """At each eta: every row's value, its slope, and the change in that along `direction`."""
+
+    def terms_at(eta: Array) -> tuple[Array, Array]:
+        local = jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), ROWS))])
+        terms = loss.terms(local, y, curvature=False)
+        return terms.value, terms.slope[: len(eta)]
+
+    (value, slope), (_, turn) = jax.jvp(jax.vmap(terms_at), (etas,), (jnp.broadcast_to(direction, etas.shape),))
+    return value, slope, turn
+
+
 def smoothing_width(model: LinearModel, rows: Data, x: Array, fallback: Array) -> Array:
-    y, offset = jax.tree.map(jnp.transpose, (rows.y, rows.offset))
+    """`rows` are a sample with all the columns."""
+    y, offset = jax.tree.map(lambda array: array.T, (rows.y, rows.offset))
     local = model.local(x, Block(model.frame.apply(rows.X, 0), y, None, offset))
     return kink_width(model.loss, local, y, fallback)

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import targets, transformed
-from jaxgd.arrays import Array, epsilon, is_traced, select
+from jaxgd.arrays import epsilon, is_traced
 from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Settings
-from jaxgd.design.blocks import Frame
-from jaxgd.design.rows import Data, Rows, Segment
+from jaxgd.design.blocks import Data
+from jaxgd.design.compiled_rows import CompiledRows, Segment
+from jaxgd.design.frame import Frame
 from jaxgd.design.storage import Whole, is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import first_point, linear_model
-from jaxgd.fitting.survey import ROWS, Traits, smoothing_width, survey_traced
+from jaxgd.fitting.survey import ROWS, Traits, smoothing_width, survey
 from jaxgd.losses import Loss
 from jaxgd.objective.base import Query
 from jaxgd.objective.function import Packing
@@ -27,6 +28,7 @@ from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton
 from jaxgd.solvers.optax_adapter import as_solver
 from jaxgd.solvers.smoothing import Smoothing
+from jaxgd.xp import Array, select
 
 PLAIN_BUDGET = 200
 
@@ -125,12 +127,12 @@ def _survey(spec: Spec, standardize: bool, rescale: bool) -> tuple[Resident, Dat
     counted = jnp.cumsum(weights > 0)
     chosen = jnp.searchsorted(counted, (jnp.arange(ROWS) + 0.5) / ROWS * counted[-1], method="compare_all")
     sample, loss = transformed.frozen((jax.tree.map(lambda array: array[chosen], spec.data), spec.loss))
-    frame, traits = survey_traced(sample, loss, jnp.asarray(spec.extras, float), spec.layout.intercept)
+    frame, traits = survey(sample, loss, jnp.asarray(spec.extras, float), spec.layout.intercept)
     if not rescale:
         frame = Frame(jnp.zeros_like(frame.centre), jnp.ones_like(frame.unit))
         traits = traits._replace(level=0.0, shift_free=False)
     count = np.int32(len(X))
-    rows = Rows((Segment(jax.tree.map(Whole, spec.data), count, count, len(X)),), (0, 1), single_block=True)
+    rows = CompiledRows((Segment(jax.tree.map(Whole, spec.data), count, count, len(X)),), (0, 1), single_block=True)
     return Resident(linear_model(spec, frame, traits), rows), sample, traits
 
 

@@ -13,7 +13,7 @@ from jaxgd.fitting.bad_cells import bad_start, require_finite_cells
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution, enter
 from jaxgd.fitting.second_order import solve_by_newton
-from jaxgd.objective.over_rows import evaluate, over_rows
+from jaxgd.objective.over_rows import evaluate
 from jaxgd.result import Status
 
 FIRST_SIZE = 128  # sizes are few and far between, because each one compiles
@@ -28,7 +28,7 @@ def by_working_sets(problem: Problem, settings: Settings, solve: Callable[[Probl
     before = np.inf
     while True:
         width = solution.width if solution else 0.0
-        objective = over_rows(replace(problem.model, smoothing=width > 0), problem.rows)
+        objective = problem.objective(smoothing=width > 0)
         evaluation = evaluate(objective, x, width=width)
         if not np.isfinite(evaluation.value + evaluation.gradient.sum()):
             raise bad_start(problem, x)
@@ -58,14 +58,14 @@ def by_working_sets(problem: Problem, settings: Settings, solve: Callable[[Probl
         if solution and left is not None and left < 0:
             return solution._replace(outcome=solution.outcome._replace(status=Status.MAX_STEPS))
         columns = np.flatnonzero(working)
-        narrow = _some_columns(spec, columns, problem.leave(x) if solution or spec.init is not None else None)
+        narrow = some_columns(spec, columns, problem.leave(x) if solution or spec.init is not None else None)
         solution = solve(Problem.of(narrow), replace(settings, max_steps=left))
         records.append(solution.outcome.records[:, :2])
         solution = _widen(spec, columns, solution, np.concatenate(records))
         x = enter(problem.model, solution.outcome.params)
 
 
-def _some_columns(spec: Spec, columns: np.ndarray, init: np.ndarray | None) -> Spec:
+def some_columns(spec: Spec, columns: np.ndarray, init: np.ndarray | None) -> Spec:
     def pick(values: np.ndarray | None) -> np.ndarray | None:
         return None if values is None else values[columns]
 
@@ -74,8 +74,7 @@ def _some_columns(spec: Spec, columns: np.ndarray, init: np.ndarray | None) -> S
         intercept, coef, extras = spec.layout.split(init)
         init = layout.join(intercept, coef[columns], extras)
     return replace(
-        spec,
-        data=spec.data._replace(X=spec.data.X[:, columns]),
+        spec.in_memory(X=spec.data.X[:, columns]),
         layout=layout,
         l1=pick(spec.l1),
         l2=pick(spec.l2),
@@ -127,8 +126,7 @@ def in_row_space(problem: Problem, settings: Settings) -> Solution:
     reduced = np.zeros((X.shape[0], len(ridge)))
     reduced[live] = np.hstack(features)
     narrow = replace(
-        spec,
-        data=spec.data._replace(X=reduced),
+        spec.in_memory(X=reduced),
         layout=replace(layout, width=len(ridge)),
         l2=np.array(ridge),
         init=None,

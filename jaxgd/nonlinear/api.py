@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import losses, transformed
-from jaxgd.arrays import Array
 from jaxgd.descent import Outcome, Settings, describe, require_success
 from jaxgd.errors import InputError
 from jaxgd.model import CurveFit
 from jaxgd.nonlinear import inputs
 from jaxgd.nonlinear import starts as many
+from jaxgd.nonlinear.evidence import CurveEvidence
 from jaxgd.nonlinear.local import FEW, Nonlinear, choose_solver, descend
 from jaxgd.nonlinear.tall import fit_in_blocks
 from jaxgd.objective.base import Query
@@ -24,6 +24,7 @@ from jaxgd.objective.curve import CurveGoal, CurveObjective
 from jaxgd.objective.function import Flat, FunctionGoal, FunctionObjective, Packing
 from jaxgd.observations import read_x
 from jaxgd.result import History, Minimum, Result, Status
+from jaxgd.xp import Array
 
 DEFAULT_TOL = 1e-14
 CURVE_TOL = 1e-16  # Gauss-Newton converges linearly, so its last step gains fewer digits
@@ -101,7 +102,9 @@ def fit_curve(
     with jax.enable_x64(True):
         x = read_x(x)
         function, start = Flat.of("fun", fun, init, (x,))
-        row_loss, targets, shares = inputs.read_points(y, weights, definition, function.traced.shape)
+        row_loss, targets, weights = inputs.read_points(y, weights, definition, function.traced.shape)
+        count = len(jax.tree.leaves(targets)[0])
+        shares = np.float64(1 / count) if weights is None else weights / weights.sum(dtype=float)
         penalty = inputs.read_bounds(bounds, function.packing)
         squared = definition is losses.squared
         objective = CurveObjective(function, row_loss, targets, shares, CurveGoal(penalty), squared)
@@ -111,7 +114,10 @@ def fit_curve(
             result = _outside(jax.device_put(objective), start, starts, seed, settings)
         else:
             result = _result(outcome, function.packing)
-    result = CurveFit(**vars(result), fun=fun, loss=definition)
+        flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result.params)])
+    ended = Outcome(flat, result.value, result.status, np.zeros((0, 2)), None)
+    evidence = CurveEvidence(definition, ended, [], objective, weights)
+    result = CurveFit(**vars(result), fun=fun, loss=definition, evidence=evidence)
     require_success(result, settings)
     return result
 

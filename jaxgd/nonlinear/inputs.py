@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, is_traced, real_array
+from jaxgd.arrays import is_traced, real_array
 from jaxgd.errors import InputError
 from jaxgd.losses import Loss
 from jaxgd.objective.function import Packing
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.observations import read_loss, read_targets
 from jaxgd.penalties import Bounds, Penalty
+from jaxgd.xp import Array
 
 
 def read_bounds(bounds: Any, packing: Packing) -> Penalty:
@@ -65,7 +66,7 @@ def box(penalty: Penalty, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_points(y: Any, weights: Any, loss: Loss, shape: tuple[int, ...]) -> tuple[RowLoss, Any, Array]:
-    """The loss, the flat targets, and weights that sum to 1. `shape` is that of the predictions."""
+    """The loss, the flat targets, and their weights if any. `shape` is that of the predictions."""
     several = isinstance(y, tuple) and all(np.ndim(part) for part in y)
     given = np.shape(y[0] if several else y)
     if [n for n in shape if n != 1] not in ([], [n for n in given if n != 1]) or not math.prod(given):
@@ -81,8 +82,4 @@ def read_points(y: Any, weights: Any, loss: Loss, shape: tuple[int, ...]) -> tup
         raise InputError("fit_curve takes a loss of one output per point, with no parameters of its own")
     row_loss, _ = read_loss(loss, target.values, None, None)
     values = jax.tree.map(lambda array: array.astype(np.float64, copy=False).view(), target.values)
-    return (
-        row_loss,
-        values,
-        np.float64(1 / math.prod(given)) if weights is None else weights / weights.sum(dtype=float),
-    )
+    return row_loss, values, weights

@@ -5,7 +5,6 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxgd.arrays import Array
 from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Outcome, Settings, explain_rate, run_first_order, run_newton
 from jaxgd.errors import InputError
@@ -21,6 +20,7 @@ from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton
 from jaxgd.solvers.optax_adapter import as_solver
 from jaxgd.solvers.smoothing import Smoothing
+from jaxgd.xp import Array
 
 Nonlinear = FunctionObjective | CurveObjective
 FEW = 200  # parameters for which Newton is the default; an autodiff Hessian costs a gradient for each

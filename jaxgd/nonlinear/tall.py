@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.arrays import Array
 from jaxgd.descent import Outcome, Settings, run_newton
-from jaxgd.design.blocks import Block, Frame
-from jaxgd.design.rows import Data, Rows, Sums, arrange
+from jaxgd.design.blocks import Block, Data, Sums
+from jaxgd.design.compiled_rows import CompiledRows, compiled_rows
+from jaxgd.design.frame import Frame
 from jaxgd.nonlinear.local import FEW, values_at
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.objective.curve import CurveGoal, CurveObjective
@@ -23,6 +23,7 @@ from jaxgd.objective.function import Flat
 from jaxgd.progress import ProgressBar
 from jaxgd.solvers.newton import Newton
 from jaxgd.threads import on_accelerator
+from jaxgd.xp import Array, to_host
 
 MANY_POINTS = 60_000
 SAMPLE_BLOCKS = 24
@@ -31,7 +32,7 @@ SAMPLE_BLOCKS = 24
 @dataclass
 class _Swept:
     block_objective: CurveObjective  # its function is traced for one block, and its data is a placeholder
-    rows: Rows
+    rows: CompiledRows
     stride: int = 1
     compiled = False
 
@@ -44,7 +45,7 @@ class _Swept:
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         sums = self.rows.sweep(Partial(_block_sums, self.block_objective, query.params), Frame.identity(1), self.stride)
-        return _finish(self.block_objective, query.params, sums)
+        return to_host(_finish(self.block_objective, query.params, sums))
 
 
 def _block_sums(objective: CurveObjective, params: Array, block: Block) -> Sums:
@@ -75,7 +76,7 @@ def fit_in_blocks(
     ):
         return None
     weights = objective.weights if np.ndim(objective.weights) else None
-    rows = arrange(Data(first[:, None], (objective.y, inputs), weights))
+    rows = compiled_rows(Data(first[:, None], (objective.y, inputs), weights))
     size = rows.segments[0].size
     try:
         params = objective.function.packing.unpack(start)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxgd.arrays import Array
 from jaxgd.penalties import Penalty
+from jaxgd.xp import Array
 
 
 class Query(NamedTuple):

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, epsilon, matmul, pytree, static
-from jaxgd.design.blocks import Dense
-from jaxgd.design.rows import Sums, reduce_rows
+from jaxgd.arrays import epsilon, pytree, static
+from jaxgd.design.blocks import Dense, Sums
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.objective.function import Flat
 from jaxgd.objective.linear import Details
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.penalties import Penalty
+from jaxgd.xp import Array, matmul, namespace
 
 
 @pytree
@@ -25,12 +25,13 @@ class CurveGoal:
     wary = True
 
     def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
+        xp = namespace(evaluation.value)
         if evaluation.details is None:
-            return jnp.abs(evaluation.value)
+            return xp.abs(evaluation.value)
         dispersion, resolution, curvature = evaluation.details[:3]
         rounding = curvature * resolution**2 / epsilon(params) ** 0.875  # for an exact fit
         # Far from the data, a row of slight curvature makes the dispersion vast.
-        return jnp.maximum(jnp.minimum(dispersion, evaluation.noise / epsilon(params)), rounding)
+        return xp.maximum(xp.minimum(dispersion, evaluation.noise / epsilon(params)), rounding)
 
 
 @pytree
@@ -51,23 +52,28 @@ class CurveObjective:
         return jnp.broadcast_to(self.function(params).reshape(-1), jax.tree.leaves(self.y)[0].shape)
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        return self.finish(query.params, reduce_rows(self.sums(query.params, query.width, hessian)))
+        return self.finish(query.params, self.sums(query.params, query.width, hessian).reduced())
+
+    def linearised(self, x: Array) -> tuple[Array, Array]:
+        """The predictions, and their derivatives as (parameters, points)."""
+        # Without the barrier, XLA computes each sine again for every column.
+        eta, tangent = jax.lax.optimization_barrier(jax.linearize(self.predictions, x))
+        # One by one, XLA drops each parameter's zero terms; a batch carries them all.
+        axes = np.eye(len(x))
+        columns = jnp.stack([tangent(axis) for axis in axes]) if len(x) <= 16 else jax.vmap(tangent)(axes)
+        if self.differenced:
+            moves = jnp.diag(1e-5 * jnp.where(x == 0, 1, jnp.abs(x)))
+            rises = jax.vmap(lambda move: (self.predictions(x + move) - self.predictions(x - move)) / (2 * move.sum()))(
+                moves
+            )
+            columns = jnp.where(jnp.isnan(columns), rises, columns)
+        return eta, columns
 
     def sums(self, x: Array, width: Array, hessian: bool) -> Sums:
         """What these points add to an evaluation."""
         counts = self.weights > 0
         if hessian:
-            # Without the barrier, XLA computes each sine again for every column.
-            eta, tangent = jax.lax.optimization_barrier(jax.linearize(self.predictions, x))
-            # One by one, XLA drops each parameter's zero terms; a batch carries them all.
-            axes = np.eye(len(x))
-            columns = jnp.stack([tangent(axis) for axis in axes]) if len(x) <= 16 else jax.vmap(tangent)(axes)
-            if self.differenced:
-                moves = jnp.diag(1e-5 * jnp.where(x == 0, 1, jnp.abs(x)))
-                rises = jax.vmap(
-                    lambda move: (self.predictions(x + move) - self.predictions(x - move)) / (2 * move.sum())
-                )(moves)
-                columns = jnp.where(jnp.isnan(columns), rises, columns)
+            eta, columns = self.linearised(x)
             jacobian = Dense(jnp.where(counts, columns, 0), 1)
         else:
             eta, pull = jax.vjp(self.predictions, x)

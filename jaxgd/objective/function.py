@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, epsilon, irregular, is_traced, pytree, real_array, reject, static
+from jaxgd.arrays import epsilon, irregular, is_traced, pytree, real_array, reject, static
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.penalties import Penalty
 from jaxgd.tracing import Traced, trace
+from jaxgd.xp import Array
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, epsilon, namespace, pytree, static
-from jaxgd.design.blocks import Block, Frame
-from jaxgd.design.rows import Sums
+from jaxgd.arrays import epsilon, pytree, static
+from jaxgd.design.blocks import Block, Design, Sums
+from jaxgd.design.frame import Frame
 from jaxgd.objective.base import Evaluation
-from jaxgd.objective.rowwise import RowLoss, Terms
+from jaxgd.objective.row_sums import turn_of, weigh, weigh_from_host
+from jaxgd.objective.rowwise import RowLoss
 from jaxgd.penalties import Penalty
+from jaxgd.xp import Array, host, like, namespace, plus_diagonal
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,15 @@ class Layout:
     extras: int
     intercept: bool
 
-    @property
+    @cached_property
     def coef(self) -> slice:
         return slice(self.intercept * self.outputs, (self.intercept + self.width) * self.outputs)
 
-    @property
+    @cached_property
+    def is_coef(self) -> np.ndarray:
+        return self.per_column(np.ones(self.width, bool))
+
+    @cached_property
     def size(self) -> int:
         return self.coef.stop + self.extras
 
@@ -86,16 +90,17 @@ class LinearGoal:
     convex = True  # the survey answers for the loss
 
     def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
-        effects = params * self.layout.per_column(np.ones(self.layout.width, params.dtype))
-        explained = jnp.abs(jnp.sum(effects * curve(effects))) / 2  # about f(intercept alone) - f
+        xp = namespace(params, evaluation.value)
+        effects = params * self.layout.is_coef
+        explained = xp.abs(xp.sum(effects * curve(effects))) / 2  # about f(intercept alone) - f
         if evaluation.details is None:
             return explained
         # A near-perfect fit explains far more than its noise, and must be accurate beside the noise.
         dispersion, resolution, curvature = evaluation.details[:3]
         eps = epsilon(params)
-        least = eps**0.5 * jnp.minimum(dispersion, evaluation.noise / eps)  # for when nothing is explained
-        rounding = jnp.minimum(curvature * resolution**2, 16 * evaluation.noise)  # for an exact fit
-        return jnp.maximum(jnp.clip(explained, least, dispersion), rounding / eps**0.625)
+        least = eps**0.5 * xp.minimum(dispersion, evaluation.noise / eps)  # for when nothing is explained
+        rounding = xp.minimum(curvature * resolution**2, 16 * evaluation.noise)  # for an exact fit
+        return xp.maximum(xp.clip(explained, least, dispersion), rounding / eps**0.625)
 
 
 @pytree
@@ -119,110 +124,122 @@ class LinearModel:
     def local(self, x: Array, block: Block) -> Array:
         """The arguments of each row's loss, (outputs + extras, rows)."""
         intercept, coef, extras = self.layout.split(x)
-        eta = block.design.times(coef) + intercept[:, None]
+        eta = block.design.times(coef)
+        eta += intercept[:, None]
         if block.offset is not None:
             eta += block.offset
-        return jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), eta.shape[1]))])
+        if not len(extras):
+            return eta
+        xp = namespace(eta)
+        return xp.concatenate([eta, xp.broadcast_to(extras[:, None], (len(extras), eta.shape[1]))])
 
     def block_sums(self, x: Array, width: Array, block: Block, hessian: bool, rough: bool = False) -> Sums:
         outputs, design = self.layout.outputs, block.design
         local = self.local(x, block)
-        plain = self.loss.terms(local, block.y, hessian, width if self.smoothing else None)
-
-        def weigh(term: Array) -> Array:
-            return jnp.where(block.weights > 0, block.weights * term, 0)
-
-        terms: Terms = jax.tree.map(weigh, plain)
-        totals = {"slope": design.weighted_sum(terms.slope[:outputs])}
-        by_row = {
-            "weight": block.weights,
-            "value": terms.value,
-            "slope": terms.slope,
-            "size": weigh(jnp.abs(plain.value) + jnp.abs(plain.slope * local).sum(0)),
-            "spread": weigh((plain.slope[:outputs] ** 2).sum(0)),
-        }
-        if terms.drift is not None:
-            totals["drift"] = design.weighted_sum(terms.drift[:outputs])
-            by_row |= {"drift": terms.drift, "bias": terms.bias, "error": terms.error}
-        if terms.curvature is not None:
-            pairs = [terms.curvature[k, k:outputs] for k in range(outputs)]
-            totals["gram"] = design.gram(jnp.concatenate(pairs), rough)
-            totals["cross"] = design.weighted_sum(terms.curvature[:outputs].reshape(-1, local.shape[1]))
-            by_row["curvature"] = terms.curvature
-            by_row["bend"] = weigh(sum(jnp.abs(plain.curvature[k, k]) for k in range(outputs)))  # type: ignore
-            by_row["reach"] = weigh((local[:outputs] ** 2).sum(0))
+        xp, inputs = namespace(local), (self.loss, local, block.y, block.weights, width if self.smoothing else None)
+        (slope, curvature, drift), by_row = (weigh_from_host if xp is host else weigh)(*inputs, hessian)
+        totals = {"slope": design.weighted_sum(slope[:outputs])}
+        if drift is not None:
+            totals["drift"] = design.weighted_sum(drift[:outputs])
+        if curvature is not None:
+            totals |= self.products(design, curvature, rough)
         return Sums(totals, by_row)
 
+    def products(self, design: Design, matrices: Array, rough: bool = False) -> dict[str, Array]:
+        """What a symmetric matrix per row, in the arguments of its loss, adds to `matrix`."""
+        outputs = self.layout.outputs
+        pairs = namespace(matrices).concatenate([matrices[k, k:outputs] for k in range(outputs)])
+        cross = design.weighted_sum(matrices[:outputs].reshape(-1, matrices.shape[-1]))
+        return {"gram": design.gram(pairs, rough), "cross": cross}
+
     def block_curve(self, x: Array, direction: Array, block: Block) -> Sums:
-        def slopes(x: Array) -> Sums:
-            totals, by_row = self.block_sums(x, 0, block, hessian=False)
-            return Sums({"slope": totals["slope"]}, {"slope": by_row["slope"]})
+        local, move = self.local(x, block), self.local(direction, block._replace(offset=None))
+        turn = like(local, turn_of(self.loss, local, move, block.y, block.weights))
+        totals = {"slope": block.design.weighted_sum(turn[: self.layout.outputs])}
+        return Sums(totals, {"slope": turn, "weight": block.weights})
 
-        totals, by_row = jax.jvp(slopes, (x,), (direction,))[1]
-        return Sums(totals, by_row | {"weight": block.weights})
-
-    def quadratic(self, x: Array) -> Array:
-        intercept, coef, extras = self.layout.split(x)
-        intercept, coef = self.frame.unmix(intercept, jnp.asarray(coef))
-        value = jnp.sum(self.ridge * self.layout.join(intercept, coef, extras) ** 2)
+    def quadratic(self, x: Array) -> tuple[Array, Array]:
+        """The ridge and the gauge: their value, and their gradient, which is linear. Leading axes are kept."""
+        xp, layout = namespace(x, self.ridge), self.layout
+        if self.frame.basis is not None:
+            intercept, coef, extras = layout.split(x)
+            x = layout.join(*self.frame.unmix(intercept, coef), extras)
+        pull = self.ridge * x
         if self.gauge is not None:
-            value += jnp.sum(self.gauge * jnp.append(intercept.sum(), coef.sum(1)) ** 2)
-        return value / 2
+            outputs = x[..., : layout.coef.stop].reshape(*x.shape[:-1], -1, layout.outputs)
+            held = xp.repeat(self.gauge[not layout.intercept :] * outputs.sum(-1), layout.outputs, -1)
+            pull = pull + xp.concatenate([held, 0 * x[..., layout.coef.stop :]], -1)
+        value = xp.sum(x * pull, -1) / 2
+        if self.frame.basis is not None:
+            intercept, coef, extras = layout.split(pull)
+            pull = layout.join(intercept, self.frame.mix_slopes(intercept, coef), extras)
+        return value, pull
+
+    def with_quadratic(self, hessian: Array) -> Array:
+        if self.frame.basis is None and self.gauge is None:
+            return plus_diagonal(hessian, self.ridge)
+        return hessian + self.quadratic(namespace(hessian).eye(len(hessian), dtype=hessian.dtype))[1]
 
     def _mean(self, sums: Sums, name: str) -> Array:
         """A per-row derivative carried to the flat parameters."""
         local, outputs = sums.by_row[name], self.layout.outputs
         return self.layout.join(local[:outputs], sums.totals[name].T, local[outputs:]) / sums.by_row["weight"]
 
-    def curvature(self, sums: Sums) -> Curvature:
+    def matrix(self, products: dict[str, Array], local: Array) -> Array:
+        """The rows' matrices carried to the flat parameters and summed. `local` is their plain sum."""
+        xp = namespace(products["gram"])
         width, outputs = self.layout.width, self.layout.outputs
-        pair = np.zeros((outputs, outputs), int)
-        pair[np.triu_indices(outputs)] = np.arange(outputs * (outputs + 1) // 2)
-        gram = sums.totals["gram"][np.maximum(pair, pair.T)] if outputs > 1 else sums.totals["gram"][None]
-        gram = gram.transpose(2, 0, 3, 1).reshape(width * outputs, width * outputs).astype(self.ridge.dtype)
-        local = sums.by_row["curvature"]
-        cross = sums.totals["cross"].T.reshape(width * outputs, len(local))
+        gram = products["gram"]
+        if outputs > 1:
+            pair = np.zeros((outputs, outputs), int)
+            pair[np.triu_indices(outputs)] = np.arange(outputs * (outputs + 1) // 2)
+            gram = gram[np.maximum(pair, pair.T)].transpose(2, 0, 3, 1)
+        gram = gram.reshape(width * outputs, width * outputs)
+        cross = products["cross"].T.reshape(width * outputs, len(local))
         first, last = slice(outputs * self.layout.intercept), slice(outputs, None)
-        hessian = jnp.block([
+        bands = [
             [local[first, first], cross[:, first].T, local[first, last]],
             [cross[:, first], gram, cross[:, last]],
             [local[first, last].T, cross[:, last].T, local[last, last]],
-        ])  # fmt: skip
-        weight = sums.by_row["weight"]
+        ]
+        return xp.concatenate([xp.concatenate(band, 1) for band in bands])
+
+    def curvature(self, sums: Sums) -> Curvature:
+        hessian, weight = self.matrix(sums.totals, sums.by_row["curvature"]), sums.by_row["weight"]
         return Curvature(hessian / weight, sums.by_row["bend"] / weight, weight)
 
-    @partial(jax.jit, inline=True)
     def finish(self, x: Array, sums: Sums, held: Curvature | None = None) -> tuple[Evaluation, Curvature | None]:
         """The evaluation that the sums amount to. `held` stands in if they have no Hessian."""
+        xp = namespace(x, sums.by_row["value"])
         rest = self.rest or Rest(0, 0, 0)
-        sums = sums._replace(by_row=sums.by_row | {"weight": sums.by_row["weight"] + rest.weight})
+        if self.rest:
+            sums = Sums(sums.totals, sums.by_row | {"weight": sums.by_row["weight"] + rest.weight})
         mean = {name: total / sums.by_row["weight"] for name, total in sums.by_row.items()}
-        quadratic, pull = jax.value_and_grad(self.quadratic)(x)
+        quadratic, pull = self.quadratic(x)
         penalty = quadratic + self.goal.penalty.value(x)
         curvature = self.curvature(sums) if "gram" in sums.totals else held
         # eta is rounded to the size of its terms, which may cancel. The Hessian knows each column's.
         linear = slice(self.layout.coef.stop)
-        sizes = 1 if curvature is None else jnp.sqrt(jnp.abs(jnp.diag(curvature.hessian)[linear]) / curvature.mean)
-        rounding, terms = (4 * epsilon(x), jnp.sum(jnp.abs(x[linear]) * jnp.where(jnp.isfinite(sizes), sizes, 1)))
-        linear_part = rest.value + jnp.sum(rest.gradient * x) if self.rest else 0
-        noise = rounding * (mean["size"] + abs(rest.value) + jnp.sqrt(mean["spread"]) * terms + penalty)
+        sizes = 1 if curvature is None else xp.sqrt(xp.abs(curvature.hessian.diagonal()[linear]) / curvature.mean)
+        rounding, terms = (4 * epsilon(x), xp.sum(xp.abs(x[linear]) * xp.where(xp.isfinite(sizes), sizes, 1)))
+        linear_part = rest.value + xp.sum(rest.gradient * x) if self.rest else 0
+        noise = rounding * (mean["size"] + abs(rest.value) + xp.sqrt(mean["spread"]) * terms + penalty)
         gradient = self._mean(sums, "slope") + pull + rest.gradient
         evaluation = Evaluation(mean["value"] + linear_part + penalty, gradient, noise, inexact=mean.get("error", 0.0))
         if curvature is None:
             return evaluation, None
         details = Details(
-            dispersion=jnp.where(curvature.mean > 0, mean["spread"] / curvature.mean, 0),
-            resolution=rounding * jnp.maximum(terms, jnp.sqrt(mean.get("reach", 0))),
+            dispersion=xp.where(curvature.mean > 0, mean["spread"] / curvature.mean, 0),
+            resolution=rounding * xp.maximum(terms, xp.sqrt(mean.get("reach", 0))),
             curvature=curvature.mean,
             bias=mean.get("bias"),
             drift=self._mean(sums, "drift") if self.smoothing else None,
         )
-        hessian = curvature.hessian + jax.hessian(self.quadratic)(x)
+        hessian = self.with_quadratic(curvature.hessian)
         return evaluation._replace(hessian=hessian, details=details), curvature
 
-    @jax.jit
     def finish_curve(self, direction: Array, sums: Sums) -> Array:
-        return self._mean(sums, "slope") + jax.grad(self.quadratic)(direction)
+        return self._mean(sums, "slope") + self.quadratic(direction)[1]
 
 
 @pytree

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.arrays import Array, pytree, static
-from jaxgd.design.blocks import Block
-from jaxgd.design.rows import Data, Rows, reduce_rows
+from jaxgd.arrays import pytree, static
+from jaxgd.design.blocks import Block, Data
+from jaxgd.design.compiled_rows import CompiledRows
+from jaxgd.design.rows import Rows
 from jaxgd.objective.base import Evaluation, Objective, Query
 from jaxgd.objective.linear import Curvature, Derivatives, LinearGoal, LinearModel
+from jaxgd.xp import Array, to_host
 
 
 @pytree
@@ -20,7 +22,7 @@ class Resident:
     """Evaluated inside the solver's compiled loop."""
 
     model: LinearModel
-    rows: Rows
+    rows: CompiledRows
     block: Block | None = None
     compiled = True
 
@@ -29,15 +31,16 @@ class Resident:
         return self.model.goal
 
     def hoisted(self) -> "Resident":
-        if not self.rows.single_block:
+        if self.block is not None or not self.rows.single_block:
             return self
         return replace(self, block=self.rows.segments[0].block(0, self.model.frame))
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         kernel = Derivatives(self.model, query.params, query.width, hessian)
-        sums = self.rows.total(kernel, self.model.frame) if self.block is None else reduce_rows(kernel(self.block))
+        sums = self.rows.total(kernel, self.model.frame) if self.block is None else kernel(self.block).reduced()
         return self.model.finish(query.params, sums)[0]
 
+    @jax.jit
     def curve(self, params: Array, direction: Array) -> Array:
         kernel = Partial(LinearModel.block_curve, self.model, params, direction)
         return self.model.finish_curve(direction, self.rows.total(kernel, self.model.frame))
@@ -63,18 +66,19 @@ class Swept:
         return self
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        fresh = hessian and (self.held is None or self.model.smoothing or bool(query.refresh))
-        key = np.asarray(query.params).tobytes()
+        always = self.model.smoothing or self.rows.small
+        fresh = hessian and (always or self.held is None or bool(query.refresh))
+        key = query.params.tobytes()
         if hessian and not fresh and self._last is not None and self._last[0] == key:
             return self._last[1]
         kernel = Derivatives(self.model, query.params, query.width, fresh, fresh and self.rough)
         sums = self.rows.sweep(kernel, self.model.frame, self.stride)
-        evaluation, curvature = self.model.finish(query.params, sums, self.held if hessian and not fresh else None)
-        if curvature is None or self.model.smoothing:
-            return evaluation
-        with np.errstate(invalid="ignore", divide="ignore"):
-            coverage = np.asarray(curvature.weight) / sums.by_row["weight"]
-        self.held, self._last = (curvature, (key, evaluation._replace(fresh=np.bool_(fresh), coverage=coverage)))
+        with np.errstate(all="ignore"):
+            evaluation, curvature = self.model.finish(query.params, sums, self.held if hessian and not fresh else None)
+            if curvature is None or always:
+                return evaluation
+            coverage = curvature.weight / sums.by_row["weight"]
+        self.held, self._last = curvature, (key, evaluation._replace(fresh=np.bool_(fresh), coverage=coverage))
         return self._last[1]
 
     def curve(self, params: Array, direction: Array) -> Array:
@@ -82,16 +86,11 @@ class Swept:
         return self.model.finish_curve(direction, self.rows.sweep(kernel, self.model.frame, self.stride))
 
 
-def over_rows(model: LinearModel, rows: Rows) -> Resident | Swept:
-    """The faster of the two for this data."""
-    return Resident(model, rows) if rows.single_block else Swept(model, rows)
-
-
 def evaluate(objective: Objective, params: Array, hessian: bool = False, width: float = 0) -> Evaluation:
     """One exact evaluation, as NumPy arrays."""
     query = Query.first(params, width)._replace(refresh=np.True_)
     found = _compiled(objective, query, hessian) if objective.compiled else objective.evaluate(query, hessian)
-    return jax.tree.map(np.asarray, found)
+    return to_host(found)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -135,6 +134,6 @@ class MiniBatches:
         chosen = self.order[(factor * position + shift) % count]
         X, y, weights, offset = jax.tree.map(lambda array: array[chosen].astype(x.dtype).T, self.data)
         block = Block(self.model.frame.apply(X.T, 0), y, jnp.ones(self.size) if weights is None else weights, offset)
-        sums = reduce_rows(self.model.block_sums(x, query.width, block, hessian))
+        sums = self.model.block_sums(x, query.width, block, hessian).reduced()
         # Dividing by the batch's own weight would bias the gradient.
         return self.model.finish(x, sums._replace(by_row=sums.by_row | {"weight": self.size * self.mean_weight}))[0]

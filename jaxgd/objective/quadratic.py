@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, epsilon, matmul, pytree
+from jaxgd.arrays import epsilon, pytree
 from jaxgd.objective.base import Evaluation, Goal, Objective, Query
 from jaxgd.objective.over_rows import evaluate
+from jaxgd.xp import Array, matmul
 
 
 @pytree

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, pytree, static
+from jaxgd.arrays import pytree, static
+from jaxgd.xp import Array
 
 
 class Extra(NamedTuple):
@@ -121,6 +122,7 @@ def _clipped(tilt: Array) -> Array:
     return jnp.clip(fixed, -1, 1) + (tilt - fixed)
 
 
+@jax.jit
 def kink_width(loss: RowLoss, local: Array, y: Any, fallback: Array) -> Array:
     """How far a row is from its kink, on average; `fallback` if these rows all sit on theirs.
 

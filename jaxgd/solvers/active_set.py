@@ -2,86 +2,84 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxgd.arrays import Array, epsilon, matmul
+from jaxgd.arrays import epsilon
 from jaxgd.penalties import Penalty
-from jaxgd.solvers.cholesky import cholesky, solve_factored
+from jaxgd.solvers.cholesky import Factor, cholesky
+from jaxgd.xp import Array, matmul, namespace, while_loop
 
 
 class _Search(NamedTuple):
     point: Array
+    gradient: Array  # of the quadratic, there
     gain: Array
     admitted: Array  # the pinned entries that may leave their kink or bound in this round
     complete: Array  # all were admitted
     damping: Array
     rounds: Array
     done: Array
-    factor: Array  # of the last face
-    free: Array
+    factor: Factor  # of the last face
 
 
 def minimise_on_faces(
-    x: Array, gradient: Array, matrix: Array, unit: Array, penalty: Penalty
-) -> tuple[Array, Array, Array, Array]:
+    x: Array, gradient: Array, scaled: Array, unit: Array, penalty: Penalty
+) -> tuple[Array, Array, Factor]:
     """An active-set method: a Newton step within a face, cut back to the best point on its path.
 
     Many entries can enter or leave in one round. New ones are admitted only once the face is
-    solved, which rules out zigzags however ill-conditioned the matrix is.
+    solved, which rules out zigzags however ill-conditioned the matrix is. `scaled` is the
+    matrix times `unit` on both sides.
     """
-    identity = jnp.eye(len(x), dtype=x.dtype)
+    xp = namespace(gradient)
     lengths = (0.5 ** np.arange(10)).astype(x.dtype)
-    rounding = (4 * epsilon(x)) ** 2 * jnp.sum((x / unit) ** 2 + (gradient * unit) ** 2)
+    rounding = (4 * epsilon(x)) ** 2 * xp.sum((x / unit) ** 2 + (gradient * unit) ** 2)
+
+    def times(vectors: Array) -> Array:
+        return matmul(vectors / unit, scaled) / unit
 
     def improve(search: _Search) -> _Search:
-        z = search.point
-        smooth = gradient + matmul(matrix, z - x)
+        z, smooth = search.point, search.gradient
         slope, pinned = penalty.slope(z, smooth), penalty.pinned(z)
         entering = pinned & search.admitted & (slope != 0)
         free = ~pinned | entering
-        slope = jnp.where(free, slope, 0)
-        face = (matrix + penalty.hessian(z)) * unit * unit[:, None] + search.damping * identity
-        factor = cholesky(jnp.where(free & free[:, None], face, identity))
-        step = -unit * solve_factored(factor, unit * slope)
+        slope = xp.where(free, slope, 0)
+        bend = penalty.hessian(z)
+        factor = cholesky(scaled + bend * unit * unit[:, None] if np.ndim(bend) else scaled, search.damping, free)
+        step = -unit * factor.solve(unit * slope)
 
-        to_edge = jnp.minimum(penalty.reach(z, step) * (1 + 16 * epsilon(x)), 1)
-        tried = jnp.concatenate([lengths, jnp.stack([to_edge, to_edge / 32, to_edge / 1024])])
-        points = jax.vmap(lambda length: penalty.move(z, length * step, slope))(tried)
+        to_edge = xp.minimum(penalty.reach(z, step) * (1 + 16 * epsilon(x)), 1)
+        tried = xp.concatenate([lengths, xp.array([to_edge, to_edge / 32, to_edge / 1024])])
+        points = penalty.move(z, tried[:, None] * step, slope)
         moves = points - z
-        costs = jnp.sum(moves * (smooth + matmul(moves, matrix) / 2), axis=1)
-        costs += jax.vmap(lambda point: penalty.change(z, point))(points)
+        costs = xp.sum(moves * (smooth + times(moves) / 2), axis=1) + penalty.change(z, points)
         lowest = costs.min()
-        best = jnp.min(jnp.where(costs == lowest, jnp.arange(len(costs)), len(costs) - 1))
-        point = jnp.where(lowest < 0, points[best], z)
-        gain = search.gain - jnp.where(lowest < 0, lowest, 0)
+        best = xp.min(xp.where(costs == lowest, xp.arange(len(costs)), len(costs) - 1))
+        point = xp.where(lowest < 0, points[best], z)
+        gain = search.gain - xp.where(lowest < 0, lowest, 0)
 
         refused = entering & (points[0] == z)
-        expected, squared = -jnp.sum(slope * step) / 2, jnp.sum((step / unit) ** 2)
-        exact = (jnp.abs(lowest + expected + search.damping * squared / 2) <= 1e-6 * expected) & (best == 0)
+        expected, squared = -xp.sum(slope * step) / 2, xp.sum((step / unit) ** 2)
+        exact = (xp.abs(lowest + expected + search.damping * squared / 2) <= 1e-6 * expected) & (best == 0)
         solved = exact | ~(expected > 1e-10 * gain + rounding) | (~(lowest < 0) & ~refused.any())
-        after = penalty.slope(point, gradient + matmul(matrix, point - x))
-        waiting = (penalty.pinned(point) & (after != 0)).any()
+        after = gradient + times(point - x)
+        waiting = (penalty.pinned(point) & (penalty.slope(point, after) != 0)).any()
         stale = search.complete & ~(gain > search.gain * (1 + 1e-10) + rounding)
         done = solved & (search.damping == 0) & (~waiting | stale)
 
         # On a face with more entries than rank, an undamped step meets an edge at once and sheds just one.
-        raised = jnp.maximum(
-            10 * search.damping, jnp.minimum(0.3 * expected / squared / jnp.maximum(tried[best], 0.01), 1)
+        raised = xp.maximum(
+            10 * search.damping, xp.minimum(0.3 * expected / squared / xp.maximum(tried[best], 0.01), 1)
         )
-        damping = jnp.where(best == 0, search.damping / 4, jnp.where(tried[best] < 0.25, raised, search.damping))
-        damping = jnp.where(
-            solved, jnp.where(waiting & ~stale & (search.damping > 1e-9), search.damping / 16, 0), damping
+        damping = xp.where(best == 0, search.damping / 4, xp.where(tried[best] < 0.25, raised, search.damping))
+        damping = xp.where(
+            solved, xp.where(waiting & ~stale & (search.damping > 1e-9), search.damping / 16, 0), damping
         )
         return _Search(
-            point, gain, solved | (entering & ~refused), solved, damping, search.rounds + 1, done, factor, free
+            point, after, gain, solved | (entering & ~refused), solved, damping, search.rounds + 1, done, factor
         )
 
-    zero = jnp.zeros((), x.dtype)
-    start = _Search(
-        x, zero, jnp.ones(x.shape, bool), np.True_, zero, np.int32(0), np.False_, identity, jnp.ones(x.shape, bool)
-    )
-    found = lax.while_loop(lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
-    return found.point, found.gain, found.factor, found.free
+    zero, every = x.dtype.type(0), xp.ones(x.shape, bool)
+    start = _Search(x, gradient, zero, every, np.True_, zero, np.int32(0), np.False_, Factor(scaled, every))
+    found = while_loop(xp, lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
+    return found.point, found.gain, found.factor

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, select
 from jaxgd.objective.base import Evaluation, Goal, Query
 from jaxgd.result import Status
+from jaxgd.xp import Array, select
 
 
 class State(NamedTuple):
@@ -43,6 +43,7 @@ class Solver:
     # Such a solver's `optimality` is the relative gap itself. For others it is the gradient's norm.
     uses_hessian: ClassVar[bool] = False
     last_step_is_safe: ClassVar[bool] = False  # once converged, its next point is better still
+    runs_on_host: ClassVar[bool] = False  # its step is written for `jaxgd.xp`, so NumPy can run it
     chunk: ClassVar[int] = 64  # steps per compiled call, at most
     default_steps: ClassVar[int]
 

@@ -1,19 +1,55 @@
-"""Cholesky factors without the checks and copies of jax.scipy. A failed one is all NaN."""
+"""Cholesky factors without the checks and copies of the usual wrappers. A failed one is all NaN."""
 
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxgd.arrays import Array
+from jaxgd.xp import Array, host, namespace, plus_diagonal
 
 
-def cholesky(matrix: Array) -> Array:
-    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+class Factor(NamedTuple):
+    """Of a matrix's `free` rows and columns. Vectors are zero elsewhere, going in and coming out."""
+
+    lower: Array  # NumPy leaves the other rows out; compiled code, whose shapes are fixed, makes them the identity's
+    free: Array | None = None
+
+    def half_solve(self, vector: Array, transposed: bool = False) -> Array:
+        if namespace(self.lower, vector) is not host:
+            vector = vector if self.free is None else jnp.where(self.free, vector, 0)
+            return lax.linalg.triangular_solve(
+                self.lower, vector[:, None], left_side=True, lower=True, transpose_a=transposed
+            )[:, 0]
+        if self.free is None:
+            return _linalg().blas.dtrsv(self.lower, vector, lower=1, trans=transposed)
+        solved = np.zeros(len(vector))
+        if len(self.lower):
+            solved[self.free] = Factor(self.lower).half_solve(vector[self.free], transposed)
+        return solved
+
+    def solve(self, vector: Array) -> Array:
+        return self.half_solve(self.half_solve(vector), transposed=True)
 
 
-def half_solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
-    return lax.linalg.triangular_solve(factor, vector[:, None], left_side=True, lower=True, transpose_a=transposed)[
-        :, 0
-    ]
+def cholesky(matrix: Array, ridge: Array = None, free: Array | None = None) -> Factor:
+    """Of `matrix` with `ridge` added to its diagonal."""
+    xp = namespace(matrix, ridge, free)
+    if xp is host and free is not None:
+        matrix = matrix.compress(free, 0).compress(free, 1)
+    if ridge is not None:
+        matrix = plus_diagonal(matrix, ridge)
+    if xp is not host:
+        if free is not None:
+            matrix = jnp.where(free & free[:, None], matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+        return Factor(lax.linalg.cholesky(matrix, symmetrize_input=False), free)
+    lower, failed = _linalg().lapack.dpotrf(matrix.T, lower=1, clean=0) if len(matrix) else (matrix, 0)
+    return Factor(np.full_like(lower, np.nan) if failed else lower, free)
 
 
-def solve_factored(factor: Array, vector: Array) -> Array:
-    return half_solve(factor, half_solve(factor, vector), transposed=True)
+@cache
+def _linalg() -> Any:
+    from scipy import linalg  # a tenth of a second, which a program that only predicts need not spend
+
+    return linalg

@@ -6,11 +6,12 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, pytree, static
+from jaxgd.arrays import pytree, static
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation
 from jaxgd.solvers.base import Solver, State, Task, norm, take_blindly
 from jaxgd.solvers.search import judge, status_after
+from jaxgd.xp import Array
 
 
 class Memory(NamedTuple):

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.arrays import Array, contract, pytree, select, static
+from jaxgd.arrays import pytree, static
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation
 from jaxgd.solvers.base import Solver, State, Task, norm
 from jaxgd.solvers.search import judge, status_after
+from jaxgd.xp import Array, contract, select
 
 
 class Memory(NamedTuple):

@@ -2,16 +2,16 @@
 
 from typing import ClassVar, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, is_traced, matmul, pytree, select
+from jaxgd.arrays import is_traced, pytree
 from jaxgd.objective.base import Evaluation
 from jaxgd.penalties import Penalty
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
 from jaxgd.solvers.newton_step import Proposal, Region, propose
 from jaxgd.solvers.search import Trial, judge, status_after
+from jaxgd.xp import Array, cond, contract, matmul, namespace, select
 
 
 class Gauges(NamedTuple):
@@ -60,6 +60,7 @@ class Newton(Solver):
 
     uses_hessian: ClassVar[bool] = True
     last_step_is_safe: ClassVar[bool] = True
+    runs_on_host: ClassVar[bool] = True
     chunk: ClassVar[int] = 8
     default_steps: ClassVar[int] = 2000
 
@@ -69,6 +70,7 @@ class Newton(Solver):
         return State.first(params, Memory(zero, square, zero, zero, zero, zero, np.array(Gauges(), params.dtype)))
 
     def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
+        xp = namespace(evaluation.gradient)
         memory, goal = state.memory, task.goal
         old = memory.gauges
         trial = judge(state, memory.gradient, evaluation, goal.penalty, old.started == 0)
@@ -77,45 +79,45 @@ class Newton(Solver):
         hessian, doubt = _next_hessian(memory, trial, evaluation)
         room = goal.room(x, evaluation, lambda vector: matmul(hessian, vector))
         noise, room, doubt = select(accepted, (evaluation.noise, room, doubt), (old.noise, old.room, old.doubt))
-        diagonal = jnp.abs(jnp.diag(hessian))
-        recent = jnp.where(accepted, jnp.maximum(diagonal, memory.recent / 4), memory.recent)
+        diagonal = xp.abs(hessian.diagonal())
+        recent = xp.where(accepted, xp.maximum(diagonal, memory.recent / 4), memory.recent)
         metric = _without_zeros(recent, x, trial.gradient)
-        peak = jnp.maximum(memory.peak, diagonal)
+        peak = xp.maximum(memory.peak, diagonal)
         # A wary region remembers a parameter's past effect, so that it cannot slip off to where it has none.
-        region = Region(jnp.maximum(metric, goal.wary * peak), old.radius)
-        length = Region(jnp.maximum(memory.metric, goal.wary * memory.peak), 0).length(trial.step)
-        opening = jnp.where(goal.wary & (region.length(x) > 0), region.length(x), jnp.inf)
+        region = Region(xp.maximum(metric, peak) if goal.wary else metric, old.radius)
+        length = Region(xp.maximum(memory.metric, memory.peak) if goal.wary else memory.metric, 0).length(trial.step)
+        size = region.length(x) if goal.wary else 0
         radius = _next_radius(old.radius, trial, length, memory.hessian)
-        radius = jnp.where(trial.first, jnp.minimum(old.radius, opening), radius)
+        radius = xp.where(trial.first, xp.minimum(old.radius, xp.where(size > 0, size, xp.inf)), radius)
         region = region._replace(radius=radius)
         proposal = propose(x, trial.gradient, hessian, metric, region, goal.penalty)
 
         # Where curvature is slight, a small gap can go with a long step. Ask for both to be small.
         gap = proposal.gap
-        distance = jnp.maximum(doubt * gap, 1e-3 * jnp.sum(metric * proposal.full_step**2))
-        saddle = jnp.any(proposal.escape != 0)
-        optimality = jnp.where(saddle, jnp.inf, jnp.where(distance == 0, 0, distance / room))
+        distance = xp.maximum(doubt * gap, 1e-3 * xp.sum(metric * proposal.full_step**2))
+        saddle = (proposal.escape != 0).any()
+        optimality = xp.where(saddle, xp.inf, xp.where(distance == 0, 0, distance / room))
         following = _within(proposal, trial, region, metric, noise, goal.penalty)
 
-        rejections = jnp.where(accepted, 0, old.rejections + 1)
+        rejections = xp.where(accepted, 0, old.rejections + 1)
         halved = gap < old.mark / 2
         # Slow progress that the values bear out is a long valley, not rounding.
         real = trial.confirmed & (doubt * gap > task.threshold * room)
-        idle = jnp.where(halved | real, 0, old.idle + 1)
-        status = status_after(trial, evaluation, following, jnp.where(proposal.damping > 1e30, jnp.inf, rejections))
-        negligible = doubt * gap <= jnp.maximum(noise, task.threshold * room)
+        idle = xp.where(halved | real, 0, old.idle + 1)
+        status = status_after(trial, evaluation, following, xp.where(proposal.damping > 1e30, xp.inf, rejections))
+        negligible = doubt * gap <= xp.maximum(noise, task.threshold * room)
         at_limit = negligible & ((status == Status.STALLED) | ((status == Status.RUNNING) & (idle >= 5) & ~saddle))
-        status = jnp.where(at_limit, Status.CONVERGED, status).astype(np.int32)
+        status = xp.where(at_limit, Status.CONVERGED, status).astype(np.int32)
 
-        rate = jnp.where(accepted, gap / old.gap, old.rate)
-        steps_left = jnp.log(optimality / jnp.abs(task.threshold)) / -jnp.log(jnp.minimum(rate, 0.99))
+        rate = xp.where(accepted, gap / old.gap, old.rate)
+        steps_left = xp.log(optimality / xp.abs(task.threshold)) / -xp.log(xp.minimum(rate, 0.99))
         slow = (steps_left > goal.hessian_cost + 2) | (old.rejections > 0) | saddle
-        refresh = jnp.where(accepted, slow, state.query.refresh)  # one taken at a rejected point is no use
+        refresh = xp.where(accepted, slow, state.query.refresh)  # one taken at a rejected point is no use
         gauges = Gauges(
             proposal.damping, radius, rejections, noise, room, doubt, gap, rate,
-            jnp.where(halved, gap, old.mark), idle, jnp.maximum(old.bent, saddle), 1,
+            xp.where(halved, gap, old.mark), idle, xp.maximum(old.bent, saddle), 1,
         )  # fmt: skip
-        packed = jnp.stack([jnp.asarray(gauge, x.dtype) for gauge in gauges])
+        packed = xp.array(gauges, x.dtype)
         memory = Memory(trial.gradient, hessian, recent, metric, peak, proposal.pivots, packed)
         query = state.query._replace(params=following, refresh=refresh)
         return State(query, x, trial.value, optimality, status, memory)
@@ -123,47 +125,64 @@ class Newton(Solver):
 
 def _without_zeros(diagonal: Array, x: Array, gradient: Array) -> Array:
     """Where no curvature has been seen, take one that would move a parameter by its own size."""
-    guess = jnp.where(diagonal > 0, diagonal, jnp.abs(gradient) / jnp.maximum(jnp.abs(x), 1))
-    return jnp.where(guess > 0, guess, jnp.where(guess.max() > 0, guess.max(), 1))
+    xp = namespace(diagonal)
+    guess = xp.where(diagonal > 0, diagonal, xp.abs(gradient) / xp.maximum(xp.abs(x), 1))
+    largest = guess.max()
+    return xp.where(guess > 0, guess, xp.where(largest > 0, largest, 1))
 
 
 def _next_radius(radius: Array, trial: Trial, length: Array, hessian: Array) -> Array:
     """Given how the last step, of this length, went."""
-    predicted = trial.promised - jnp.sum(trial.step * matmul(hessian, trial.step)) / 2
-    after_success = jnp.where(
+    xp = namespace(length)
+    predicted = trial.promised - xp.sum(trial.step * matmul(hessian, trial.step)) / 2
+    after_success = xp.where(
         trial.delivered < 0.25 * predicted,
         0.5 * length,
-        jnp.where(trial.delivered > 0.7 * predicted, jnp.maximum(radius, 2.5 * length), radius),
+        xp.where(trial.delivered > 0.7 * predicted, xp.maximum(radius, 2.5 * length), radius),
     )
-    return jnp.where(length > 0, jnp.where(trial.accepted, after_success, trial.shorter * length), radius)
+    return xp.where(length > 0, xp.where(trial.accepted, after_success, trial.shorter * length), radius)
 
 
 def _next_hessian(memory: Memory, trial: Trial, evaluation: Evaluation) -> tuple[Array, Array]:
     """The matrix to go on with, and how far the gap that it predicts may fall short."""
+    xp = namespace(evaluation.hessian)
     assert evaluation.hessian is not None
-    hessian, doubt = jnp.where(jnp.isfinite(evaluation.hessian), evaluation.hessian, 0), 1.0
-    if evaluation.fresh is not None:
+
+    def finite() -> Array:
+        return xp.where(xp.isfinite(evaluation.hessian), evaluation.hessian, 0)
+
+    def updated() -> Array:
         change = trial.gradient - memory.gradient
         expected = matmul(memory.hessian, trial.step)
-        seen, modelled = jnp.sum(change * trial.step), jnp.sum(expected * trial.step)
-        update = jnp.outer(change / seen, change) - jnp.outer(expected / modelled, expected)
+        seen, modelled = xp.sum(change * trial.step), xp.sum(expected * trial.step)
+        update = contract(xp.stack([change / seen, -expected / modelled]), xp.stack([change, expected]), 0, 0)
         trusted = (modelled > 0) & (seen > 1e-3 * modelled) & (trial.promised > 1e-6 * evaluation.noise)
-        hessian = jnp.where(evaluation.fresh | trial.first, hessian, memory.hessian + jnp.where(trusted, update, 0))
+        return xp.where(trusted, memory.hessian + update, memory.hessian)
+
+    if evaluation.fresh is None:
+        hessian, doubt = finite(), 1.0
+    else:
+        hessian = cond(evaluation.fresh | trial.first, finite, updated)
         # Rows add curvature, so the whole has at least `coverage` times a sample's. The rest is for age.
-        doubt = jnp.where(evaluation.fresh, 1, jnp.maximum(1 / evaluation.coverage, 8))  # type: ignore
-    return jnp.where(trial.accepted, hessian, memory.hessian), doubt
+        doubt = xp.where(evaluation.fresh, 1, xp.maximum(1 / evaluation.coverage, 8))  # type: ignore
+    return xp.where(trial.accepted, hessian, memory.hessian), doubt
 
 
 def _within(proposal: Proposal, trial: Trial, region: Region, metric: Array, noise: Array, penalty: Penalty) -> Array:
     """The next point: the target, moved off any saddle, and no further than the region allows."""
-    x, target, escape = trial.params, proposal.target, proposal.escape
-    slope = penalty.slope(x, trial.gradient)
-    # On a ridge the gradient gives no hint of the way down, and at a saddle none of how far.
-    blocked = jnp.sum(metric * jnp.where(penalty.pinned(x) & (penalty.feasible(x + escape) == x), escape**2, 0))
-    side = jnp.where((blocked > 0.5) | (jnp.sum(escape * slope) > 0), -1, 1)
-    reach = jnp.sqrt(jnp.sum(metric * (target - x) ** 2))
-    guess = 0.1 * jnp.sqrt(jnp.maximum(jnp.sum(metric * (x * (escape != 0)) ** 2), jnp.abs(trial.value)))
-    kick = side * escape * jnp.where(reach**2 > 1e3 * noise, reach / 4, jnp.where(guess > 0, guess, 1))
-    target = jnp.where(jnp.any(escape != 0), penalty.move(target, kick, -kick), target)
+    xp = namespace(metric)
+    x, escape = trial.params, proposal.escape
+
+    def off_the_saddle() -> Array:
+        slope = penalty.slope(x, trial.gradient)
+        # On a ridge the gradient gives no hint of the way down, and at a saddle none of how far.
+        blocked = xp.sum(metric * xp.where(penalty.pinned(x) & (penalty.feasible(x + escape) == x), escape**2, 0))
+        side = xp.where((blocked > 0.5) | (xp.sum(escape * slope) > 0), -1, 1)
+        reach = xp.sqrt(xp.sum(metric * (proposal.target - x) ** 2))
+        guess = 0.1 * xp.sqrt(xp.maximum(xp.sum(metric * (x * (escape != 0)) ** 2), xp.abs(trial.value)))
+        kick = side * escape * xp.where(reach**2 > 1e3 * noise, reach / 4, xp.where(guess > 0, guess, 1))
+        return penalty.move(proposal.target, kick, -kick)
+
+    target = cond((escape != 0).any(), off_the_saddle, lambda: proposal.target)
     length = region.length(target - x)
-    return jnp.where(length > 1.2 * region.radius, x + region.radius / length * (target - x), target)
+    return xp.where(length > 1.2 * region.radius, x + region.radius / length * (target - x), target)

@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxgd.arrays import Array, epsilon, irregular, matmul, select
+from jaxgd.arrays import epsilon, irregular
 from jaxgd.penalties import Penalty
 from jaxgd.solvers.active_set import minimise_on_faces
-from jaxgd.solvers.cholesky import cholesky, half_solve, solve_factored
+from jaxgd.solvers.cholesky import Factor, cholesky
+from jaxgd.xp import Array, cond, matmul, namespace, plus_diagonal, select, while_loop
 
 
 class Proposal(NamedTuple):
@@ -28,14 +27,15 @@ class Region(NamedTuple):
     radius: Array
 
     def length(self, step: Array) -> Array:
-        return jnp.sqrt(jnp.sum(self.metric * step**2))
+        xp = namespace(step)
+        return xp.sqrt(xp.sum(self.metric * step**2))
 
 
 class _Damping(NamedTuple):
     """The search for the damping whose step just fills the region."""
 
     found: Proposal
-    factor: Array
+    factor: Factor
     low: Array
     high: Array
     turn: Array  # negative once done
@@ -43,51 +43,52 @@ class _Damping(NamedTuple):
 
 def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Region, penalty: Penalty) -> Proposal:
     """`metric` is about the Hessian's diagonal. The Hessian is made positive definite if need be."""
-    unit, zero = lax.rsqrt(metric), jnp.zeros((), x.dtype)
-    identity = jnp.eye(len(x), dtype=x.dtype)
+    xp = namespace(gradient)
+    unit, zero = 1 / xp.sqrt(metric), x.dtype.type(0)
     floor = epsilon(x) * (8 + len(x))  # the rounding in a singular matrix
-    scaled = hessian * unit * unit[:, None] + floor * identity
+    scaled = plus_diagonal(hessian * unit * unit[:, None], floor)
     factor = cholesky(scaled)
-    definite = jnp.isfinite(factor[-1, -1])
-    pivots = jnp.diag(factor) ** 2
+    definite = xp.isfinite(factor.lower[-1, -1])
+    pivots = factor.lower.diagonal() ** 2
     if not penalty:  # pivots miss a dependence in which the last column has a small part; an inverse does not
-        pivots = jnp.minimum(pivots, 1 / jnp.abs(solve_factored(factor, irregular(len(x)).astype(x.dtype))))
-    pivots = jnp.where(definite, pivots * metric, 0)
+        pivots = xp.minimum(pivots, 1 / xp.abs(factor.solve(irregular(len(x)).astype(x.dtype))))
+    pivots = xp.where(definite, pivots * metric, 0)
 
     def in_general() -> Proposal:
-        def flipped() -> tuple[Array, Array, Array]:
+        def flipped() -> tuple[Array, Factor, Array]:
             held = penalty.pinned(x) & (penalty.slope(x, gradient) == 0) & (gradient != 0)
             matrix, escape = _convexify(scaled, held, floor)
             return matrix, cholesky(matrix), escape
 
-        convex, convex_factor, escape = lax.cond(definite, lambda: (scaled, factor, jnp.zeros_like(x)), flipped)
+        convex, convex_factor, escape = cond(definite, lambda: (scaled, factor, xp.zeros(x.shape, x.dtype)), flipped)
         blank = Proposal(x, zero, zero, x, pivots, unit * escape)
         return _within_region(blank, gradient, convex, convex_factor, metric, region, penalty)
 
     if penalty:
         return in_general()
     # The usual case, which passes no matrix through a loop: each pass is a copy.
-    step = -unit * solve_factored(factor, unit * gradient)
-    plain = Proposal(x + step, zero, -jnp.sum(gradient * step) / 2, step, pivots, jnp.zeros_like(x))
-    return lax.cond(region.length(step) <= 1.2 * region.radius, lambda: plain, in_general)
+    step = -unit * factor.solve(unit * gradient)
+    plain = Proposal(x + step, zero, -xp.sum(gradient * step) / 2, step, pivots, xp.zeros(x.shape, x.dtype))
+    return cond(region.length(step) <= 1.2 * region.radius, lambda: plain, in_general)
 
 
 def _within_region(
-    blank: Proposal, gradient: Array, convex: Array, factor: Array, metric: Array, region: Region, penalty: Penalty
+    blank: Proposal, gradient: Array, convex: Array, factor: Factor, metric: Array, region: Region, penalty: Penalty
 ) -> Proposal:
     """`blank` filled in, from its target as the current point. `convex` is scaled by `metric`."""
-    x, unit = blank.target, lax.rsqrt(metric)
+    xp = namespace(gradient)
+    x, unit = blank.target, 1 / xp.sqrt(metric)
     stiffness = region.metric / metric
 
     def solve(trial: _Damping) -> _Damping:
-        found, factor, free = trial.found, trial.factor, True
+        found, factor = trial.found, trial.factor
         if penalty:
-            matrix = (convex + jnp.diag(found.damping * stiffness)) / unit / unit[:, None]
-            target, gain, factor, free = minimise_on_faces(x, gradient, matrix, unit, penalty)
+            matrix = plus_diagonal(convex, found.damping * stiffness)
+            target, gain, factor = minimise_on_faces(x, gradient, matrix, unit, penalty)
             step = target - x
         else:
-            step = -unit * solve_factored(factor, unit * gradient)
-            target, gain = x + step, -jnp.sum(gradient * step) / 2
+            step = -unit * factor.solve(unit * gradient)
+            target, gain = x + step, -xp.sum(gradient * step) / 2
         gain, full_step = select(trial.turn == 0, (gain, step), (found.gap, found.full_step))
         found, length = found._replace(target=target, gap=gain, full_step=full_step), region.length(step)
         long, short = length > 1.2 * region.radius, (length < 0.5 * region.radius) & (trial.turn > 0)
@@ -95,27 +96,28 @@ def _within_region(
 
         def adjust() -> _Damping:
             # Newton's method on 1 / length, which is nearly linear in the damping within a face.
-            shrinkage = jnp.sum(half_solve(factor, free * stiffness * step / unit / length) ** 2)
+            shrinkage = xp.sum(factor.half_solve(stiffness * step / unit / length) ** 2)
             guess = found.damping + (length / region.radius - 1) / shrinkage
-            damping = jnp.where((guess > low) & (guess < high), guess, jnp.sqrt(jnp.maximum(low, high / 100) * high))
-            following = factor if penalty else cholesky(convex + jnp.diag(damping * stiffness))
+            damping = xp.where((guess > low) & (guess < high), guess, xp.sqrt(xp.maximum(low, high / 100) * high))
+            following = trial.factor if penalty else cholesky(convex, damping * stiffness)
             return _Damping(found._replace(damping=damping), following, low, high, trial.turn + 1)
 
-        return lax.cond(
-            (long | short) & (trial.turn < 8), adjust, lambda: _Damping(found, factor, low, high, np.int32(-1))
+        return cond(
+            (long | short) & (trial.turn < 8), adjust, lambda: _Damping(found, trial.factor, low, high, np.int32(-1))
         )
 
     ample = Region(1 / region.metric, 0).length(penalty.slope(x, gradient)) / region.radius
     start = _Damping(blank, factor, blank.damping, ample, np.int32(0))
-    return lax.while_loop(lambda trial: trial.turn >= 0, solve, start).found
+    return while_loop(xp, lambda trial: trial.turn >= 0, solve, start).found
 
 
 def _convexify(matrix: Array, held: Array, floor: float) -> tuple[Array, Array]:
     """Flip the negative eigenvalues. Parameters that the penalty holds still take no part."""
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    matrix = jnp.where(held | held[:, None], identity, matrix)
-    vectors, values = lax.linalg.eigh(matrix, symmetrize_input=False)
-    largest = jnp.abs(values).max()
-    flipped = jnp.maximum(jnp.abs(values), 4 * floor * jnp.maximum(largest, 1))
+    xp = namespace(matrix)
+    identity = xp.eye(len(matrix), dtype=matrix.dtype)
+    matrix = xp.where(held | held[:, None], identity, matrix)
+    values, vectors = xp.linalg.eigh(xp.where(xp.isfinite(matrix), matrix, 0))
+    largest = xp.abs(values).max()
+    flipped = xp.maximum(xp.abs(values), 4 * floor * xp.maximum(largest, 1))
     saddle = values[0] < -(epsilon(matrix) ** 0.5) * largest
-    return matmul(vectors * flipped, vectors.T), jnp.where(saddle, vectors[:, 0], 0)
+    return matmul(vectors * flipped, vectors.T), xp.where(saddle, vectors[:, 0], 0)

@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxgd.arrays import Array, pytree, static
+from jaxgd.arrays import pytree, static
 from jaxgd.objective.base import Evaluation
 from jaxgd.objective.function import Packing
 from jaxgd.solvers.base import Solver, State, Task, take_blindly
+from jaxgd.xp import Array
 
 
 def is_optax(solver: Any) -> bool:

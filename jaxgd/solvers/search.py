@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import Array, select
+from jaxgd.arrays import limits
 from jaxgd.objective.base import Evaluation
 from jaxgd.penalties import Penalty
 from jaxgd.result import Status
 from jaxgd.solvers.base import State
+from jaxgd.xp import Array, namespace, select
 
 SUFFICIENT = 1e-4  # the share of the promised decrease that a step must deliver
 
@@ -30,20 +30,21 @@ class Trial(NamedTuple):
 
 def judge(state: State, gradient: Array, evaluation: Evaluation, penalty: Penalty, first: Array) -> Trial:
     """Compare the point just evaluated with the current iterate, whose gradient is given."""
+    xp = namespace(evaluation.gradient)
     step = state.query.params - state.params
     penalty_change = penalty.change(state.params, state.query.params)
-    promised = -jnp.sum(gradient * step) - penalty_change
+    promised = -xp.sum(gradient * step) - penalty_change
     by_values = state.value - evaluation.value
     # Gradients stay informative long after the change in value is lost in rounding.
-    by_gradients = -jnp.sum((gradient + evaluation.gradient) * step) / 2 - penalty_change
+    by_gradients = -xp.sum((gradient + evaluation.gradient) * step) / 2 - penalty_change
     convincing = (by_gradients >= 0.4 * promised) & (by_values < 0) & (-by_values <= 1e3 * evaluation.noise)
-    unclear = jnp.abs(by_values) <= evaluation.noise + evaluation.inexact
-    delivered = jnp.where(unclear | convincing, by_gradients, by_values)
-    finite = jnp.isfinite(evaluation.value) & jnp.isfinite(evaluation.gradient).all()
-    accepted = finite & (first | (delivered > SUFFICIENT * jnp.maximum(promised, 0)))
-    confirmed = jnp.abs(by_values - by_gradients) < 0.1 * jnp.abs(by_gradients)
+    unclear = xp.abs(by_values) <= evaluation.noise + evaluation.inexact
+    delivered = xp.where(unclear | convincing, by_gradients, by_values)
+    finite = xp.isfinite(evaluation.value) & xp.isfinite(evaluation.gradient).all()
+    accepted = finite & (first | (delivered > SUFFICIENT * xp.maximum(promised, 0)))
+    confirmed = xp.abs(by_values - by_gradients) < 0.1 * xp.abs(by_gradients)
     parabola = promised / (2 * (promised - delivered))
-    shorter = jnp.where(finite & (parabola > 0), jnp.clip(parabola, 0.05, 0.5), 0.1)
+    shorter = xp.where(finite & (parabola > 0), xp.clip(parabola, 0.05, 0.5), 0.1)
     reached = (state.query.params, evaluation.value, evaluation.gradient)
     kept = select(accepted, reached, (state.params, state.value, gradient))
     return Trial(first, accepted, step, promised, delivered, confirmed, shorter, *kept)
@@ -51,8 +52,9 @@ def judge(state: State, gradient: Array, evaluation: Evaluation, penalty: Penalt
 
 def status_after(trial: Trial, evaluation: Evaluation, following: Array, rejections: Array) -> Array:
     """RUNNING, unless the search can go no further from here."""
-    largest = float(jnp.finfo(following.dtype).max)
-    plunging = (evaluation.value < -(largest**0.9)) | (trial.accepted & (jnp.abs(trial.step).max() > largest**0.35))
-    stuck = (following == trial.params).all() | (rejections > 60) | ~jnp.isfinite(following).all()
-    status = jnp.where(plunging, Status.UNBOUNDED, jnp.where(stuck, Status.STALLED, Status.RUNNING))
-    return jnp.where(trial.first & ~trial.accepted, Status.BAD_START, status).astype(np.int32)
+    xp = namespace(following)
+    largest = float(limits(following.dtype).max)
+    plunging = (evaluation.value < -(largest**0.9)) | (trial.accepted & (xp.abs(trial.step).max() > largest**0.35))
+    stuck = (following == trial.params).all() | (rejections > 60) | ~xp.isfinite(following).all()
+    status = xp.where(plunging, Status.UNBOUNDED, xp.where(stuck, Status.STALLED, Status.RUNNING))
+    return xp.where(trial.first & ~trial.accepted, Status.BAD_START, status).astype(np.int32)

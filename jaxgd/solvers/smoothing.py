@@ -2,16 +2,15 @@
 
 from typing import ClassVar, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxgd.arrays import Array, pytree
+from jaxgd.arrays import pytree
 from jaxgd.objective.base import Evaluation
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
 from jaxgd.solvers.newton import Gauges, Memory, Newton
 from jaxgd.solvers.newton_step import Region, propose
+from jaxgd.xp import Array, cond, namespace
 
 NARROWING = 0.3
 STAGE_ACCURACY = 0.03  # the gap to reach at each width, as a share of what that width costs
@@ -31,6 +30,7 @@ class Smoothing(Solver):
     width: Array
     room: Array  # what an earlier, wider run has learnt of it; else 0
     uses_hessian: ClassVar[bool] = True
+    runs_on_host: ClassVar[bool] = True
     chunk: ClassVar[int] = 32
     default_steps: ClassVar[int] = 10_000
 
@@ -40,25 +40,26 @@ class Smoothing(Solver):
         return State.first(params, stage, self.width)
 
     def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
+        xp = namespace(evaluation.gradient)
         stage, details, width = state.memory, evaluation.details, state.query.width
         inner = Newton().step(state._replace(memory=stage.newton), evaluation, task)
         gauges = inner.memory.gauges
         accepted = gauges.rejections == 0
-        bias = jnp.where(accepted, details.bias, stage.bias)
-        drift = jnp.where(accepted, details.drift, stage.drift)
+        bias = xp.where(accepted, details.bias, stage.bias)
+        drift = xp.where(accepted, details.drift, stage.drift)
         # The room is an estimate, and a penalty may allow the smoothed loss far more than the loss itself.
         caution = 200 if task.goal.penalty else 2
         # Narrow smoothing has vast curvature, which says nothing of the loss's scale; wide does.
-        solved = (gauges.gap <= jnp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / (4 * caution))) | (
+        solved = (gauges.gap <= xp.maximum(STAGE_ACCURACY * bias, task.threshold * stage.room / (4 * caution))) | (
             (inner.status == Status.CONVERGED) | (inner.status == Status.STALLED)
         )
-        room = jnp.maximum(stage.room, jnp.where(solved, gauges.room, 0))
+        room = xp.maximum(stage.room, xp.where(solved, gauges.room, 0))
         left = caution * (gauges.gap + bias)
-        optimality = jnp.where(left == 0, 0, left / jnp.where(room > 0, room, gauges.room))
+        optimality = xp.where(left == 0, 0, left / xp.where(room > 0, room, gauges.room))
         finest = width * NARROWING < 16 * details.resolution
         result = inner._replace(optimality=optimality, memory=Stage(inner.memory, room, bias, drift))
-        at_limit = finest & solved & (gauges.gap <= jnp.maximum(bias, gauges.noise))
-        result = result._replace(status=jnp.where(at_limit, Status.CONVERGED, inner.status).astype(np.int32))
+        at_limit = finest & solved & (gauges.gap <= xp.maximum(bias, gauges.noise))
+        result = result._replace(status=xp.where(at_limit, Status.CONVERGED, inner.status).astype(np.int32))
 
         def narrow() -> State:
             # The optimum moves in a straight line while the same rows sit on their kinks.
@@ -72,10 +73,10 @@ class Smoothing(Solver):
                 Region(memory.metric, gauges.radius),
                 task.goal.penalty,
             )
-            restart = jnp.stack(Gauges(radius=gauges.radius, bent=gauges.bent)).astype(width.dtype)
+            restart = xp.array(Gauges(radius=gauges.radius, bent=gauges.bent), width.dtype)
             query = inner.query._replace(params=ahead.target, width=width * NARROWING)
             memory = Stage(memory._replace(packed=restart), room, bias, drift)
             return result._replace(query=query, status=np.int32(Status.RUNNING), memory=memory)
 
         proceed = solved & ~finest & (optimality > task.threshold) & (inner.status <= Status.STALLED)
-        return lax.cond(proceed, narrow, lambda: result)
+        return cond(proceed, narrow, lambda: result)

@@ -1,0 +1,145 @@
+"""The public `fit_path`."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd import losses
+from jaxgd.api.fit import DEFAULT_TOL
+from jaxgd.api.report import model_of, notes
+from jaxgd.api.request import Request
+from jaxgd.arrays import real_array, reject
+from jaxgd.descent import Settings, require_success
+from jaxgd.design.blocks import Data
+from jaxgd.errors import InputError, JaxgdError
+from jaxgd.model import Model
+from jaxgd.paths.folds import make_folds
+from jaxgd.paths.walk import Walker
+from jaxgd.progress import ProgressBar
+from jaxgd.tables.reading import read_clusters
+from jaxgd.transformed import inside_transformation
+
+LONGEST_GRID = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    """The fits along a grid of `l1`. The rest is None without cross-validation."""
+
+    l1: np.ndarray
+    coef: np.ndarray  # (grid, p), or (grid, p, K)
+    intercept: np.ndarray
+    models: list[Model] = field(repr=False)
+    best: Model | None = field(default=None, repr=False)  # of least held-out loss
+    best_l1: float | None = None
+    cv_loss: np.ndarray | None = field(default=None, repr=False)  # the mean loss of a held-out row
+    cv_stderr: np.ndarray | None = field(default=None, repr=False)  # from its spread over the folds
+
+    @property
+    def columns(self) -> list | None:
+        return self.models[0].columns
+
+
+def fit_path(
+    X: Any,
+    y: Any,
+    loss: str | Callable[..., Any] = "squared",
+    *,
+    l1: Any = None,
+    cv: Any = None,
+    count: int = 100,
+    ratio: float | None = None,
+    clusters: Any = None,
+    seed: int = 0,
+    l2: Any = 0,
+    groups: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    bounds: Any = None,
+    standardize: bool = False,
+    extra: Mapping[str, Any] | None = None,
+    categorical: Any = None,
+    missing: str | None = None,
+    solver: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+    progress: bool | None = None,
+) -> Path:
+    """`fit` at each strength of a grid of `l1`, and with `cv`, the one that predicts best by the model's own loss.
+
+    Args:
+        l1: a decreasing grid. By default, `count` strengths in equal ratios, from the least that leaves every
+            coefficient at zero down to `ratio` times that: 1e-3, or 1e-2 with more columns than rows.
+        cv: a number of folds (shuffled by `seed`, and balanced by class), a scikit-learn splitter,
+            or pairs of row indices to train and test on.
+        clusters: a label per row, or a column's name. Rows with one label stay in one fold.
+
+    >>> import jaxgd
+    >>> X, y, _ = jaxgd.datasets.boston()
+    >>> path = jaxgd.fit_path(X, y, cv=5, standardize=True)
+    >>> path.coef.shape, int((path.coef[0] != 0).sum()), path.best.converged
+    ((100, 13), 0, True)
+    """
+    settings, definition = Settings.of(solver, max_steps, tol, False, DEFAULT_TOL), losses.resolve(loss)
+    if inside_transformation():
+        raise InputError("fit_path does not run inside a JAX transformation; fit does")
+    grid = None if l1 is None else _read_grid(l1)
+    if (
+        not (isinstance(count, numbers.Integral) and 1 <= count <= LONGEST_GRID)
+        or not 0 < (0.5 if ratio is None else ratio) < 1
+    ):
+        raise InputError(f"count must be a whole number from 1 to {LONGEST_GRID:,}, and ratio between 0 and 1")
+    options = {"l1": 1.0, "l2": l2, "groups": groups, "bounds": bounds, "extra": extra, "init": None}
+    given = Data(X, y, weights, offset)
+    request = Request.of(given, definition, categorical, missing, [clusters], intercept=intercept, **options)
+
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        spec, target = request.spec()
+        if not spec.layout.width:
+            raise InputError("X has no columns, so there is no path")
+        if clusters is not None:
+            clusters = read_clusters(clusters, request.table, spec.count, spec.data.weights)
+        folds = [] if cv is None else make_folds(cv, spec, definition.classifies, clusters, seed)
+        walker = Walker(spec, standardize, settings)
+        if grid is None:
+            ratio = ratio or (1e-2 if spec.layout.width > spec.count else 1e-3)
+            grid = walker.strongest() * np.geomspace(1, ratio, count)
+        with ProgressBar(progress, len(grid) * (1 + len(folds)), "fits") as bar:
+            models, solutions, scores = list[Model](), [], []
+            for found, solution in walker.walk(grid):
+                models.append(model_of(request, found, target, solution))
+                solutions.append(solution)
+                require_success(models[-1], settings)
+                bar.update(len(models))
+            for index, fold in enumerate(folds):
+                try:
+                    scores.append(walker.score(fold, grid))
+                except JaxgdError as error:
+                    error.args = (f"In fold {index + 1} of the cross-validation: {error}",)
+                    raise
+                bar.update(len(grid) * (index + 2))
+
+    path = Path(grid, np.array([each.coef for each in models]), np.array([each.intercept for each in models]), models)
+    chosen = -1
+    if folds:
+        means, sizes = (np.array(part) for part in zip(*scores, strict=True))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            pooled = np.average(means, axis=0, weights=sizes)
+            stderr = np.sqrt(np.average((means - pooled) ** 2, axis=0, weights=sizes) / (len(folds) - 1))
+        chosen = int(np.nan_to_num(pooled, nan=np.inf).argmin())
+        path = replace(path, best=models[chosen], best_l1=float(grid[chosen]), cv_loss=pooled, cv_stderr=stderr)
+    request.warn(notes(spec, solutions[chosen]))
+    return path
+
+
+def _read_grid(l1: Any) -> np.ndarray:
+    grid = np.atleast_1d(real_array("l1", l1)).astype(np.float64)
+    reject("l1", grid, ~((grid >= 0) & (grid < np.inf)), "it must be finite and >= 0", ("place",))
+    if grid.ndim != 1 or not 1 <= len(grid) <= LONGEST_GRID or (np.diff(grid) >= 0).any():
+        raise InputError(f"l1 must be a decreasing grid of 1 to {LONGEST_GRID:,} strengths")
+    return grid

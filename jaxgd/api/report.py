@@ -1,0 +1,84 @@
+"""A solution as the `Model` that a user gets."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxgd.api.request import Request
+from jaxgd.descent import describe
+from jaxgd.errors import listed
+from jaxgd.fitting.inputs import Spec
+from jaxgd.fitting.problem import Solution
+from jaxgd.inference.linear import LinearEvidence
+from jaxgd.model import Model
+from jaxgd.objective.rowwise import name_extras
+from jaxgd.result import History
+from jaxgd.targets import Target
+from jaxgd.xp import Array
+
+
+def parameters(request: Request, spec: Spec, target: Target, flat: Array) -> dict[str, Any]:
+    params = spec.natural(flat)
+    intercept, coef, extras = spec.layout.split(params.copy())
+    scalar = spec.loss.outputs is None
+    return {
+        "params": params,
+        "coef": coef[:, 0] if scalar else coef,
+        "intercept": intercept[0] if scalar else intercept,
+        "extra": name_extras(spec.loss.extras, extras, lambda value: value),
+        "classes": target.classes,
+        "loss": request.loss,
+        "has_offset": spec.data.offset is not None,
+        "has_intercept": spec.layout.intercept,
+        "encoding": request.encoding,
+    }
+
+
+def model_of(request: Request, spec: Spec, target: Target, solution: Solution) -> Model:
+    outcome, records = solution.outcome, solution.outcome.records
+    remarks = [remark for remark in (str(request.dropped), notes(spec, solution)) if remark]
+    evidence = LinearEvidence(
+        request.loss,
+        outcome._replace(params=outcome.params.copy(), state=None),
+        remarks,
+        spec=replace(spec, init=None),
+        dependent=solution.dependent,
+        unbounded=solution.unbounded,
+        encoding=request.encoding,
+        classes=target.classes,
+        table=request.table,
+        dropped=request.dropped.rows,
+    )
+    return Model(
+        **parameters(request, spec, target, outcome.params),
+        value=outcome.value,
+        status=outcome.status,
+        message=" ".join([describe(outcome), *remarks]),
+        steps=len(records) - 1,
+        history=History(records[:, 0], records[:, 1], spec.natural(records[:, 2:]) if records.shape[1] > 2 else None),
+        unbounded=spec.layout.columns(solution.unbounded),
+        dependent=sorted(solution.dependent),
+        evidence=evidence,
+    )
+
+
+def notes(spec: Spec, solution: Solution) -> str:
+    found = []
+    if solution.dependent:
+        described = (
+            spec.column(column) + (f" (on {listed(map(spec.column, others), 3)})" if others else "")
+            for column, others in solution.dependent.items()
+        )
+        found.append(
+            f"These columns are constant or depend on others: {listed(described)}. "
+            "The fit is optimal, but other coefficients fit as well; drop them or add l2."
+        )
+    linear = [i for i in solution.unbounded if i < spec.layout.coef.stop]
+    if linear:
+        named = listed(map(spec.column, spec.layout.columns(linear))) or "the intercept"
+        found.append(
+            f"No finite value is best for {named}, because some rows can be predicted perfectly. "
+            "The fit is the limit, and the other coefficients are right."
+        )
+    if extras := dict.fromkeys(map(spec.parameter, solution.unbounded[len(linear) :])):
+        found.append(f"The best {listed(extras)} is at the end of its range; the fit is that limit.")
+    return " ".join(found)

@@ -1,0 +1,60 @@
+"""A call's arguments as a `Spec`, with what is needed to report on its solution."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxgd.design.blocks import Data
+from jaxgd.errors import warn
+from jaxgd.fitting.inputs import Spec, read_spec
+from jaxgd.losses import Loss
+from jaxgd.tables.columns import Table
+from jaxgd.tables.encoding import Encoding
+from jaxgd.tables.reading import Dropped, Reader, as_table, by_column
+from jaxgd.targets import Target
+
+
+@dataclass(frozen=True)
+class Request:
+    """The data and the options of the objective, with any table made into a matrix."""
+
+    loss: Loss
+    data: Data
+    options: dict[str, Any]  # l1, l2, groups, intercept, bounds, extra, init
+    encoding: Encoding | None = None
+    dropped: Dropped = Dropped()  # noqa: RUF009
+    table: Table | None = None
+
+    @classmethod
+    def of(
+        cls, given: Data, loss: Loss, categorical: Any, missing: Any, aside: Sequence = (), **options: Any
+    ) -> "Request":
+        """Any text in `aside` names a column of the table that is not a feature."""
+        given = as_table(given)
+        reader = Reader.of(given, options["intercept"], categorical, missing, not loss.pure, aside)
+        data, live, dropped = reader.complete(given)
+        if reader.plan is None:
+            return cls(loss, data, options, dropped=dropped)
+        census = reader.census()
+        census.add(data.X, live)
+        encoding, options = by_column(options, reader, census)
+        return cls(loss, data._replace(X=encoding.encode(data.X, live).X), options, encoding, dropped, data.X)
+
+    def spec(self, **changes: Any) -> tuple[Spec, Target]:
+        spec, target = read_spec(self.loss, **self.data._asdict() | self.options | changes)
+        return spec if self.encoding is None else replace(spec, labels=_Labels(self.encoding)), target
+
+    def warn(self, notes: str = "") -> None:
+        if message := f"{self.dropped} {notes}".strip():
+            warn(message)
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """What messages call each column, made when asked for because there may be millions."""
+
+    encoding: Encoding
+
+    def __getitem__(self, index: int) -> str:
+        name = self.encoding.names[index]
+        return f"column {index} ({name})" if self.encoding.is_plain else str(name)

@@ -1,0 +1,85 @@
+"""The design of a table: columns of numbers, and factors as integer codes."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Factor(NamedTuple):
+    """One entry a row, in the column that the row's code names."""
+
+    codes: np.ndarray
+    columns: np.ndarray  # by code; the matrix's width for a level that has no column
+    values: np.ndarray | None = None  # None for ones
+
+
+@dataclass(frozen=True)
+class Coded:
+    """It is indexed and multiplied like a SciPy sparse matrix, and shares the table's own arrays."""
+
+    shape: tuple[int, int]
+    numbers: dict[int, np.ndarray]  # by column
+    factors: list[Factor]
+    ndim = 2
+    dtype = np.dtype(np.float64)
+
+    def __getitem__(self, key: Any) -> "Coded":
+        if isinstance(key, tuple):
+            return self._some_columns(key[1])
+        numbers = {column: values[key] for column, values in self.numbers.items()}
+        factors = [
+            Factor(codes[key], columns, None if values is None else values[key])
+            for codes, columns, values in self.factors
+        ]
+        return Coded((len(factors[0].codes), self.shape[1]), numbers, factors)
+
+    def _some_columns(self, chosen: np.ndarray) -> "Coded":
+        place = np.full(self.shape[1] + 1, len(chosen))
+        place[chosen] = np.arange(len(chosen))
+        return replace(
+            self,
+            shape=(self.shape[0], len(chosen)),
+            numbers={int(place[old]): values for old, values in self.numbers.items() if place[old] < len(chosen)},
+            factors=[factor._replace(columns=place[factor.columns]) for factor in self.factors],
+        )
+
+    def __matmul__(self, coef: np.ndarray) -> np.ndarray:
+        table = np.concatenate([coef, np.zeros_like(coef[:1])]).T
+        total = np.zeros((*coef.shape[1:], self.shape[0]))
+        for column, values in self.numbers.items():
+            total += table[..., column, None] * values
+        for codes, columns, values in self.factors:
+            effects = table[..., columns].take(codes, axis=-1)
+            total += effects if values is None else effects * values
+        return total.T
+
+    def slots(self, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The factors' columns and values as (factors, rows), padded with entries in no column."""
+        count, width = self.shape
+        columns = np.full((len(self.factors), rows), width, np.int32)
+        values = None if all(factor.values is None for factor in self.factors) else np.ones(columns.shape)
+        for slot, factor in enumerate(self.factors):
+            factor.columns.astype(np.int32).take(factor.codes, out=columns[slot, :count], mode="wrap")
+            if values is not None and factor.values is not None:
+                values[slot, :count] = factor.values
+        return columns, values
+
+    def toarray(self) -> np.ndarray:
+        count, width = self.shape
+        dense = np.zeros((count, width + 1))
+        for column, values in self.numbers.items():
+            dense[:, column] = values
+        for codes, columns, values in self.factors:
+            dense[np.arange(count), columns[codes]] = 1 if values is None else values
+        return dense[:, :width]
+
+    def tocsr(self) -> Any:
+        from scipy import sparse
+
+        count, width = self.shape
+        everywhere = [Factor(np.zeros(count, np.int8), np.array([key]), part) for key, part in self.numbers.items()]
+        columns, values = replace(self, factors=self.factors + everywhere).slots(count)
+        values = np.ones(columns.shape) if values is None else values
+        starts = np.arange(count + 1) * len(columns)
+        return sparse.csr_array((values.T.ravel(), columns.T.ravel(), starts), (count, width + 1))[:, :width]

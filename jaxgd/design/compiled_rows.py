@@ -1,0 +1,165 @@
+"""Rows that compiled code reads: a large dense X in place, or any data inside a solver's loop."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgd.arrays import bucket, pytree, static
+from jaxgd.design import storage
+from jaxgd.design.blocks import Block, Data, Kernel, Sums, add_up
+from jaxgd.design.frame import Frame
+from jaxgd.threads import cores, in_parallel, on_accelerator
+from jaxgd.xp import Array, to_host
+
+SMALL_CELLS = 150_000  # up to here X is copied into one block
+HOST_BLOCK_CELLS = 32_768  # a block stays in a core's cache between its products
+DEVICE_BLOCK_CELLS = 1 << 25
+
+
+@pytree
+class Segment:
+    """Rows that one compiled program can read."""
+
+    data: Data
+    rows: Array  # how many the whole data has, padding aside
+    readable: Array  # and with padding
+    size: int = static()
+    pieces: int = static(default=1)  # a wide block is read in this many, to fit the cache
+
+    def block(self, index: Array, frame: Frame) -> Block:
+        # The last block starts early, overlapping its neighbour, to stay in bounds.
+        start = jnp.minimum(index * self.size, self.readable - self.size)
+        row = start + jnp.arange(self.size)
+        dtype = frame.unit.dtype
+
+        def read(stored: storage.Stored) -> Array:
+            values = stored.read(start, self.size).astype(dtype)
+            return values if stored.by_column else values.T
+
+        X, *others = self.data
+        y, weights, offset = jax.tree.map(read, others, is_leaf=lambda part: hasattr(part, "read"))
+        counted = (row >= index * self.size) & (row < self.rows)
+        live = None if weights is None else weights > 0
+        weights = jnp.where(counted, jnp.ones((), dtype) if weights is None else weights, 0)
+        return Block(frame.apply(X.read(start, self.size), int(X.by_column), live), y, weights, offset)
+
+    @partial(jax.jit, inline=True)
+    def total(self, kernel: Kernel, frame: Frame, first: Array, count: Array, stride: Array) -> Sums:
+        """The kernel summed over `count` blocks, `stride` apart."""
+        # A Gram matrix is bound by arithmetic, not memory, and gains from whole blocks.
+        pieces = 1 if getattr(kernel, "forms_gram", False) else self.pieces
+        finer = replace(self, size=self.size // pieces)
+
+        @jax.jit  # traced once, for its shapes and for the loop
+        def term(index: Array) -> Sums:
+            return kernel(finer.block(index, frame))
+
+        def add(step: Array, sums: Sums) -> Sums:
+            index = (first + lax.div(step, pieces) * stride) * pieces + lax.rem(step, pieces)
+            return jax.tree.map(jnp.add, sums, term(index))
+
+        zero = jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), term.eval_shape(first))
+        return lax.fori_loop(0, count * pieces, add, zero).reduced()
+
+
+@pytree
+class CompiledRows:
+    """All the rows, as segments of blocks."""
+
+    segments: tuple[Segment, ...]
+    edges: tuple[int, ...]  # segment i holds the blocks from edges[i] up to edges[i + 1]
+    single_block: bool = static(default=False)
+    lanes: int = static(default=1)
+    small = False
+
+    @property
+    def blocks(self) -> int:
+        return self.edges[-1]
+
+    def total(self, kernel: Kernel, frame: Frame) -> Sums:
+        """The kernel summed over every row. Compiled code can call this."""
+        if self.single_block:
+            return kernel(self.segments[0].block(0, frame)).reduced()
+        parts = [
+            segment.total(kernel, frame, first, stop - first, 1)
+            for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False)
+        ]
+        return add_up(parts)
+
+    def per_row(self, kernel: Kernel, frame: Frame) -> np.ndarray:
+        def of_block(place: tuple[Segment, int]) -> np.ndarray:
+            segment, index = place
+            overlap = max(0, (index + 1) * segment.size - segment.readable)
+            return np.asarray(_of_block(segment, np.int64(index), kernel, frame))[..., overlap:]
+
+        spans = zip(self.segments, self.edges, self.edges[1:], strict=False)
+        places = [(segment, index) for segment, first, stop in spans for index in range(first, stop)]
+        return np.concatenate(in_parallel(of_block, places), axis=-1)[..., : self.segments[0].rows]
+
+    def sweep(self, kernel: Kernel, frame: Frame, stride: int = 1) -> Sums:
+        chosen = range(stride // 2, self.blocks, stride)
+        lanes = min(self.lanes, len(chosen))
+
+        def run(lane: int) -> list[Sums]:
+            mine = chosen[lane * len(chosen) // lanes : (lane + 1) * len(chosen) // lanes]
+            parts = []
+            for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False):
+                before, through = (len(range(mine.start, edge, stride)) for edge in (first, stop))
+                if span := mine[before:through]:
+                    part = segment.total(kernel, frame, *np.array([span.start, len(span), stride]))
+                    parts.append(to_host(part))
+            return parts
+
+        return add_up([part for lane in in_parallel(run, range(lanes)) for part in lane])
+
+
+@jax.jit
+def _of_block(segment: Segment, index: Array, kernel: Kernel, frame: Frame) -> Any:
+    return kernel(segment.block(index, frame))
+
+
+def is_small(shape: tuple[int, int]) -> bool:
+    return shape[0] * max(shape[1], 4) <= SMALL_CELLS or shape[0] <= 64
+
+
+def compiled_rows(data: Data) -> CompiledRows:
+    """Lay the data out for the device that will read it."""
+    count, width = data.X.shape
+    if is_small(data.X.shape):
+        if storage.is_sparse(data.X):
+            data = data._replace(X=data.X.toarray())
+        size = bucket(count, 256, per_doubling=4) if width <= SMALL_CELLS // 256 else count
+        stored = jax.tree.map(lambda array: storage.padded(np.asarray(array), size), data)
+        return CompiledRows((Segment(stored, np.int64(count), np.int64(size), size),), (0, 1), single_block=True)
+
+    remote = on_accelerator(data.X)
+    cells = DEVICE_BLOCK_CELLS if remote else HOST_BLOCK_CELLS
+    size = min(count, max(256, bucket(cells // max(width, 16) + 1) // 2))
+    blocks, lanes = -(-count // size), 1 if remote else cores()
+
+    def segment(stored: Data) -> Segment:
+        shortest = 128 if stored.X.by_column else 8  # columns are read in strips, which must not be short
+        pieces = 1 if size == count else max(1, min(size // shortest, bucket(size * width // cells)))
+        return Segment(stored, np.int64(count), np.int64(count), size, 1 if storage.is_sparse(data.X) else pieces)
+
+    if remote or storage.is_sparse(data.X):
+
+        def upload(array: Any) -> storage.Stored:
+            if storage.is_sparse(array):
+                return storage.entries(array.tocsr(), size)
+            return storage.Whole(jax.device_put(array if isinstance(array, jax.Array) else array.view()))
+
+        return CompiledRows((segment(jax.tree.map(upload, data)),), (0, blocks), lanes=lanes)
+
+    # Two overlapping windows of a power of two rows cover any count, and compile once between them.
+    data = jax.tree.map(storage.shareable, data)
+    span = max(size, bucket(count) // 2 if size < count else count)
+    edges = (0, span // size, blocks) if span < count else (0, blocks)
+    firsts = (0, count - span)[: len(edges) - 1]
+    windows = (jax.tree.map(partial(storage.window, first=first, rows=span), data) for first in firsts)
+    return CompiledRows(tuple(map(segment, windows)), edges, lanes=lanes)

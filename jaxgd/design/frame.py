@@ -1,0 +1,105 @@
+"""The solver's coordinates: columns centred, scaled and untangled, with no copy of X."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgd.arrays import limits
+from jaxgd.design.blocks import Dense
+from jaxgd.xp import Array, contract, host, namespace, put
+
+_LEADING_BITS = 21  # two factors this long, summed over 2,048 columns, multiply exactly in float64
+
+
+class Basis(NamedTuple):
+    """Replaces some columns with combinations of them all, to undo near dependence."""
+
+    columns: Array  # (k,)
+    mix: Array  # (p, k)
+    shift: Array  # (k,), the share of a column of ones
+
+
+class Frame(NamedTuple):
+    """The solver's columns: (X - centre) * unit, then the basis. X is never copied to apply it."""
+
+    centre: Array
+    unit: Array  # powers of two, so that bounds and zeros map back exactly
+    basis: Basis | None = None
+
+    @classmethod
+    def identity(cls, width: int) -> "Frame":
+        return cls(np.zeros(width), np.ones(width))
+
+    def apply(self, raw: Array, row_axis: int, live: Array | None = None) -> Dense:
+        xp = namespace(raw, self.unit, live)
+        if self.basis is not None and row_axis:
+            raw, row_axis = raw.T, 0
+        if xp is not host:
+            raw = xp.asarray(raw).astype(self.unit.dtype)
+        centre, unit = (part[:, None] if row_axis else part[None] for part in (self.centre, self.unit))
+        values = raw - centre
+        if self.basis is None:
+            values *= unit
+        else:
+            recovered = values - raw
+            lost = (raw - (values - recovered)) - (centre + recovered)
+            values *= unit
+            values = put(values, (slice(None), self.basis.columns), _precise_product(values, lost * unit, self.basis))
+        if live is not None:
+            values = xp.where(live[None] if row_axis else live[:, None], values, 0)
+        return Dense(values, row_axis)
+
+    def enter(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
+        """A model on the user's columns as one on these."""
+        intercept, coef = intercept + (self.centre[:, None] * coef).sum(0), coef / self.unit[:, None]
+        if self.basis is not None:
+            columns, mix, shift = self.basis
+            mixed = np.linalg.solve(mix[columns], coef[columns])
+            intercept, coef = intercept - shift @ mixed, coef - mix @ mixed
+            coef[columns] = mixed
+        return intercept, coef
+
+    def unmix(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
+        """The same model without the basis."""
+        if self.basis is None:
+            return intercept, coef
+        mixed = coef[..., self.basis.columns, :]
+        kept = put(coef, (..., self.basis.columns, slice(None)), 0)
+        return intercept + self.basis.shift @ mixed, kept + self.basis.mix @ mixed
+
+    def mix_slopes(self, intercept: Array, coef: Array) -> Array:
+        """The transpose of `unmix`: a gradient in the coefficients without the basis, as one with it."""
+        if self.basis is None:
+            return coef
+        mixed = self.basis.mix.T @ coef + self.basis.shift[:, None] * intercept[..., None, :]
+        return put(coef, (..., self.basis.columns, slice(None)), mixed)
+
+    def restore(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
+        """The same model on the user's columns. `coef` is (..., p, K)."""
+        intercept, coef = self.unmix(intercept, coef)
+        coef = coef * self.unit[:, None]
+        return intercept - (self.centre[:, None] * coef).sum(-2), coef
+
+
+def _precise_product(values: Array, lost: Array, basis: Basis) -> Array:
+    """(values + lost) @ mix + shift with 21 more bits than float64, because it cancels heavily."""
+    lead_values, lead_mix = _leading(values, 1), _leading(basis.mix, 0)
+    exact = contract(lead_values, lead_mix, 1, 0)
+    rest = contract(lead_values, basis.mix - lead_mix, 1, 0)
+    rest += contract(values - lead_values + lost, basis.mix, 1, 0)
+    return (exact + basis.shift) + rest
+
+
+def _leading(matrix: Array, axis: int) -> Array:
+    """The entries rounded to a grid that is shared along `axis`."""
+    xp = namespace(matrix)
+    largest = xp.abs(matrix).max(axis, keepdims=True)
+    grid = power_of_two(xp.where(largest > 0, largest, 1)) * 2.0 ** (1 - _LEADING_BITS)
+    return xp.round(matrix / grid) * grid
+
+
+def power_of_two(value: Array) -> Array:
+    """The largest power of two that does not exceed a positive value."""
+    info = limits(value.dtype)
+    bits = value.view(f"int{info.bits}")
+    return ((bits >> info.nmant) << info.nmant).view(value.dtype)

@@ -1,0 +1,122 @@
+"""A block of sparse rows, multiplied by SciPy: its kernels take less than half the time of XLA's."""
+
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.design.blocks import Dense
+
+_CELLS_AT_ONCE = 1 << 18
+_FLOPS_PER_PAIR = 150  # a dense product does about this many in the time that one pair of entries takes
+
+
+class Sparse:
+    """Rows in CSR form. An entry may lie in the column just past the last, which is ignored."""
+
+    def __init__(self, values: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int) -> None:
+        from scipy import sparse
+
+        self.width, self.rows = width, len(starts) - 1
+        # Their constructors would copy a slice of a larger array.
+        self._by_row, self._by_column = sparse.csr_array((1, 1)), sparse.csc_array((1, 1))
+        for matrix, shape in ((self._by_row, (self.rows, width + 1)), (self._by_column, (width + 1, self.rows))):
+            matrix.data, matrix.indices, matrix.indptr = values, columns, starts.astype(columns.dtype, copy=False)
+            matrix._shape = shape
+
+    @classmethod
+    def of_slots(cls, columns: np.ndarray, values: np.ndarray | None, width: int) -> "Sparse":
+        ones, starts = _uniform(*columns.shape)
+        block = cls(ones if values is None else values.T.ravel(), columns.T.ravel(), starts, width)
+        block._slots = columns, values
+        return block
+
+    def times(self, coef: np.ndarray) -> np.ndarray:
+        return (self._by_row @ np.concatenate([coef, np.zeros_like(coef[:1])])).T
+
+    def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
+        return (self._by_column @ weights.T)[: self.width].T
+
+    def weighted_squares(self, weights: np.ndarray) -> np.ndarray:
+        matrix = self._by_row
+        return Sparse(matrix.data**2, matrix.indices, matrix.indptr, self.width).weighted_sum(weights)
+
+    def gram(self, weights: np.ndarray, rough: bool = False) -> np.ndarray:
+        if np.diff(self._by_row.indptr).max() ** 2 * _FLOPS_PER_PAIR / 2 > self.width * (self.width + 100):
+            return self._dense_gram(weights)
+        return np.array([self._gram_by_pairs(row) for row in weights])
+
+    def _dense_gram(self, weights: np.ndarray) -> Any:
+        step = max(256, _CELLS_AT_ONCE // self.width)
+        pieces = (slice(first, first + step) for first in range(0, self.rows, step))
+        return sum(Dense(self._by_row[rows].toarray()[:, :-1], 0).gram(weights[:, rows]) for rows in pieces)
+
+    def _gram_by_pairs(self, weights: np.ndarray) -> np.ndarray:
+        from scipy import sparse
+
+        (columns, values), side = self._slots, self.width + 1
+        first, second = np.triu_indices(len(columns))
+        half = np.zeros(side * side)
+        group = max(1, max(_CELLS_AT_ONCE, 2 * side * side) // self.rows)
+        scatter = sparse.coo_array((side * side, 1))
+        for a, b in ((first[i : i + group], second[i : i + group]) for i in range(0, len(first), group)):
+            terms = np.where(a == b, 0.5, 1)[:, None] * weights
+            if values is not None:
+                terms *= values[a] * values[b]
+            cells = (columns[a] * side + columns[b]).ravel()
+            scatter.data, scatter.coords = terms.ravel(), (cells, np.zeros(len(cells), cells.dtype))
+            half += scatter @ np.ones(1)
+        half = half.reshape(side, side)[:-1, :-1]
+        return half + half.T
+
+    @cached_property
+    def _slots(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The k-th entry of each row, for every k."""
+        matrix = self._by_row
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        lengths = np.diff(matrix.indptr)
+        filled = np.arange(lengths.max()) < lengths[:, None]
+        columns, values = np.full(filled.shape, self.width, np.int32), np.zeros(filled.shape)
+        columns[filled], values[filled] = matrix.indices, matrix.data
+        return columns.T.copy(), values.T.copy()
+
+
+@lru_cache(maxsize=2)
+def _uniform(slots: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The values and row starts that all blocks of codes share, and so keep in the cache."""
+    return np.ones(slots * rows), np.arange(rows + 1, dtype=np.int32) * np.int32(slots)
+
+
+class Framed(NamedTuple):
+    """(X - centre) * unit for a sparse X, by algebra. A mostly zero column loses no digits that way."""
+
+    raw: Sparse
+    centre: np.ndarray
+    unit: np.ndarray
+
+    def times(self, coef: np.ndarray) -> np.ndarray:
+        coef = coef * self.unit[:, None]
+        eta = self.raw.times(coef)
+        eta -= np.einsum("j,jk->k", self.centre, coef)[:, None]
+        return eta
+
+    def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
+        return (self.raw.weighted_sum(weights) - weights.sum(1)[:, None] * self.centre) * self.unit
+
+    def weighted_squares(self, weights: np.ndarray) -> np.ndarray:
+        squares = self.raw.weighted_squares(weights)
+        if self.centre.any():
+            squares -= 2 * self.centre * self._shared(weights)
+        return squares * self.unit**2
+
+    def gram(self, weights: np.ndarray, rough: bool = False) -> np.ndarray:
+        grams = self.raw.gram(weights)
+        if self.centre.any():
+            half = self._shared(weights)[:, :, None] * self.centre
+            grams -= half + half.swapaxes(1, 2)
+        return grams * self.unit * self.unit[:, None]
+
+    def _shared(self, weights: np.ndarray) -> np.ndarray:
+        return self.raw.weighted_sum(weights) - weights.sum(1)[:, None] * self.centre / 2

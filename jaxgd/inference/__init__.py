@@ -1,0 +1,1 @@
+"""Standard errors, from the data that a fit keeps a reference to."""

@@ -1,0 +1,45 @@
+"""The evidence behind a linear model."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxgd.fitting.inputs import Spec
+from jaxgd.inference import bootstrap
+from jaxgd.inference.evidence import Evidence
+from jaxgd.tables.encoding import Encoding
+
+
+@dataclass(repr=False)
+class LinearEvidence(Evidence):
+    spec: Spec
+    encoding: Encoding | None
+    classes: np.ndarray | None
+
+    def linear(self) -> tuple[Spec, np.ndarray]:
+        return self.spec, self.outcome.params
+
+    def names(self, contrasts: bool) -> list[str]:
+        layout = self.spec.layout
+        columns = map(str, self.encoding.names) if self.encoding else (f"x{i}" for i in range(layout.width))
+        names = [*["Intercept"] * layout.intercept, *columns]
+        if layout.outputs > 1:
+            labels = self.classes.tolist() if self.classes is not None else list(range(layout.outputs))
+            against = f" vs {labels[0]}" * contrasts
+            names = [f"{name} ({label}{against})" for name in names for label in labels[contrasts:]]
+        extras = self.spec.loss.extras
+        return names + [f"{each.name}{list(place) or ''}" for each in extras for place in np.ndindex(each.shape)]
+
+    def has_constant(self) -> bool:
+        """A whole factor stands in for the intercept."""
+        variables, terms = (self.encoding.variables, self.encoding.terms) if self.encoding else ([], [])
+        whole = (not any(term.reduced) and all(variables[i].levels for i in term.variables) for term in terms)
+        return self.spec.layout.intercept or any(whole)
+
+    def at_a_bound(self) -> bool:
+        coef = self.spec.layout.split(self.outcome.params)[1]
+        return self.spec.bounds is not None and any((coef == side).any() for side in self.spec.bounds)
+
+    def refit(self, weights: Iterable[np.ndarray], width: float) -> Iterator[np.ndarray]:
+        return bootstrap.refit(self.spec.in_memory(), self.outcome.params, width, weights)

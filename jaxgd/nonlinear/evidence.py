@@ -1,0 +1,62 @@
+"""The evidence behind a curve. Near the fit it is a linear model, whose X is the Jacobian."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from jaxgd.descent import Settings
+from jaxgd.design.blocks import Data
+from jaxgd.errors import JaxgdError
+from jaxgd.fitting.inputs import Spec
+from jaxgd.inference.evidence import Evidence
+from jaxgd.nonlinear.local import descend
+from jaxgd.objective.curve import CurveObjective
+from jaxgd.objective.linear import Layout
+from jaxgd.xp import Array
+
+
+@dataclass(repr=False)
+class CurveEvidence(Evidence):
+    objective: CurveObjective
+    weights: np.ndarray | None  # as the user gave them
+
+    def linear(self) -> tuple[Spec, np.ndarray]:
+        x = self.outcome.params
+        eta, columns = map(np.asarray, _linearised(self.objective, x))
+        if np.isnan(columns).any():
+            eta, columns = map(np.asarray, _linearised(replace(self.objective, differenced=True), x))
+        data = Data(columns.T, self.objective.y, self.weights, eta)
+        return Spec(data, self.objective.loss, Layout(len(x), 1, 0, intercept=False), np.zeros(0)), np.zeros(len(x))
+
+    def names(self, contrasts: bool) -> list[str]:
+        packing = self.objective.function.packing
+        names = []
+        for path, leaf in jax.tree.leaves_with_path(packing.unpack(self.outcome.params)):
+            stem = jax.tree_util.keystr(path, simple=True, separator=".")
+            stem = (
+                stem
+                if stem and not isinstance(path[0], jax.tree_util.SequenceKey)
+                else f"params{jax.tree_util.keystr(path)}"
+            )
+            names += [f"{stem}{list(place) or ''}" for place in np.ndindex(leaf.shape)]
+        return names
+
+    def at_a_bound(self) -> bool:
+        return bool(self.objective.goal.penalty.pinned(self.outcome.params).any())
+
+    def refit(self, weights: Iterable[np.ndarray], width: float) -> Iterator[np.ndarray]:
+        start, settings = self.outcome.params, Settings(None, None, 1e-10, progress=False)
+        for each in weights:
+            try:
+                outcome = descend(replace(self.objective, weights=each / each.sum()), start, settings)
+            except JaxgdError:
+                outcome = None
+            yield outcome.params if outcome and outcome.converged else start * math.nan
+
+
+@jax.jit
+def _linearised(objective: CurveObjective, x: Array) -> tuple[Array, Array]:
+    return objective.linearised(x)

@@ -1,0 +1,78 @@
+"""Which rows each fold trains on and holds out, and the loss on those that it holds out."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgd.design.blocks import Block, Sums
+from jaxgd.design.frame import Frame
+from jaxgd.design.host_rows import HostRows
+from jaxgd.errors import InputError
+from jaxgd.fitting.inputs import Spec
+from jaxgd.objective.rowwise import RowLoss
+from jaxgd.xp import Array
+
+
+class Fold(NamedTuple):
+    weights: np.ndarray  # of every row, for training
+    held_out: np.ndarray  # indices
+
+
+def make_folds(cv: Any, spec: Spec, stratified: bool, clusters: np.ndarray | None, seed: int) -> list[Fold]:
+    count, y = spec.count, jax.tree.leaves(spec.data.y)[0]
+    weights = np.ones(count) if spec.data.weights is None else spec.data.weights.astype(float)
+    live = np.flatnonzero(weights)
+    if isinstance(cv, numbers.Integral):
+        units = len(live) if clusters is None else clusters.max() + 1
+        if not 2 <= int(cv) <= units:
+            raise InputError(
+                f"cv must be from 2 to the number of {'rows' if clusters is None else 'clusters'}, {units}, not {cv}"
+            )
+        order = np.random.default_rng(seed).permutation(units)
+        if stratified and clusters is None:
+            order = order[np.argsort(y[live][order], kind="stable")]
+        fold = np.argsort(order) % int(cv)
+        fold = fold if clusters is None else fold[clusters[live]]
+        splits: Any = ((live[fold != index], live[fold == index]) for index in range(int(cv)))
+    elif hasattr(cv, "split") and not isinstance(cv, str):
+        # A splitter sees every row, so that one with a fold per row (PredefinedSplit) lines up.
+        labels = np.where(weights > 0, y, y[live[0]]) if y.ndim == 1 else y
+        splits = cv.split(np.zeros((count, 1)), labels, *([] if clusters is None else [clusters]))
+    elif hasattr(cv, "__iter__") and not isinstance(cv, str):
+        splits = cv
+    else:
+        raise InputError(f"cv must be a number of folds, a scikit-learn splitter or (train, test) pairs, not {cv!r}")
+    try:
+        pairs = [(np.arange(count)[train], np.arange(count)[test]) for train, test in splits]
+    except (ValueError, TypeError, IndexError) as error:
+        raise InputError(f"cv did not give pairs of row indices: {error}") from error
+    folds = [Fold(weights * np.bincount(train, minlength=count), test[weights[test] > 0]) for train, test in pairs]
+    folds = [fold for fold in folds if len(fold.held_out)]
+    if not folds or not all(fold.weights.any() for fold in folds):
+        raise InputError("cv must give at least one fold, with rows both to train on and to hold out")
+    return folds
+
+
+def held_out_loss(rows: HostRows, spec: Spec, params: np.ndarray) -> tuple[np.ndarray, float]:
+    """The mean loss for each row of `params`, and the weight that it is taken over."""
+    intercepts, coefs, extras = spec.layout.split(params)
+    coefs = coefs.transpose(1, 0, 2).reshape(spec.layout.width, -1)
+    totals, weight = rows.sweep(Partial(_losses, spec.loss, intercepts, coefs, extras), Frame.identity(len(coefs)))
+    return totals / weight, weight
+
+
+def _losses(loss: RowLoss, intercepts: Array, coefs: Array, extras: Array, block: Block) -> Sums:
+    eta = block.design.times(coefs).reshape(*intercepts.shape, -1)
+    eta += intercepts[..., None] + (0 if block.offset is None else block.offset)
+    return Sums(np.asarray(_totals(loss, eta, extras, block.y, block.weights)), block.weights)
+
+
+@jax.jit
+def _totals(loss: RowLoss, etas: Array, extras: Array, y: Any, weights: Array) -> Array:
+    local = jnp.concatenate([etas, jnp.broadcast_to(extras[..., None], (*extras.shape, len(weights)))], axis=1)
+    values = jax.vmap(jax.vmap(loss, -1), (0, None))(local, y)
+    return jnp.where(weights > 0, values, 0) @ weights

@@ -1,0 +1,213 @@
+"""The L1 path of a quadratic loss, whose Hessian never changes.
+
+So one factor serves the whole path, updated as columns enter and leave, where Newton's method
+would factor afresh for each face. An answer is given only once it meets the optimality conditions.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgd.certificate import DENSE_LIMIT
+from jaxgd.descent import Outcome, Settings
+from jaxgd.design.blocks import Block
+from jaxgd.design.storage import is_sparse
+from jaxgd.fitting.problem import Problem, Solution
+from jaxgd.objective.base import Evaluation
+from jaxgd.objective.linear import LinearModel
+from jaxgd.objective.rowwise import RowLoss
+from jaxgd.observations import traced
+from jaxgd.paths.inverse_factor import InverseFactor
+from jaxgd.result import Status
+from jaxgd.xp import Array
+
+MOST_COPIED = 1 << 27  # cells, for the columns in use
+
+
+class Quadratic(Protocol):
+    """value - pull @ coef + coef @ H @ coef / 2 in the solver's coordinates, with the intercept at its best."""
+
+    value: float
+    pull: np.ndarray
+    intercept: Callable[[np.ndarray], float]
+
+    def fetch(self, columns: np.ndarray) -> np.ndarray:
+        """What must be kept of these columns while they are in use, as rows."""
+
+    def cross(self, kept: np.ndarray, fetched: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """H between the kept columns and these."""
+
+    def times(self, kept: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        """H @ coef for all the columns."""
+
+
+class ByGram:
+    def __init__(self, problem: Problem, start: np.ndarray, at_start: Evaluation) -> None:
+        hessian, gradient = np.asarray(at_start.hessian), at_start.gradient
+        self.value, self.pull, self._gram = float(at_start.value), -gradient, hessian
+        self.intercept: Callable[[np.ndarray], float] = lambda coef: 0.0
+        if problem.spec.layout.intercept:
+            means, shift = hessian[0, 1:] / hessian[0, 0], gradient[0] / hessian[0, 0]
+            self.value, self.pull = self.value - gradient[0] * shift / 2, gradient[0] * means - gradient[1:]
+            self._gram = hessian[1:, 1:] - np.outer(means, hessian[0, 1:])
+            self.intercept = lambda coef: start[0] - shift - means @ coef
+
+    def fetch(self, columns: np.ndarray) -> np.ndarray:
+        return self._gram[columns]
+
+    def cross(self, kept: np.ndarray, fetched: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return kept[:, columns]
+
+    def times(self, kept: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        return coef @ kept
+
+
+class ByColumns:
+    """For more columns than rows, where most of the Gram matrix would never be read."""
+
+    def __init__(self, problem: Problem, start: np.ndarray) -> None:
+        spec, frame = problem.spec, problem.model.frame
+        weights, value, slope, curvature = problem.rows.per_row(Partial(_row_terms, problem.model, start), frame)
+        live = weights > 0
+        X = spec.data.X if live.all() else spec.data.X[live]
+        self._X = X.tocsr().tocsc().astype(float) if is_sparse(X) else np.asarray(X, float)
+        weights, value, slope, curvature = (each[live] for each in (weights / weights.sum(), value, slope, curvature))
+        self._unit, self._root = frame.unit, np.sqrt(weights * curvature)
+        self._share = self._root**2 / np.sum(self._root**2) * spec.layout.intercept
+        self._means, shift = self._share @ self._X, weights @ slope / np.sum(self._root**2) * spec.layout.intercept
+        self.value = float(weights @ value - weights @ slope * shift / 2)
+        self.pull = self._spread(self._root**2 * shift - weights * slope)
+        self.intercept = lambda coef: start[0] - shift - (self._means - frame.centre) * frame.unit @ coef
+
+    def _spread(self, by_row: np.ndarray) -> np.ndarray:
+        return (by_row @ self._X - by_row.sum() * self._means) * self._unit
+
+    def fetch(self, columns: np.ndarray) -> np.ndarray:
+        cells = self._X[:, columns].toarray() if is_sparse(self._X) else self._X[:, columns]
+        return ((cells - self._means[columns]) * self._unit[columns]).T * self._root
+
+    def cross(self, kept: np.ndarray, fetched: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return kept @ fetched.T
+
+    def times(self, kept: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        return self._spread(coef @ kept * self._root)
+
+
+def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
+    return _stacked(model.loss, model.local(x, block), block.y, block.weights)
+
+
+@jax.jit
+def _stacked(loss: RowLoss, local: Array, y: Array, weights: Array) -> Array:
+    terms = loss.terms(local, y, curvature=True)
+    return jax.numpy.stack([weights, terms.value, terms.slope[0], terms.curvature[0, 0]])  # type: ignore
+
+
+def applies(problem: Problem, settings: Settings) -> bool:
+    spec = problem.spec
+    plain = spec.groups is None and spec.bounds is None and spec.layout.outputs == 1 and not spec.layout.extras
+    if not (plain and settings.solver is None and settings.max_steps is None and problem.traits.convex):
+        return False
+    return traced(spec.loss, spec.data.y, spec.extras).is_quadratic()
+
+
+def has_gram(problem: Problem) -> bool:
+    return problem.spec.layout.width <= min(problem.spec.count, 2 * DENSE_LIMIT)
+
+
+class LeastSquares:
+    """An active-set method that keeps its place from one strength to the next."""
+
+    def __init__(self, problem: Problem, quadratic: Quadratic) -> None:
+        self._problem, self._quadratic, layout = problem, quadratic, problem.spec.layout
+        self._strength = problem.spec.l1 * problem.model.frame.unit
+        self._ridge = problem.model.ridge[layout.coef]
+        length = quadratic.fetch(np.zeros(1, int)).shape[1]
+        self._room = min(layout.width, 2 * DENSE_LIMIT, MOST_COPIED // length)
+        self._factor, self._kept = InverseFactor(), np.empty((self._room, length))
+        self._used, self._signs, self._coef = np.zeros(0, int), np.zeros(0), np.zeros(0)
+        self._pulls = [(np.inf, quadratic.pull)]  # at the last two strengths
+        self._lost = False
+
+    def solve(self, multiple: float, tol: float) -> Solution | None:
+        """None, from now on, if that cannot be done to this accuracy."""
+        if self._lost:
+            return None
+        quadratic, limit = self._quadratic, multiple * self._strength
+        (before, old), (last, pull) = self._pulls[0], self._pulls[-1]
+        if last < before < np.inf:  # the pull is linear in the strength until the columns in use change
+            pull = pull + (pull - old) * (last - multiple) / (before - last)
+        for turn in range(200):
+            wanting = np.abs(pull) / limit
+            wanting[self._used] = 0
+            entering = np.flatnonzero(wanting > 1 + 1e-9)
+            if turn and not len(entering):
+                break
+            entering = entering[np.argsort(-wanting[entering])[: 16 + len(self._used) // 8]]
+            if len(entering) and not self._admit(entering, np.sign(pull[entering]), swap=turn > 0):
+                break
+            self._settle(limit)
+            pull = quadratic.pull - quadratic.times(self._kept[: len(self._used)], self._coef)
+        self._pulls = [self._pulls[-1], (multiple, pull)]
+
+        used, coef = self._used, self._coef
+        penalty, left = limit[used] @ np.abs(coef), pull[used] - self._ridge[used] * coef
+        gain = coef @ (quadratic.pull[used] + left) / 2 - penalty
+        gap = np.sum(self._factor.half(left - limit[used] * self._signs) ** 2) / 2
+        self._lost = bool(len(entering)) or not gap <= 1e-4 * tol * abs(gain)
+        if self._lost:
+            return None
+        whole, value = np.zeros(len(pull)), float(quadratic.value - gain)
+        whole[used] = coef
+        params = self._problem.leave(
+            np.append([quadratic.intercept(whole)] * self._problem.spec.layout.intercept, whole)
+        )
+        return Solution(Outcome(params, value, Status.CONVERGED, np.array([[value, gap and gap / gain]]), None))
+
+    def _admit(self, columns: np.ndarray, signs: np.ndarray, swap: bool) -> bool:
+        """Add those that are independent of the columns in use. If none is, `swap` lets the first replace one."""
+        count, quadratic = len(self._used), self._quadratic
+        if count + len(columns) > self._room:
+            return False
+        fetched = quadratic.fetch(columns)
+        cross = quadratic.cross(self._kept[:count], fetched, columns)
+        own = quadratic.cross(fetched, fetched, columns) + np.diag(self._ridge[columns])
+        taken, start = self._factor.extend(cross, own), 0.0
+        if swap and not taken.any():
+            # Along this line the fit stays as it is and the penalty falls, until a coefficient reaches zero.
+            move = -signs[0] * self._factor.solve(cross[:, 0])
+            if not (shrinking := move * self._signs < 0).any():
+                return False
+            lengths = np.where(shrinking, -self._coef / move, np.inf)
+            self._coef, start = self._coef + lengths.min() * move, lengths.min() * signs[0]
+            self._drop(int(lengths.argmin()))
+            count -= 1
+            taken[:1] = self._factor.extend(quadratic.cross(self._kept[:count], fetched[:1], columns[:1]), own[:1, :1])
+            if not taken[0]:
+                return False
+        self._kept[count : count + taken.sum()] = fetched[taken]
+        self._used, self._signs = np.append(self._used, columns[taken]), np.append(self._signs, signs[taken])
+        self._coef = np.append(self._coef, np.full(taken.sum(), start))
+        return True
+
+    def _settle(self, limit: np.ndarray) -> None:
+        """Go to the best point with these signs, dropping each column whose coefficient meets zero on the way."""
+        while True:
+            target = self._factor.solve(self._quadratic.pull[self._used] - limit[self._used] * self._signs)
+            crossing = np.flatnonzero(target * self._signs <= 0)
+            if not len(crossing):
+                self._coef = target
+                return
+            shares = np.nan_to_num(self._coef[crossing] / (self._coef[crossing] - target[crossing]))
+            self._coef += shares.min() * (target - self._coef)
+            self._drop(int(crossing[shares == shares.min()][-1]))
+
+    def _drop(self, place: int) -> None:
+        """The last column in use takes its place."""
+        self._factor.remove(place)
+        for array in (self._kept[: len(self._used)], self._used, self._signs, self._coef):
+            array[place] = array[-1]
+        self._used, self._signs, self._coef = self._used[:-1], self._signs[:-1], self._coef[:-1]

@@ -1,0 +1,128 @@
+"""The fit at each strength of a grid, each started from those before."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.descent import Settings, defaults, describe, require_success
+from jaxgd.design.blocks import Sums
+from jaxgd.design.host_rows import HostRows
+from jaxgd.design.rows import Rows
+from jaxgd.errors import InputError
+from jaxgd.fitting.bad_cells import bad_start
+from jaxgd.fitting.inputs import Spec
+from jaxgd.fitting.problem import Problem, Solution, enter
+from jaxgd.fitting.routes import solve
+from jaxgd.fitting.wide import some_columns
+from jaxgd.objective.linear import Derivatives
+from jaxgd.objective.over_rows import evaluate
+from jaxgd.paths import least_squares
+from jaxgd.paths.folds import Fold, held_out_loss
+from jaxgd.result import Result
+from jaxgd.threads import one_blas_thread
+
+
+class Walker:
+    """`spec` has an L1 of 1, which each strength of a grid multiplies."""
+
+    def __init__(self, spec: Spec, standardize: bool, settings: Settings, whole: "Walker | None" = None) -> None:
+        self._spec, self._standardize, self._settings = spec, standardize, settings
+        problem = Problem.of(spec)
+        if whole is not None:  # in one frame, so that their sums can be subtracted
+            problem = problem.reframed(whole._problem.model.frame)
+        self._problem = problem.with_spec(spec.standardised(problem.deviations())) if standardize else problem
+        self._quadratic = least_squares.applies(problem, settings) if whole is None else whole._quadratic
+        self._origin = enter(problem.model, np.zeros(spec.layout.size)) if whole is None else whole._origin
+        if whole is None:
+            self._origin[: spec.layout.coef.start] = problem.traits.level
+        self._sums: Sums | None = None  # of the Hessian at the origin
+
+    def strongest(self) -> float:
+        """The least strength that keeps every coefficient at zero."""
+        problem, spec, layout = self._problem, self._problem.spec, self._spec.layout
+        if self._shortcut is not None:
+            gradient = -self._shortcut.pull[:, None]
+        else:
+            params, width = np.zeros(layout.size), 0.0
+            if layout.intercept or layout.extras:
+                bare = replace(some_columns(spec, np.zeros(0, int), None), l1=None, l2=None, groups=None, bounds=None)
+                solution = solve(Problem.of(bare), defaults(self._settings))
+                params[~layout.is_coef], width = solution.outcome.params, solution.width
+            x = enter(problem.model, params)
+            gradient = layout.split(evaluate(problem.objective(smoothing=width > 0), x, width=width).gradient)[1]
+            if not np.isfinite(gradient).all():
+                raise bad_start(problem, x)
+        pull = gradient / (problem.model.frame.unit * spec.l1)[:, None]
+        if spec.bounds is not None:
+            pull = np.where(np.where(pull > 0, spec.bounds[0] >= 0, spec.bounds[1] <= 0), 0, pull)
+        if spec.groups is not None:
+            pull = np.sqrt(np.bincount(spec.groups, np.sum(pull**2, axis=1)) / np.bincount(spec.groups))
+        if not np.any(pull):
+            raise InputError("no column of X is related to y, so there is no grid of l1 to choose; give one")
+        return float(np.abs(pull).max() * (1 + 1e-9))
+
+    def walk(self, grid: np.ndarray) -> Iterator[tuple[Spec, Solution]]:
+        problem, recent = self._problem, list[np.ndarray]()
+        shortcut = self._shortcut and least_squares.LeastSquares(problem, self._shortcut)
+        for index, strength in enumerate(grid):
+            spec = replace(problem.spec, l1=problem.spec.l1 * strength if strength else None)
+            solution = shortcut.solve(strength, self._settings.tol) if shortcut and strength else None
+            if solution is None:
+                start = _extrapolated(recent, grid[index - len(recent) : index + 1]) if recent else None
+                solution = solve(problem.with_spec(replace(spec, init=start)), self._settings)
+            usable = solution.outcome.converged and not solution.unbounded
+            recent = [*recent[-1:], solution.outcome.params] if usable else []
+            yield spec, solution
+
+    def score(self, fold: Fold, grid: np.ndarray) -> tuple[np.ndarray, float]:
+        """The held-out loss at each strength, and the weight of those rows."""
+        spec, held_out = self._spec, HostRows(self._spec.data.take(fold.held_out))
+        trainer = Walker(spec.in_memory(weights=fold.weights), self._standardize, self._settings, self)
+        rest = np.ones(spec.count) if spec.data.weights is None else spec.data.weights.astype(float)
+        rest[fold.held_out] = 0
+        if self._sums is not None and np.array_equal(rest, fold.weights):
+            trainer._sums = _less(self._sums, self._hessian_sums(held_out))
+        found = []
+        for _, solution in trainer.walk(grid):
+            outcome = solution.outcome
+            require_success(Result(None, outcome.value, outcome.status, describe(outcome), 0, None), self._settings)
+            found.append(outcome.params)
+        return held_out_loss(held_out, spec, np.array(found))
+
+    def _hessian_sums(self, rows: Rows) -> Sums:
+        model = self._problem.model
+        with one_blas_thread:
+            return rows.sweep(Derivatives(model, self._origin, np.float64(0), forms_gram=True), model.frame)
+
+    @cached_property
+    def _shortcut(self) -> least_squares.Quadratic | None:
+        problem = self._problem
+        if not self._quadratic:
+            return None
+        if least_squares.has_gram(problem):
+            self._sums = self._sums or self._hessian_sums(problem.rows)
+            bare = replace(problem.model, ridge=0 * problem.model.ridge)
+            found: Any = least_squares.ByGram(problem, self._origin, bare.finish(self._origin, self._sums)[0])
+        else:
+            found = least_squares.ByColumns(problem, self._origin)
+        return found if np.isfinite(found.pull).all() else None
+
+
+def _less(whole: Sums, part: Sums) -> Sums | None:
+    """None if too many digits cancel."""
+    rest = jax.tree.map(np.subtract, whole, part)
+    left, before = (np.append(each.totals["gram"][0].diagonal(), each.by_row["size"]) for each in (rest, whole))
+    return rest if np.all((left >= 1e-4 * before) | (left == 0)) else None
+
+
+def _extrapolated(recent: list[np.ndarray], strengths: np.ndarray) -> np.ndarray:
+    """Along the line through the last two fits, but not through zero or further than they are apart."""
+    if len(recent) < 2:
+        return recent[-1]
+    before, last, following = strengths
+    guess = recent[1] + (recent[1] - recent[0]) * min(1, (last - following) / (before - last))
+    return np.where(guess * recent[1] > 0, guess, 0)

@@ -1,0 +1,197 @@
+"""Any data frame as named columns, each of numbers or of labels."""
+
+import numbers
+import sys
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxgd.errors import InputError, suggestion
+
+
+class Labels(NamedTuple):
+    codes: np.ndarray  # indices into `levels`; -1 where missing
+    levels: list
+    declared: bool = False  # the user called it a category, so its text needs no second look
+    ordered: bool = False  # `levels` is in the user's own order
+    dated: bool = False  # they were dates or times
+
+    def as_given(self) -> np.ndarray:
+        return np.array([*self.levels, None], object)[self.codes]
+
+
+Column: TypeAlias = np.ndarray | Labels  # numbers are NaN where missing
+
+
+def is_table(value: Any) -> bool:
+    return isinstance(value, Table | Mapping) or hasattr(value, "columns")
+
+
+class Table:
+    """A pandas, Polars or Arrow table, or a dict of columns. Each column is read when first asked for."""
+
+    def __init__(self, source: Any) -> None:
+        self._read: dict[Any, Column] = {}
+        self._matrix: tuple[list, np.ndarray] | None = None
+        if isinstance(source, Mapping):
+            self._frame, self.names = source, list(source)
+            lengths = {name: _length(name, column) for name, column in source.items()}
+            self.rows = max(lengths.values(), default=0)
+            for name in (name for name, length in lengths.items() if length != self.rows):
+                raise InputError(f"column {name!r} has {lengths[name]} rows, but another has {self.rows}")
+        else:
+            self._frame = _narwhals_frame(source)
+            self.names, self.rows = list(self._frame.columns), len(self._frame)
+        self._known = set(self.names)
+
+    @classmethod
+    def of(cls, source: Any) -> "Table":
+        return source if isinstance(source, Table) else cls(source)
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self._known
+
+    def __getitem__(self, name: Any) -> Column:
+        if name not in self._read:
+            self.require([name])
+            is_dict = isinstance(self._frame, Mapping)
+            self._read[name] = read_column(name, self._frame[name] if is_dict else self._frame.get_column(name))
+        return self._read[name]
+
+    def require(self, names: Sequence) -> None:
+        for name in (name for name in names if name not in self):
+            raise InputError(f"the table lacks the column {name!r}; {suggestion(name, self.names)}")
+
+    @cached_property
+    def plain(self) -> set:
+        """The columns that are known to be numbers without being read."""
+        if isinstance(self._frame, Mapping):
+            return set()
+        return {name for name, dtype in self._frame.schema.items() if dtype.is_float() or dtype.is_integer()}
+
+    def matrix(self, names: list) -> np.ndarray:
+        """Plain columns as one array, which is the frame's own memory where it has such an array."""
+        if self._matrix is None or self._matrix[0] != names:
+            native = self._frame.to_native()
+            if hasattr(native, "iloc") and all(isinstance(dtype, np.dtype) for dtype in set(native.dtypes)):
+                self._matrix = names, (native if names == self.names else native[names]).to_numpy()
+            else:
+                self._matrix = names, self._frame.select(names).to_numpy()
+        return self._matrix[1]
+
+
+def _narwhals_frame(source: Any) -> Any:
+    import narwhals
+
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(source, arrow.RecordBatch):
+        source = arrow.Table.from_batches([source])
+    try:
+        return narwhals.from_native(source, eager_only=True)
+    except narwhals.exceptions.DuplicateError as error:
+        raise InputError(f"the table's columns need different names. {' '.join(str(error).split())}") from None
+    except TypeError:
+        raise InputError(
+            f"a {type(source).__name__} is not a table in memory; collect it as a pandas, Polars or Arrow table"
+        ) from None
+
+
+def _length(name: Any, column: Any) -> int:
+    if isinstance(column, str) or not hasattr(column, "__len__") or getattr(column, "ndim", 1) != 1:
+        raise InputError(f"column {name!r} must be a list or array with one value for each row")
+    return len(column.codes if isinstance(column, Labels) else column)
+
+
+def read_column(name: Any, values: Any) -> Column:
+    """From a series of any library, an array or a list."""
+    if isinstance(values, Labels):
+        return values
+    if not isinstance(values, np.ndarray | list | tuple):
+        import narwhals
+
+        series = narwhals.from_native(values, series_only=True, pass_through=True)
+        if isinstance(series, narwhals.Series):
+            return _of_series(name, series)
+    return _of_array(name, np.array(values, object) if isinstance(values, list | tuple) else np.asanyarray(values))
+
+
+def _of_series(name: Any, series: Any) -> Column:
+    import narwhals as nw
+
+    dtype, native = series.dtype, series.to_native()
+    if dtype not in (nw.String, nw.Categorical, nw.Enum):
+        return _of_array(name, series.to_numpy())
+    declared = dtype != nw.String
+    if series.implementation.is_polars():
+        if dtype != nw.Enum:
+            text = series.cast(nw.String)
+            native = text.cast(nw.Enum(text.unique().drop_nulls().to_list())).to_native()
+        codes, levels = native.to_physical().cast(int).fill_null(-1).to_numpy(), native.dtype.categories.to_list()
+        return Labels(codes, levels, declared, dtype == nw.Enum)
+    if series.implementation.is_pyarrow():
+        coded = (native if declared else native.dictionary_encode()).unify_dictionaries().combine_chunks()
+        codes = coded.indices.cast("int32").fill_null(-1).to_numpy()
+        return Labels(codes, _simple(coded.dictionary.to_pylist()), declared, coded.type.ordered)
+    if declared:
+        return Labels(native.array.codes, _simple(native.array.categories.tolist()), True, True)
+    codes, levels = native.factorize()
+    return Labels(codes, _simple(levels.tolist()))
+
+
+def _of_array(name: Any, array: np.ndarray) -> Column:
+    if np.ma.is_masked(array):
+        array = np.where(np.ma.getmaskarray(array), np.nan if array.dtype.kind in "fiub" else None, array)  # type: ignore
+    array = np.asarray(array)
+    if array.dtype.kind in "fiub":
+        return array
+    if array.dtype.kind in "mM":  # as text, which is refused by name unless it is declared a category
+        times, codes = np.unique(array, return_inverse=True)
+        known = times[~np.isnat(times)]
+        return Labels(np.where(codes < len(known), codes, -1), known.astype(str).tolist(), dated=True)
+    cells = array.tolist()
+    try:
+        distinct = [cell for cell in dict.fromkeys(cells) if not is_missing(cell)]
+    except TypeError:
+        raise InputError(f"column {name!r} holds lists or the like; a cell must be a number or a label") from None
+    index = {level: code for code, level in enumerate(distinct)}
+    codes = np.fromiter((index.get(cell, -1) for cell in cells), np.int32, len(cells))
+    if all(isinstance(level, numbers.Real | Decimal | np.bool_) for level in distinct):
+        values = np.array(distinct + [np.nan] * int(codes.min(initial=0) < 0))
+        return (values.astype(np.float64) if values.dtype == object else values)[codes]
+    if any(isinstance(level, complex) for level in distinct):
+        raise InputError(f"column {name!r} must hold real numbers, not complex ones")
+    return Labels(codes, _simple(distinct), dated=any(hasattr(level, "isoformat") for level in distinct))
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType") or cell != cell
+
+
+def _simple(levels: list) -> list:
+    """Levels that a saved model can hold. Intervals and the like go by their text."""
+    levels = [level.item() if isinstance(level, np.generic) else level for level in levels]
+    return [level if isinstance(level, str | int | float) else str(level) for level in levels]
+
+
+def as_labels(column: Column) -> Labels:
+    """Any column as a declared category."""
+    if isinstance(column, Labels):
+        return column._replace(declared=True)
+    if column.dtype.kind in "iu" and len(column) and int(column.max()) - (low := int(column.min())) < 1 << 12:
+        codes = np.subtract(column, column.dtype.type(low), dtype=np.int64).astype(np.int16)
+        return Labels(codes, list(range(low, low + int(codes.max()) + 1)), True)
+    levels, codes = np.unique(column, return_inverse=True)
+    if len(levels) and levels[-1] != levels[-1]:
+        levels, codes = levels[:-1], np.where(codes == len(levels) - 1, -1, codes)
+    return Labels(codes, [int(v) if isinstance(v, float) and v.is_integer() else v for v in levels.tolist()], True)
+
+
+def gaps(values: Any) -> np.ndarray | None:
+    """Which rows have a missing value; None if none has."""
+    if isinstance(values, Labels):
+        return values.codes < 0 if values.codes.min(initial=0) < 0 else None
+    if values.dtype.kind != "f" or not np.isnan(values.min(initial=0)):
+        return None
+    return np.isnan(values.min(axis=1) if values.ndim == 2 else values)

@@ -1,0 +1,228 @@
+"""Which columns of a design matrix a table's variables become. A model keeps this, to predict."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.design.coded import Coded, Factor
+from jaxgd.errors import InputError
+from jaxgd.tables.columns import Column, Labels, Table, as_labels, gaps
+from jaxgd.tables.expressions import Scope, expression
+
+UNSEEN = ("error", "reference", "nan")
+
+
+class Source(NamedTuple):
+    """A column by its name, or an expression."""
+
+    name: Any
+    computed: bool = False
+
+    @property
+    def columns(self) -> list:
+        return expression(self.name).columns if self.computed else [self.name]
+
+    def read(self, table: Table, live: np.ndarray | None, state: dict[str, dict], learning: bool = False) -> Any:
+        """An expression sees only the `live` rows, so that the others cannot shape or break it."""
+        if not self.computed:
+            return table[self.name]
+
+        def column(name: str) -> Column:
+            values = table[name]
+            if live is None:
+                return values
+            return values._replace(codes=values.codes[live]) if isinstance(values, Labels) else values[live]
+
+        def spread(values: Any) -> Column:
+            if isinstance(values, Labels):
+                return values._replace(codes=spread(values.codes))
+            if isinstance(values, str):
+                raise InputError(f"{self.name} is text, not a column")
+            if live is None:
+                return np.broadcast_to(values, table.rows)
+            whole = np.zeros(table.rows, values.dtype)
+            whole[live] = values
+            return whole
+
+        if live is not None and not live.any():
+            return np.zeros(table.rows)
+        found = expression(self.name)(Scope(column, state, learning))
+        return {part: spread(values) for part, values in found.items()} if isinstance(found, dict) else spread(found)
+
+
+class Variable(NamedTuple):
+    source: Source
+    levels: list | None = None  # of a factor
+    parts: list[str] | None = None  # of a spline
+    shrunk: bool = False  # a penalised factor, for which no effect is the baseline; else its first level is
+
+
+class Term(NamedTuple):
+    """A product of variables."""
+
+    variables: tuple[int, ...]
+    reduced: tuple[bool, ...]  # for each, whether its first level is left out
+    owner: int  # the table's column or the formula's term that it comes from
+
+
+class Encoded(NamedTuple):
+    X: Any
+    unknown: np.ndarray | None  # rows with an unseen level
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    variables: list[Variable]
+    terms: list[Term]
+    state: dict[str, dict] = field(default_factory=dict)  # what each transform has learnt
+    offset: Source | None = None
+
+    @cached_property
+    def inputs(self) -> list:
+        """The table's columns that the design needs."""
+        return list(dict.fromkeys(name for variable in self.variables for name in variable.source.columns))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the design is just the inputs, side by side."""
+        as_given = all(each.levels is None and not each.source.computed for each in self.variables)
+        return as_given and [term.variables for term in self.terms] == [(i,) for i in range(len(self.variables))]
+
+    @cached_property
+    def names(self) -> list:
+        if self.is_plain:
+            return self.inputs
+        names = []
+        for term in self.terms:
+            words = [_words(self.variables[index], reduced) for index, reduced in zip(*term[:2], strict=True)]
+            names += [":".join(reversed(each)) for each in itertools.product(*reversed(words))]
+        return names
+
+    @cached_property
+    def widths(self) -> list[int]:
+        return [math.prod(self._sizes(term)) for term in self.terms]
+
+    def _sizes(self, term: Term) -> list[int]:
+        variables = [self.variables[index] for index in term.variables]
+        return [
+            len(each.levels or each.parts or "1") - less for each, less in zip(variables, term.reduced, strict=True)
+        ]
+
+    def encode(self, table: Table, live: np.ndarray | None = None, unseen: str = "error") -> Encoded:
+        """Rows that are not `live` may come out as anything."""
+        table.require(self.inputs)
+        if self.is_plain and self.inputs and table.plain.issuperset(self.inputs):
+            return Encoded(table.matrix(self.inputs), None)
+        values = [variable.source.read(table, live, self.state) for variable in self.variables]
+        unknown = np.zeros(table.rows, bool)
+        for index, variable in enumerate(self.variables):
+            if variable.levels is None:
+                values[index] = _numbers(variable, values[index])
+            else:
+                values[index] = _recoded(variable, as_labels(values[index]), live, unseen, unknown)
+
+        width, first = sum(self.widths), 0
+        numbers: dict[int, np.ndarray] = {}
+        factors = []
+        for term, size in zip(self.terms, self.widths, strict=True):
+            for offset, product, joint in self._products(term, values) if size else ():
+                if joint is None:
+                    numbers[first + offset] = product
+                else:
+                    factors.append(Factor(joint[0], np.where(joint[1] < 0, width, first + offset + joint[1]), product))
+            first += size
+        if factors:
+            return Encoded(Coded((table.rows, width), numbers, factors), unknown if unknown.any() else None)
+        X = np.empty((table.rows, width), order="F")
+        for column, product in numbers.items():
+            X[:, column] = product
+        return Encoded(X, unknown if unknown.any() else None)
+
+    def _products(self, term: Term, values: list) -> Iterator[tuple[int, Any, tuple | None]]:
+        """For each product of the numeric variables: its place, its values, and the factors' joint codes and places."""
+        joint, numeric, stride = None, [], 1
+        for index, reduced, size in zip(term.variables, term.reduced, self._sizes(term), strict=True):
+            if self.variables[index].levels is None:
+                numeric.append([(part * stride, column) for part, column in enumerate(values[index])])
+            else:
+                codes, level = values[index]
+                place = np.where(level < reduced, -1, (level - reduced) * stride)
+                if joint is not None:
+                    codes = joint[0].astype(np.int64) % len(joint[1]) * len(place) + codes.astype(np.int64) % len(place)
+                    place = np.where((joint[1][:, None] < 0) | (place < 0), -1, joint[1][:, None] + place).ravel()
+                joint = codes, place
+            stride *= size
+        for chosen in itertools.product(*numeric):
+            columns = [column for _, column in chosen]
+            product = reduce(lambda a, b: np.multiply(a, b, dtype=float), columns) if columns else None
+            yield sum(place for place, _ in chosen), product, joint
+
+
+def missing_rows(table: Table, names: list) -> dict[Any, np.ndarray]:
+    """For each of these columns that has a missing value, the rows where it has."""
+    table.require(names)
+    if len(names) > 16 and table.plain.issuperset(names) and gaps(table.matrix(names)) is None:
+        return {}
+    return {name: rows for name in names if (rows := gaps(table[name])) is not None}
+
+
+def _words(variable: Variable, reduced: bool) -> list[str]:
+    name = variable.source.name
+    if variable.levels is not None:
+        return [f"{name}[{'T.' * reduced}{level}]" for level in variable.levels[reduced:]]
+    return [f"{name}[{part}]" for part in variable.parts] if variable.parts else [str(name)]
+
+
+def _numbers(variable: Variable, values: Any) -> list[np.ndarray]:
+    if variable.parts:
+        return [values[part] if isinstance(values, dict) else values for part in variable.parts]
+    return [as_numbers(variable.source.name, values)]
+
+
+def as_numbers(name: Any, values: Any) -> np.ndarray:
+    if isinstance(values, dict):
+        raise InputError(f"{name} has several columns, where one is needed")
+    if not isinstance(values, Labels):
+        return values
+    for code in np.flatnonzero(np.bincount(values.codes[values.codes >= 0])):
+        if isinstance(level := values.levels[code], str):
+            raise InputError(
+                f"column {name!r} must hold numbers, but holds {level!r} at row {np.argmax(values.codes == code)}"
+            )
+    return np.array([*(np.nan if isinstance(each, str) else each for each in values.levels), np.nan])[values.codes]
+
+
+def _recoded(
+    variable: Variable, labels: Labels, live: np.ndarray | None, unseen: str, unknown: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The table's own codes, and for each (the last is for a missing value) the model's level, or -1."""
+    assert variable.levels is not None
+    index = {level: code for code, level in enumerate(variable.levels)}
+    if not index.keys() >= set(labels.levels):
+        # A file of new rows may give as the number 7 what was the text "7".
+        loose = {_loose(level): code for level, code in index.items()}
+        if len(loose) == len(index):
+            differs = (each for each in labels.levels if isinstance(each, str) != isinstance(variable.levels[0], str))
+            index = {each: loose[_loose(each)] for each in differs if _loose(each) in loose} | index
+    level = np.array([*(index.get(each, -1) for each in labels.levels), 0])
+    if level.min() < 0 and (rows := (level < 0)[labels.codes] & (True if live is None else live)).any():
+        if unseen == "error":
+            row = int(rows.argmax())
+            raise InputError(
+                f"column {variable.source.name!r} has the level {labels.levels[labels.codes[row]]!r} at row {row}, "
+                'which the model was not fitted on. To go on, set unseen to "reference" or "nan"'
+            )
+        unknown |= rows & (unseen == "nan")
+    return labels.codes, level if variable.shrunk else np.maximum(level, 0)
+
+
+def _loose(level: Any) -> Any:
+    try:
+        return float({"true": 1, "false": 0}.get(str(level).lower(), level))
+    except ValueError:
+        return level

@@ -1,0 +1,180 @@
+"""The expressions in a formula, such as log(exposure). They are interpreted here and never run as Python."""
+
+import ast
+import copy
+import operator
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.errors import InputError, needs
+from jaxgd.tables.columns import Column, Labels, as_labels
+
+LONGEST = 2000  # characters
+LARGEST_SETTING = 200  # a spline's degrees of freedom, say
+ELEMENTWISE = {
+    name: getattr(np, name)
+    for name in ["log", "log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt", "cbrt", "square", "power", "abs", "sign", "floor", "ceil", "round", "sin", "cos", "tan", "tanh", "arctan", "arcsinh", "minimum", "maximum", "clip", "where"]
+}
+_ARITY = {"power": 2, "minimum": 2, "maximum": 2, "clip": 3, "where": 3}
+STATEFUL = ("center", "scale", "standardize", "poly", "bs", "cr", "cc")  # formulaic's; they learn from the data
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
+    ast.USub: operator.neg, ast.UAdd: operator.pos,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.BitAnd: np.logical_and, ast.BitOr: np.logical_or, ast.Invert: np.logical_not,
+}  # fmt: skip
+
+
+class Scope(NamedTuple):
+    """What an expression can see: columns, and what its transforms have learnt. Only `learning` adds to that."""
+
+    column: Callable[[str], Column]
+    state: dict[str, dict]
+    learning: bool
+
+
+class Expression:
+    """Making one checks all of it against the list. It gives a column, or a dict of them for a spline."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.columns, self.stateful = text, list[str](), False
+        self.first_level: Any = None  # if C(...) names one
+        if len(text) > LONGEST:
+            raise InputError(f"an expression may have {LONGEST:,} characters, not {len(text):,}")
+        quoted = re.sub(r"""('[^']*'|"[^"]*")|`([^`]*)`""", lambda found: found[1] or f"Q({found[2]!r})", text)
+        try:
+            self._run = self._compile(ast.parse(quoted.strip(), mode="eval").body)
+        except InputError:
+            raise
+        except (SyntaxError, ValueError, TypeError, RecursionError):
+            raise InputError(f"{text!r} is not a column or an expression that jaxgd can read") from None
+
+    def __call__(self, scope: Scope) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                return self._run(scope)
+        except InputError:
+            raise
+        except (TypeError, ValueError, KeyError, IndexError, RuntimeError) as error:
+            raise InputError(f"{self.text} failed: {' '.join(str(error).split())}") from error
+
+    def _compile(self, node: ast.expr) -> Callable[[Scope], Any]:
+        match node:
+            case ast.Constant(value=str() | int() | float() as value):
+                constant = value if isinstance(value, str) else np.float64(min(value, 1e308))
+                return lambda scope: constant
+            case ast.Attribute(value=ast.Name(id="np"), attr="pi"):
+                return lambda scope: np.float64(np.pi)
+            case ast.Name() | ast.Attribute() if re.fullmatch(r"[\w.]+", ast.unparse(node)):
+                return self._lookup(ast.unparse(node))
+            case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+                return self._apply(_OPERATORS[type(op)], [operand])
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+                return self._apply(_OPERATORS[type(op)], [left, right])
+            case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _OPERATORS:
+                return self._apply(_OPERATORS[type(op)], [left, right], text_too=True)
+            case ast.Call():
+                return self._call(node, ast.unparse(node.func).removeprefix("np."))
+        raise self._unlisted(node)
+
+    def _call(self, node: ast.Call, name: str) -> Callable[[Scope], Any]:
+        match name, node.args, node.keywords:
+            case "Q", [ast.Constant(value=str() as column)], []:
+                return self._lookup(column)
+            case "I", [inner], []:
+                return self._compile(inner)
+            case "C", [inner, *contrasts], keywords:
+                return self._category(self._compile(inner), contrasts, keywords)
+            case _, arguments, [] if name in ELEMENTWISE and len(arguments) == _ARITY.get(name, 1):
+                return self._apply(ELEMENTWISE[name], arguments)
+            case _, [inner, *arguments], keywords if name in STATEFUL:
+                named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
+                settings = [ast.literal_eval(argument) for argument in arguments]
+                for size in (
+                    named.get("df"),
+                    named.get("degree"),
+                    *settings[: 3 * (name in ("poly", "bs", "cr", "cc"))],
+                ):
+                    if isinstance(size, int | float) and size > LARGEST_SETTING:
+                        raise InputError(f"in {self.text}, df and degree are limited to {LARGEST_SETTING}")
+                if not any(key.startswith("_") for key in named):
+                    return self._transform(name, self._compile(inner), settings, named, ast.unparse(node))
+        raise self._unlisted(node)
+
+    def _lookup(self, name: str) -> Callable[[Scope], Column]:
+        self.columns.append(name)
+        return lambda scope: scope.column(name)
+
+    def _apply(self, function: Callable[..., Any], nodes: list, text_too: bool = False) -> Callable[[Scope], Any]:
+        operands = [self._compile(node) for node in nodes]
+        return lambda scope: function(*(self._plain(operand(scope), text_too) for operand in operands))
+
+    def _plain(self, value: Any, text_too: bool = False) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.astype(np.float64)
+        if text_too and not isinstance(value, dict):
+            return value.as_given() if isinstance(value, Labels) else value
+        example = f", such as {value.levels[0]!r}" if isinstance(value, Labels) and value.levels else ""
+        raise InputError(
+            f"{self.text} needs numbers, but is given {'a spline' if isinstance(value, dict) else 'text'}{example}"
+        )
+
+    def _category(self, inner: Callable, contrasts: list, keywords: list[ast.keyword]) -> Callable[[Scope], Labels]:
+        order: list = []
+        for option in [*(keyword.value for keyword in keywords), *contrasts]:
+            match option:
+                case ast.List() | ast.Tuple():
+                    order = [*order, *ast.literal_eval(option)]
+                case ast.Call(func=func, args=given, keywords=named) if ast.unparse(func) in (
+                    "contr.treatment",
+                    "Treatment",
+                ):
+                    order = [*map(ast.literal_eval, [*given, *(keyword.value for keyword in named)]), *order]
+                case _:
+                    raise InputError(f"in {self.text}, C takes only levels=[...] and contr.treatment(reference)")
+
+        def run(scope: Scope) -> Labels:
+            labels = as_labels(inner(scope))
+            if not (order and scope.learning):
+                return labels
+            own = labels.levels if labels.ordered else sorted(labels.levels, key=level_order)
+            levels = list(dict.fromkeys([*order, *own]))
+            index = {level: code for code, level in enumerate(levels)}
+            return Labels(np.array([*map(index.get, labels.levels), -1])[labels.codes], levels, True, True)
+
+        self.first_level = order[0] if order else None
+        return run
+
+    def _transform(self, name: str, inner: Callable, arguments: list, named: dict, key: str) -> Callable[[Scope], Any]:
+        self.stateful = True
+
+        def run(scope: Scope) -> Any:
+            with needs("formula", f"{name}(...)"):
+                from formulaic.transforms import TRANSFORMS
+            state = scope.state.setdefault(key, {}) if scope.learning else copy.deepcopy(scope.state[key])
+            found = TRANSFORMS[name](self._plain(inner(scope)), *arguments, _state=state, **named)  # type: ignore
+            found = getattr(found, "__wrapped__", found)
+            if isinstance(found, dict):
+                return {str(part): np.asarray(values) for part, values in found.items()}
+            return found if found.ndim == 1 else {str(index + 1): values for index, values in enumerate(found.T)}
+
+        return run
+
+    def _unlisted(self, node: ast.expr) -> InputError:
+        return InputError(
+            f"{ast.unparse(node)!r} is not allowed in a formula; compute it as a column first. A formula may use "
+            f"arithmetic, comparisons, C, I, Q, {', '.join([*STATEFUL, *ELEMENTWISE])}"
+        )
+
+
+def level_order(level: Any) -> tuple[bool, Any]:
+    return isinstance(level, str), level
+
+
+expression = lru_cache(maxsize=256)(Expression)

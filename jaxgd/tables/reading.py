@@ -1,0 +1,218 @@
+"""The per-row arguments of a fit, from a table or from arrays, with incomplete rows left out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.arrays import is_traced, real_array
+from jaxgd.design.blocks import Data
+from jaxgd.design.storage import is_sparse
+from jaxgd.errors import InputError, listed
+from jaxgd.tables.columns import Labels, Table, as_labels, gaps, is_table, read_column
+from jaxgd.tables.encoding import Encoding, Source, as_numbers, missing_rows
+from jaxgd.tables.expressions import expression
+from jaxgd.tables.plan import Census, Plan, parse_formula, source_of
+
+
+class Dropped(NamedTuple):
+    rows: int = 0
+    by_column: dict[Any, int] = {}  # noqa: RUF012
+
+    def __add__(self, other: Any) -> "Dropped":  # type: ignore[override]
+        names = self.by_column | other.by_column
+        return Dropped(self.rows + other.rows, {n: self.by_column.get(n, 0) + other.by_column.get(n, 0) for n in names})
+
+    def __str__(self) -> str:
+        where = listed((f"{name}: {count:,}" for name, count in self.by_column.items()), 5)
+        return f"{self.rows:,} row{'s' * (self.rows != 1)} with a missing value left out ({where})." * bool(self.rows)
+
+
+def check_missing(missing: Any) -> None:
+    if missing not in (None, "drop", "raise"):
+        raise InputError(f'missing must be "drop" or "raise", not {missing!r}')
+
+
+def any_gap(found: dict[Any, np.ndarray], missing: str | None, first_row: int = 0) -> np.ndarray | None:
+    """The rows that have a gap in any column, unless that is an error."""
+    for name, rows in found.items() if missing == "raise" else ():
+        raise InputError(f"column {name!r} has a missing value at row {first_row + int(rows.argmax())}")
+    return reduce(np.logical_or, found.values()) if found else None
+
+
+class Complete(NamedTuple):
+    """One table or array of rows. Those with a gap have a weight of zero."""
+
+    data: Data  # X is a `Table` until it is encoded
+    live: np.ndarray | None
+    dropped: Dropped
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to read rows. It is made from the first of them, and serves for any that follow."""
+
+    plan: Plan | None  # None for arrays
+    named: dict[str, Any]  # y, weights and offset, where they are in the table
+    categorical: Sequence
+    missing: str | None
+    several_as_tuple: bool  # several targets go to a user's loss as a tuple, and to a built-in one as a matrix
+
+    @classmethod
+    def of(
+        cls, given: Data, intercept: bool, categorical: Any, missing: Any, several_as_tuple: bool, aside: Sequence = ()
+    ) -> "Reader":
+        check_missing(missing)
+        categorical = [categorical] if isinstance(categorical, str) else list(categorical or ())
+        if not isinstance(given.X, Table):
+            for name in (name for name in Data._fields if isinstance(getattr(given, name), str)):
+                raise InputError(f"{name} is text. It can name a column or be a formula only when X is a table")
+            if categorical:
+                raise InputError("`categorical` needs a table: a data frame, or a dict of columns")
+            return cls(None, {}, (), missing, several_as_tuple)
+        table = given.X
+        table.require(categorical)
+        formula = given.y if isinstance(given.y, str) and "~" in given.y and given.y not in table else None
+        given = given if formula is None else given._replace(y=None)
+        texts = {name: [value] if isinstance(value, str) else value for name, value in given._asdict().items()}
+        named = {
+            name: [source_of(text, table) for text in value]
+            for name, value in texts.items()
+            if isinstance(getattr(given, name), str | tuple) and all(isinstance(text, str) for text in value)
+        }
+        for source in (source for sources in named.values() for source in sources):
+            _require_stateless(source)
+        taken = {column for sources in named.values() for source in sources for column in source.columns}
+        taken |= {name for name in aside if isinstance(name, str)}
+        free = [name for name in table.names if name not in taken]
+        if formula is None:
+            plan = Plan([(Source(name),) for name in free], [], intercept)
+        else:
+            plan = parse_formula(formula, free)
+            for source in plan.targets:
+                _require_stateless(source)
+            plan, named = plan._replace(intercept=plan.intercept and intercept), named | {"y": plan.targets}
+        return cls(plan, named, categorical, missing, several_as_tuple)
+
+    @property
+    def offset(self) -> Source | None:
+        return self.named["offset"][0] if "offset" in self.named else None
+
+    @property
+    def inputs(self) -> list:
+        """Every column of the table that is read."""
+        others = [name for sources in self.named.values() for source in sources for name in source.columns]
+        return list(dict.fromkeys([*(self.plan.inputs if self.plan else ()), *others]))
+
+    def census(self) -> Census:
+        assert self.plan is not None
+        return Census(self.plan, self.categorical)
+
+    def complete(self, given: Data, first_row: int = 0) -> Complete:
+        X = given.X
+        if self.plan is None and self.missing != "drop":
+            return Complete(given, None, Dropped())
+        if self.plan is None:
+            X = X.tocsr() if is_sparse(X) else real_array("X", X)
+            rows, found = X.shape[0] if X.ndim else 0, {"X": _gaps_of_sparse(X) if is_sparse(X) else gaps(X)}
+        else:
+            rows, found = X.rows, missing_rows(X, self.plan.inputs)  # type: ignore
+        if not rows:
+            raise InputError("there are no rows to fit")
+        values: dict[str, Any] = {}
+        for name, value in given._asdict().items():
+            if name in self.named:
+                found |= missing_rows(X, [column for source in self.named[name] for column in source.columns])
+            elif name != "X" and value is not None:
+                several = name == "y" and isinstance(value, tuple) and all(map(np.ndim, value))
+                parts = [_per_row(name, part, rows, found) for part in (value if several else [value])]
+                values[name] = tuple(parts) if several else parts[0]
+        found = {name: where for name, where in found.items() if where is not None}
+        incomplete = any_gap(found, self.missing, first_row)  # type: ignore
+        live = None if incomplete is None else ~incomplete
+        for name, sources in self.named.items():
+            parts = [source.read(X, live, {}) for source in sources]
+            if name == "y" and len(parts) == 1 and isinstance(parts[0], Labels):
+                values[name] = parts[0].as_given()
+                continue
+            parts = [as_numbers(source.name, part) for source, part in zip(sources, parts, strict=True)]
+            values[name] = parts[0] if len(parts) == 1 else tuple(parts) if self.several_as_tuple else np.array(parts).T
+        weights, dropped = values.get("weights"), Dropped()
+        if weights is not None and not is_traced(weights):
+            weights = real_array("weights", weights).reshape(-1)
+            live = (True if live is None else live) & (weights != 0) if len(weights) == rows else live
+        if incomplete is not None:
+            dropped = Dropped(int(incomplete.sum()), {name: int(where.sum()) for name, where in found.items()})  # type: ignore
+            values["weights"] = ~incomplete if weights is None else np.where(incomplete, 0, weights)
+        return Complete(Data(X, **values), None if live is None or live.all() else live, dropped)
+
+
+def _require_stateless(source: Source) -> None:
+    if source.computed and expression(source.name).stateful:
+        raise InputError(f"{source.name} learns from the data, which only a formula's right side may; make it a column")
+
+
+def as_table(given: Data) -> Data:
+    return given._replace(X=Table.of(given.X)) if is_table(given.X) else given
+
+
+def _per_row(name: str, value: Any, rows: int, found: dict) -> Any:
+    """An argument that is not in the table, with its gaps noted."""
+    if is_traced(value) or np.ndim(value) == 0:
+        return value
+    if np.shape(value)[0] != rows:
+        raise InputError(f"{name} has shape {np.shape(value)}, but X has {rows} rows")
+    if np.ndim(value) == 2 and np.shape(value)[1] == 1:
+        value = np.asarray(value)[:, 0]
+    column = read_column(name, value) if np.ndim(value) == 1 else real_array(name, value)
+    if (where := gaps(column)) is not None:
+        found[name] = where | found.get(name, False)
+    return column.as_given() if isinstance(column, Labels) else column
+
+
+def _gaps_of_sparse(X: Any) -> np.ndarray | None:
+    rows = np.searchsorted(X.indptr, np.flatnonzero(np.isnan(X.data)), "right") - 1
+    return np.isin(np.arange(X.shape[0]), rows) if len(rows) else None
+
+
+def by_column(options: dict[str, Any], reader: Reader, census: Census) -> tuple[Encoding, dict[str, Any]]:
+    """The encoding, and the options with each value that was given per term repeated for that term's columns."""
+    count = len(reader.plan.terms)  # type: ignore
+
+    def per_term(value: Any) -> bool:
+        return isinstance(value, list | tuple | np.ndarray) and np.ndim(value) > 0 and len(value) == count
+
+    strong = np.zeros(count, bool)
+    for name in (name for name in ("l1", "l2") if options.get(name) is not None):
+        above = True if is_traced(options[name]) else real_array(name, options[name]) > 0
+        strong |= above if np.shape(above) == (count,) else np.any(above)
+    encoding = census.encoding(strong.__getitem__, reader.offset)
+    owners = np.repeat([term.owner for term in encoding.terms], encoding.widths).astype(int)
+
+    def spread(value: Any) -> Any:
+        return [value[owner] for owner in owners] if per_term(value) else value
+
+    options = options | {"intercept": reader.plan.intercept}  # type: ignore
+    options |= {name: spread(options[name]) for name in ("l1", "l2", "groups") if name in options}
+    if isinstance(options.get("bounds"), tuple):
+        options["bounds"] = tuple(map(spread, options["bounds"]))
+    return encoding, options
+
+
+def read_clusters(clusters: Any, table: Table | None, rows: int, weights: np.ndarray | None) -> np.ndarray:
+    """A number from 0 for each row's cluster; -1 where the row does not count."""
+    if isinstance(clusters, str) and table is None:
+        raise InputError("clusters can name a column only if X was a table")
+    if not isinstance(clusters, str) and np.shape(clusters) != (rows,):
+        raise InputError(f"clusters has shape {np.shape(clusters)}, but X has {rows} rows")
+    codes = as_labels(table[clusters] if isinstance(clusters, str) else read_column("clusters", clusters)).codes  # type: ignore
+    live = np.ones(rows, bool) if weights is None else weights > 0
+    for row in np.flatnonzero(live & (codes < 0))[:1]:
+        raise InputError(f"clusters has a missing value at row {row}")
+    numbered = np.full(rows, -1)
+    numbered[live] = np.unique(codes[live], return_inverse=True)[1]
+    if numbered.max() < 1:
+        raise InputError("clusters needs at least two different labels")
+    return numbered

@@ -1,0 +1,57 @@
+"""Text that should not become a category: numbers that failed to parse, dates, and ids."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from jaxgd.errors import InputError
+
+FEWEST_FOR_AN_ID = 8
+_WHOLE = re.compile(r"-?\d+")
+_NUMBER = re.compile(r"[-+(\u2212]?\s*[$€£¥]?\s*[-+]?(\d[\d\s.,'\u2019]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?-?")
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
+_DATE = re.compile(
+    rf"(\d{{1,4}}([-/.])\d\d?\2\d{{2,4}}|\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[- ]{_MONTH}[-, ]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([T ].*)?",
+    re.IGNORECASE,
+)
+
+
+def looks_like_a_number(cell: Any) -> bool:
+    return not isinstance(cell, str) or bool(_NUMBER.fullmatch(cell.strip()) and not looks_like_a_date(cell))
+
+
+def looks_like_a_date(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_DATE.fullmatch(cell.strip()))
+
+
+def mostly(levels: list, counts: np.ndarray, test: Any) -> bool:
+    """Whether half of the levels pass the test, or half of the cells do."""
+    step = max(1, len(levels) // 2000)
+    passed = np.array([test(level) for level in levels[::step]])
+    return bool(passed.any() and max(passed.mean(), np.average(passed, weights=counts[::step])) >= 0.5)
+
+
+def require_category(name: Any, levels: list, counts: np.ndarray, dated: bool) -> None:
+    """For a column of text that the user has not declared a category. `counts` are its levels'."""
+    declare = f"If it is a category, say so with categorical=[{name!r}], or C(...) in a formula"
+    if dated or mostly(levels, counts, looks_like_a_date):
+        example = next(filter(looks_like_a_date, levels), levels[0])
+        raise InputError(
+            f"column {name!r} holds dates or times, such as {example!r}. Leave it out or make it a number, such as days since a start. {declare}"
+        )
+    if mostly(levels, counts, looks_like_a_number):
+        odd = [level for level in levels if isinstance(level, str) and not _WHOLE.fullmatch(level)]
+        if odd:
+            word = next((level for level in odd if not looks_like_a_number(level)), None)
+            cause = (
+                f"{word!r}, among numbers; make that a missing value"
+                if word is not None
+                else f"numbers as text, such as {odd[0]!r}; convert them, minding the decimal and thousands marks"
+            )
+            raise InputError(f"column {name!r} holds {cause}. {declare}")
+    if len(levels) >= FEWEST_FOR_AN_ID and len(levels) > 0.8 * counts.sum():
+        raise InputError(
+            f"column {name!r} has {len(levels):,} different values in {int(counts.sum()):,} rows, like an id. "
+            f"Leave it out. {declare}"
+        )
