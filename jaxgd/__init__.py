@@ -7,7 +7,7 @@ from jaxgd.errors import ConvergenceError, FitWarning, InputError, JaxgdError, N
 
 if TYPE_CHECKING:
     from jaxgd import datasets, losses
-    from jaxgd.api.fit import fit, fit_formula
+    from jaxgd.api.fit import fit, fit_batches, fit_formula
     from jaxgd.api.path import Path, fit_path
     from jaxgd.gradient_check import check_gradient
     from jaxgd.losses import Loss, positive
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxgd.solvers.newton import Newton
     from jaxgd.summary import Summary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LBFGS",
     "ConvergenceError",
@@ -39,6 +39,7 @@ __all__ = [
     "check_gradient",
     "datasets",
     "fit",
+    "fit_batches",
     "fit_curve",
     "fit_formula",
     "fit_path",
@@ -52,6 +53,7 @@ __all__ = [
 _SUBMODULES = ("datasets", "losses", "plot", "sklearn")
 _HOMES = {
     "fit": "api.fit",
+    "fit_batches": "api.fit",
     "fit_formula": "api.fit",
     "fit_path": "api.path",
     "Path": "api.path",

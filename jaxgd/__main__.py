@@ -1,3 +1,3 @@
-from jaxgd.cli.app import app
+from jaxgd.cli.app import main
 
-app(prog_name="jaxgd")
+main()

@@ -42,7 +42,7 @@ def irregular(count: int) -> np.ndarray:
     return np.random.default_rng(0).uniform(0.5, 1, count) * np.random.default_rng(1).choice([-1, 1], count)
 
 
-def bucket(size: int, smallest: int = 1, per_doubling: int = 1) -> int:
+def bucket(size: float, smallest: int = 1, per_doubling: int = 1) -> int:
     """Round a size up to one of a few, so that nearby sizes share a compiled program."""
     size = max(int(size), smallest)
     grain = max(1, (1 << (size - 1).bit_length()) // (2 * per_doubling))

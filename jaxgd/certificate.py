@@ -51,12 +51,19 @@ def _by_products(objective: Objective, params: np.ndarray, tol: float, scales: n
     def curve(vector: Array) -> np.ndarray:
         return np.asarray(objective.curve(params, vector))
 
+    # With a ridge on all but the intercepts, the residual bounds what is left of the gap from above.
+    least, most = objective.goal.least_curvature, None
+    if least is not None and np.count_nonzero(least) > 0.99 * len(params):
+        most = np.where(least > 0, 1 / np.maximum(least, 1e-300), 30 * scales)
+
     def explore(residual: np.ndarray, enough: float) -> tuple[float, np.ndarray | None]:
         gap, direction = 0.0, scales * residual
         size = initial = np.sum(residual * direction)
         for _ in range(_CG_STEPS):
             if not size > 1e-8 * initial or gap > enough:
                 return gap, None
+            if most is not None and (bound := gap + np.sum(most * residual**2) / 2) <= tol * room:
+                return bound, None
             turn = curve(direction) * free
             curvature = np.sum(direction * turn)
             if curvature < -1e-8 * np.sum(np.abs(direction * turn)):

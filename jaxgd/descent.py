@@ -193,6 +193,7 @@ _REMEDIES = {
 def describe(outcome: Outcome) -> str:
     steps = len(outcome.records) - 1
     message = _MESSAGES[outcome.status].format(steps=f"{steps:,} step{'s' * (steps != 1)}")
+    message = message if steps or not outcome.converged else message.replace(" after 0 steps", "")
     return f"{message} {outcome.cause or _REMEDIES.get(outcome.status, '')}".strip()
 
 

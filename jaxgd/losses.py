@@ -165,6 +165,26 @@ def _absolute(eta: Array, y: Array) -> Array:
     return jnp.sum(jnp.abs(eta - y))
 
 
+# JAX's own cannot be pickled.
+def _exp(eta: Array) -> Array:
+    return jnp.exp(eta)
+
+
+def _sigmoid(eta: Array) -> Array:
+    return jax.nn.sigmoid(eta)
+
+
+def _softmax(eta: Array) -> Array:
+    return jax.nn.softmax(eta)
+
+
+def _ndtr(eta: Array) -> Array:
+    return special.ndtr(eta)
+
+
+MEANS = {"exp": _exp, "sigmoid": _sigmoid, "softmax": _softmax, "ndtr": _ndtr}  # what a saved model can name
+
+
 def _no_constant(y: Array) -> Array:
     return 0 * y
 
@@ -177,20 +197,18 @@ def _log_factorial(y: Array) -> Array:
     return special.gammaln(y + 1)
 
 
-_BINARY = {"target": targets.two_classes, "likelihood": Likelihood(_if_binary)}
-_COUNTS = {"mean": jnp.exp, "target": targets.non_negative, "likelihood": Likelihood(_log_factorial)}
+_BINARY: dict[str, Any] = {"target": targets.two_classes, "likelihood": Likelihood(_if_binary)}
+_COUNTS: dict[str, Any] = {"mean": _exp, "target": targets.non_negative, "likelihood": Likelihood(_log_factorial)}
 _DISPERSED = Likelihood(dispersed=True)
 
 squared = _built_in(_squared, likelihood=_DISPERSED)
 absolute = _built_in(_absolute, smooth=False)
-logistic = _built_in(_logistic, mean=jax.nn.sigmoid, **_BINARY)
-probit = _built_in(_probit, mean=special.ndtr, **_BINARY)
+logistic = _built_in(_logistic, mean=_sigmoid, **_BINARY)
+probit = _built_in(_probit, mean=_ndtr, **_BINARY)
 hinge = _built_in(_hinge, smooth=False, target=targets.two_classes)
-multinomial = _built_in(
-    _multinomial, mean=jax.nn.softmax, target=targets.many_classes, likelihood=Likelihood(_no_constant)
-)
+multinomial = _built_in(_multinomial, mean=_softmax, target=targets.many_classes, likelihood=Likelihood(_no_constant))
 poisson = _built_in(_poisson, **_COUNTS)
-gamma = _built_in(_gamma, mean=jnp.exp, target=targets.positive, likelihood=_DISPERSED)
+gamma = _built_in(_gamma, mean=_exp, target=targets.positive, likelihood=_DISPERSED)
 negative_binomial = _built_in(_negative_binomial, extra={"alpha": positive(1.0)}, **_COUNTS)
 
 
@@ -215,7 +233,7 @@ def tweedie(power: float) -> Loss:
     if power in (1, 2):
         return poisson if power == 1 else gamma
     target = targets.non_negative if power < 2 else targets.positive
-    return _built_in(_tweedie, power, mean=jnp.exp, target=target, likelihood=_DISPERSED)
+    return _built_in(_tweedie, power, mean=_exp, target=target, likelihood=_DISPERSED)
 
 
 NAMED = {

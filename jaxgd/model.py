@@ -40,9 +40,15 @@ class Stored(NamedTuple):
 
     latest: Summary | None = None
 
-    def summarise(self, cov: str | None, clusters: Any, level: float, **others: Any) -> Summary:
-        saved = self.latest
-        if saved is None or cov not in (None, saved.cov) or clusters is not None or level != saved.level:
+    def summarise(self, **options: Any) -> Summary:
+        saved, cov, clusters, level = self.latest, options["cov"], options["clusters"], options["level"]
+        if (
+            saved is None
+            or cov not in (None, saved.cov)
+            or clusters is not None
+            or level != saved.level
+            or options["counts"]
+        ):
             raise InputError(
                 "standard errors need the data, which is not kept by a model that was saved, pickled or fitted "
                 "inside a JAX transformation. A saved model keeps the last summary that was made before saving"
@@ -116,31 +122,27 @@ class Model(_Fitted):
         if is_traced(self.coef) or is_traced(X) or is_traced(offset):
             eta = matmul(jnp.asarray(X, float), jnp.asarray(self.coef, float)) + self.intercept
             return eta if offset is None else (eta.T + jnp.transpose(jnp.asarray(offset))).T
-        coef = np.ascontiguousarray(self.coef, np.float64)
         with np.errstate(invalid="ignore", over="ignore"):
-            if is_sparse(X) or X.dtype == np.float64:
-                eta = X @ coef
-            else:  # a batch at a time, or NumPy would convert the whole of X
-                eta = np.concatenate([X[row : row + _BATCH] @ coef for row in range(0, len(X) or 1, _BATCH)])
-            eta[blank] = 0
-            if not np.isfinite(eta).all():
-                row = int(np.argwhere(~np.isfinite(eta))[0, 0])
-                cells = (X.tocsr() if hasattr(X, "format") else X)[[row]]
-                cells = (cells.toarray() if is_sparse(X) else cells)[0]
-                for column in np.flatnonzero(~np.isfinite(cells)):
-                    name = f" ({self.columns[column]})" if self.columns else ""
-                    raise InputError(f"X holds {cells[column]} at row {row}, column {column}{name}; it must be finite")
+            eta = self._times(X, blank)
             eta += np.asarray(self.intercept)
             if offset is not None:
-                offset = real_array("offset", offset)
-                if offset.shape not in ((), eta.shape, (len(eta),), (len(eta), 1)):
-                    raise InputError(f"offset has shape {offset.shape}, but X has {len(eta)} rows")
-                bad = ~np.isfinite(offset)
-                if offset.ndim:
-                    bad[blank] = False
-                reject("offset", offset, bad, "it must be finite")
-                eta += offset if offset.shape in ((), eta.shape) else offset.reshape(-1, *[1] * (eta.ndim - 1))
+                eta += _read_offset(offset, eta, blank)
         eta[blank] = np.nan
+        return eta
+
+    def _times(self, X: Any, blank: np.ndarray) -> np.ndarray:
+        coef = np.ascontiguousarray(self.coef, np.float64)
+        if is_sparse(X) or X.dtype == np.float64:
+            eta = X @ coef
+        else:  # a batch at a time, or NumPy would convert the whole of X
+            eta = np.concatenate([X[row : row + _BATCH] @ coef for row in range(0, len(X) or 1, _BATCH)])
+        eta[blank] = 0
+        if not np.isfinite(eta).all():
+            row = int(np.argwhere(~np.isfinite(eta))[0, 0])
+            cells = X.tocsr()[[row]].toarray()[0] if is_sparse(X) else X[row]
+            for column in np.flatnonzero(~np.isfinite(cells)):
+                cell, name = str(cells[column]).replace("nan", "NaN"), self.columns and f" ({self.columns[column]})"
+                raise InputError(f"X holds {cell} at row {row}, column {column}{name or ''}; it must be finite")
         return eta
 
     def predict(self, X: Any, offset: Any = None, *, unseen: str = "error", missing: str | None = None) -> np.ndarray:
@@ -190,6 +192,17 @@ class CurveFit(_Fitted):
         with jax.enable_x64(True):
             eta = np.asarray(self.fun(*jax.tree.map(jnp.asarray, (self.params, read_x(x)))))
         return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta.ravel()).reshape(eta.shape)
+
+
+def _read_offset(offset: Any, eta: np.ndarray, blank: np.ndarray) -> np.ndarray:
+    offset = real_array("offset", offset)
+    if offset.shape not in ((), eta.shape, (len(eta),), (len(eta), 1)):
+        raise InputError(f"offset has shape {offset.shape}, but X has {len(eta)} rows")
+    bad = ~np.isfinite(offset)
+    if offset.ndim:
+        bad[blank] = False
+    reject("offset", offset, bad, "it must be finite")
+    return offset if offset.shape in ((), eta.shape) else offset.reshape(-1, *[1] * (eta.ndim - 1))
 
 
 def _map_rows(function: Callable[[Array], Array], eta: np.ndarray) -> np.ndarray:

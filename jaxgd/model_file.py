@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import losses
 from jaxgd.errors import InputError
 from jaxgd.files import replacing
+from jaxgd.losses import MEANS
 from jaxgd.result import Status
 from jaxgd.summary import COLUMNS, Summary
 from jaxgd.tables.encoding import Encoding, Source, Term, Variable
@@ -21,7 +21,7 @@ from jaxgd.tracing import trace
 
 FORMAT, VERSION = "jaxgd model", 1
 LARGEST = 1 << 31  # bytes
-MEANS = {"exp": jnp.exp, "sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax, "ndtr": jax.scipy.special.ndtr}
+_LARGE = ("covariance", "draws")  # of a summary
 
 
 def write(path: str | os.PathLike, model: Any, summary: Summary | None) -> None:
@@ -37,7 +37,10 @@ def write(path: str | os.PathLike, model: Any, summary: Summary | None) -> None:
         },
         "has_offset": model.has_offset,
         "encoding": encoding and {
-            "variables": [{**each.source._asdict(), **dict(list(each._asdict().items())[1:])} for each in encoding.variables],
+            "variables": [
+                {**each.source._asdict(), "levels": each.levels, "parts": each.parts, "shrunk": each.shrunk}
+                for each in encoding.variables
+            ],
             "terms": [term._asdict() for term in encoding.terms],
             "state": encoding.state,
             "offset": encoding.offset and encoding.offset._asdict(),
@@ -45,7 +48,7 @@ def write(path: str | os.PathLike, model: Any, summary: Summary | None) -> None:
         "fit": {name: getattr(model, name) for name in ("value", "message", "steps", "unbounded", "dependent")}
         | {"status": str(model.status)},
         "summary": summary and {
-            each.name: getattr(summary, each.name) for each in fields(summary) if each.name not in ("covariance", "draws")
+            each.name: getattr(summary, each.name) for each in fields(summary) if each.name not in _LARGE
         },
     })  # fmt: skip
     entries = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}

@@ -120,7 +120,7 @@ class Classifier(ClassifierMixin, _Estimator):
         loss = resolve(self.loss or ("logistic" if len(self.classes_) == 2 else "multinomial"))
         if not loss.classifies and len(self.classes_) > 2 and loss.outputs != len(self.classes_):
             raise InputError(
-                f"y holds {len(self.classes_)} classes; give the loss as jaxgd.Loss(function, outputs={len(self.classes_)})"
+                f"for this many classes, give the loss as jaxgd.Loss(function, outputs={len(self.classes_)})"
             )
         self._fit(X, y if loss.classifies else np.searchsorted(self.classes_, y), loss, sample_weight, offset)
         self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)

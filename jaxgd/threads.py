@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -15,17 +16,38 @@ def in_parallel(work: Callable[[Any], Any], items: Sequence) -> list:
     """`work` on each item, a thread to a core, in float64. XLA would run such small programs on one core."""
     if len(items) == 1 and jax.enable_x64.value:
         return [work(items[0])]
-    device, lanes, errors = jax.default_device.value, min(cores(), len(items)), np.geterr()
-    if threading.current_thread().name.startswith("jaxgd"):  # the pool must not wait for itself
-        lanes = 1
-
-    def run(lane: int) -> list:
-        with jax.enable_x64(True), jax.default_device(device), np.errstate(**errors):  # these settings are per thread
-            return [work(item) for item in items[lane::lanes]]
-
+    # The pool must not wait for itself.
+    lanes = 1 if threading.current_thread().name.startswith("jaxgd-lane") else min(cores(), len(items))
+    run = _with_these_settings(lambda lane: [work(item) for item in items[lane::lanes]])
     pending = [_pool(os.getpid()).submit(run, lane) for lane in range(1, lanes)]
     done = [run(0), *(future.result() for future in pending)]
     return [done[index % lanes][index // lanes] for index in range(len(items))]
+
+
+def behind(work: Callable[[Any], Any], items: Iterable) -> Iterator:
+    """`work` on each item in turn, in another thread, while this one reads the next.
+
+    The reading stays here because a user's source may belong to its thread, as a database connection does.
+    """
+    run, pending = _with_these_settings(work), deque[Future]()
+    with ThreadPoolExecutor(1, thread_name_prefix="jaxgd-behind") as worker:
+        for item in items:
+            pending.append(worker.submit(run, item))
+            if len(pending) > 1:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
+
+
+def _with_these_settings(work: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """JAX's and NumPy's settings are per thread."""
+    device, errors = jax.default_device.value, np.geterr()
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64(True), jax.default_device(device), np.errstate(**errors):
+            return work(item)
+
+    return run
 
 
 def cores() -> int:
@@ -35,7 +57,7 @@ def cores() -> int:
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One per process, since a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(cores(), thread_name_prefix="jaxgd")
+    return ThreadPoolExecutor(cores(), thread_name_prefix="jaxgd-lane")
 
 
 def on_accelerator(array: Any) -> bool:

@@ -3,7 +3,10 @@
 Most problems here share one shape, so that each loss is compiled once for many tests.
 """
 
+from collections import namedtuple
+
 import numpy as np
+import pandas as pd
 from scipy import optimize, special, stats
 
 import jaxgd
@@ -65,6 +68,28 @@ def problem(name, seed=0, rows=ROWS, columns=COLUMNS):
     if name in ("poisson", "tweedie", "negative_binomial"):
         return X, random.poisson(np.exp(eta) * random.gamma(2, 1 / 2, rows)).astype(float)
     return X, eta + random.standard_t(4, rows)
+
+
+Fit = namedtuple("Fit", "coef intercept extra")
+
+
+def frame(rows=ROWS, seed=0):
+    random = np.random.default_rng(seed)
+    region, kind, x, z = random.integers(0, 4, rows), random.integers(0, 2, rows), *random.standard_normal((2, rows))
+    eta = 0.3 + 0.4 * x - 0.2 * z + np.array([0, 0.5, -0.3, 0.1])[region] + 0.3 * kind
+    return pd.DataFrame(
+        {
+            "x": x,
+            "region": np.array(["west", "east", "north", "south"])[region],
+            "z": z,
+            "kind": np.array(["b", "a"])[kind],
+            "small": random.integers(8, 12, rows),
+            "w": random.uniform(0.5, 2, rows),
+            "exposure": random.uniform(0.5, 1, rows),
+            "y": eta + random.standard_normal(rows),
+            "count": random.poisson(np.exp(eta)),
+        }
+    )
 
 
 def gradient(name, model, X, y, weights=None, offset=0, l2=0):

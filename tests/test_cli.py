@@ -1,12 +1,21 @@
+import io
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import duckdb
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+import jaxgd
+from jaxgd.cli import files
 from jaxgd.cli.app import app
+from jaxgd.streams import reservoir
 
 CONFIGS = [path for path in sorted((Path(__file__).parents[1] / "configs").glob("*.toml")) if path.stem != "benchmark"]
 X, Y = oracle.problem("squared")
@@ -52,6 +61,10 @@ def test_example_configs(config):
         (CLEAN.replace(",", "\t"), ""),
         (CLEAN.replace("\n", ",\n") + ",,,,,\n  \n\n", ""),
         (CLEAN.replace(",", ";").replace(".", ","), 'decimal = ","'),
+        ("Sales report, 2026\n\n" + CLEAN, ""),
+        (CLEAN + "1,NA,1,1,1\n2,2,n/a,2,2\n3,3,3,3,\n", ""),
+        (CLEAN + "1,1,oops,1,1\n", 'na = ["oops"]'),
+        ("\n".join(f"{index or ''},{line}" for index, line in enumerate(LINES)), ""),
     ],
 )
 def test_files_as_people_save_them(tmp_path, text, settings):
@@ -81,12 +94,17 @@ def test_text_classes_and_names_that_look_like_markup(tmp_path):
         (CLEAN, 'loss = "quantile"', "quantile(NUMBER)"),
         (CLEAN, 'features = ["A"]', "did you mean 'a'"),
         (CLEAN, 'features = ["y"]', "also listed"),
-        (CLEAN + "1,NA,1,1,1\n", "", "data row 241, has no value"),
+        (CLEAN + "1,NA,1,1,1\n", 'missing = "raise"', "'b' has a missing value at row 240"),
         (CLEAN + "1,1,oops,1,1\n", "", "holds 'oops'"),
         (CLEAN + "1,1,1,inf,1\n", "", "column 3 (d)"),
         (CLEAN.replace(",", ";").replace(".", ","), "", 'decimal = ","'),
         ("a;y\n950;1\n1.200;2\n12.500;4\n", "", "may mark thousands"),
-        ("Sales report\n" + CLEAN, "", "first line"),
+        ('a,y\n950,1\n"1,200",2\n"12,500",4\n', "", "--thousands"),
+        (CLEAN + "1,200,1,1,1,1\n", "", "needs quotes"),
+        ("a,y,y\n1,2,2\n", "", "two columns named 'y'"),
+        ("a,y\nx,1\nx,2\nz,3\nTotal,6\n", "", "says 'Total'"),
+        ("id,y\n" + "".join(f"k{i},{i}\n" for i in range(20)), "", "'id' has 20 different values"),
+        ("day,y\n" + "2026-01-05,1\n2026-01-06,2\n" * 5, "", "'day' holds dates"),
         (CLEAN.encode("utf-16"), "", "UTF-8"),
         ("", "", "is empty"),
         (None, "", "no data file"),
@@ -98,3 +116,72 @@ def test_errors_are_one_line(tmp_path, text, settings, message):
     assert result.exit_code == 1
     assert message in result.stderr
     assert len(result.stderr.splitlines()) == 1
+
+
+FRAME = oracle.frame()[["x", "region", "small", "exposure", "count"]]
+OPTIONS = ["--target", "count", "--loss", "poisson", "--offset", "log(exposure)", "--categorical", "small"]
+
+
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("large", [False, True])
+def test_fit_then_predict_on_a_glob(tmp_path, monkeypatch, suffix, large):
+    monkeypatch.setattr(files, "LARGE_BYTES", 0 if large else 1e9)
+    monkeypatch.setattr(reservoir, "SAMPLE_BYTES", 8000)
+    frame = FRAME.sort_values("region", ignore_index=True)
+    frame.loc[4, "x"] = None
+    for index, part in enumerate([frame[:100], frame[100:][frame.columns[::-1]]]):
+        getattr(part, f"to_{suffix}")(tmp_path / f"part{index}.{suffix}", index=False)
+    data, model = tmp_path / f"part*.{suffix}", tmp_path / "model.json"
+    result = command("fit", data, *OPTIONS, "--json", "--out", model)
+    expected = jaxgd.fit_formula("count ~ x + region + C(small)", frame.dropna(), "poisson", offset="log(exposure)")
+    found = json.loads(result.stdout)
+    assert "1 row with a missing value" in result.stderr
+    assert found["converged"] and found["names"][-3:] == ["small[T.9]", "small[T.10]", "small[T.11]"]
+    assert [*found["estimate"], found["value"]] == pytest.approx([*expected.params, expected.value], abs=1e-6)
+    assert found["stderr"] == pytest.approx(expected.summary().stderr, rel=1e-5)
+
+    predicted = pd.read_csv(io.StringIO(command("predict", model, data, "--keep", "region").stdout))
+    assert predicted.region.tolist() == frame.region.tolist()
+    assert predicted.prediction.tolist() == pytest.approx(
+        expected.predict(frame, missing="drop"), nan_ok=True, rel=1e-5
+    )
+    assert jaxgd.load(model).predict(frame[5:]) == pytest.approx(predicted.prediction[5:].tolist())
+
+
+def test_a_formula_clusters_and_a_loss_from_a_file(tmp_path):
+    FRAME.to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / "mine.py").write_text("import jax.numpy as jnp\nprint(1)\ndef f(eta, y): return jnp.exp(eta) - y * eta")
+    words = ["--formula", "count ~ x * region", "--loss", f"{tmp_path / 'mine.py'}:f", "--clusters", "small", "--json"]
+    expected = jaxgd.fit_formula("count ~ x * region", FRAME, "poisson").summary(clusters="small")
+    assert json.loads(command("fit", tmp_path / "a.csv", *words).stdout)["stderr"] == pytest.approx(expected.stderr)
+
+
+def test_thousands_marks_once_named(tmp_path):
+    (tmp_path / "a.csv").write_text("a;y\n950;1,9\n1.200;2,4\n12.500,5;25,001\n")
+    found = json.loads(command("fit", tmp_path / "a.csv", "--target", "y", "--thousands", ".", "--json").stdout)
+    assert found["estimate"] == pytest.approx([0, 0.002], abs=1e-9)
+
+
+def test_labels_stay_text_and_a_failure_leaves_the_output(tmp_path):
+    FRAME.assign(y=np.where(FRAME["count"] > 1, "=1+1", "no"))[["x", "region", "y"]].to_csv(tmp_path / "a.csv")
+    model, out = tmp_path / "model.json", tmp_path / "out.csv"
+    assert command("fit", tmp_path / "a.csv", "--target", "y", "--loss", "logistic", "--out", model).exit_code == 0
+    assert command("predict", model, tmp_path / "a.csv", "--out", out).exit_code == 0
+    assert set(pd.read_csv(out).label) == {"'=1+1", "no"}
+    before = model.read_bytes(), out.read_bytes()
+    (tmp_path / "b.csv").write_text("x,region,y\n1,mars,no\n")
+    assert "'mars'" in command("predict", model, tmp_path / "b.csv", "--out", out).stderr
+    assert command("fit", tmp_path / "b.csv", "--target", "y", "--loss", "logistic", "--out", model).exit_code == 1
+    assert "itself" in command("predict", model, tmp_path / "a.csv", "--out", tmp_path / "a.csv").stderr
+    assert (model.read_bytes(), out.read_bytes()) == before
+
+
+def test_the_command_keeps_compiled_code_in_a_private_folder(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    words = [sys.executable, "-m", "jaxgd", "fit", "boston", "--target", "MEDV"]
+    subprocess.run(words, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, check=True, capture_output=True)
+    assert (tmp_path / "jaxgd").stat().st_mode & 0o777 == 0o700 and any((tmp_path / "jaxgd").iterdir())

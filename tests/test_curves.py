@@ -117,3 +117,5 @@ def test_nist_to_six_digits_from_both_starts(shared, index):
             lambda b, x: eval(problem["model"], {"np": jnp, "b": b, "x": x}), problem["x"], y, problem[start]
         )
         assert_allclose(curve.params, problem["certified_params"], rtol=1e-6, err_msg=problem["name"])
+    if problem["certified_rss"] > 1e-20:  # Lanczos1 is an exact fit
+        assert_allclose(curve.summary().stderr, problem["certified_sd"], rtol=1e-5, err_msg=problem["name"])

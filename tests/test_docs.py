@@ -16,7 +16,8 @@ matplotlib.use("Agg")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page):
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = page.read_text("utf-8")
     exec(compile("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), str(page), "exec"), {})
     for link in re.findall(r"\]\(([^)#]+)", text):

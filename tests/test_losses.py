@@ -98,3 +98,11 @@ def test_offset_is_needed_to_predict():
     assert_allclose(model.predict(X, offset=offset), np.exp(X @ model.coef + model.intercept + offset))
     with pytest.raises(jaxgd.InputError, match="offset"):
         model.predict(X)
+
+
+@pytest.mark.parametrize("name", ["absolute", "quantile"])
+def test_a_minimum_that_is_a_flat_stretch(name):
+    for seed in range(5):
+        X, y = oracle.problem(name, seed)
+        model = jaxgd.fit(X, y, oracle.LOSSES[name], l1=10)
+        assert model.value == pytest.approx(oracle.linear_program(name, X, y, l1=10), rel=1e-12)

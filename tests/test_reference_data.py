@@ -7,6 +7,7 @@ import sys
 
 import duckdb
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_svmlight_file
@@ -41,6 +42,8 @@ def test_nist_linear_problems_to_seven_digits(shared):
         X = X if len(X) == len(problem["y"]) else X.T
         model = jaxgd.fit(X, problem["y"], intercept=problem["intercept"])
         assert_allclose(model.params, problem["certified_params"], rtol=1e-7, err_msg=problem["name"])
+        if problem["certified_rss"] > 0:
+            assert_allclose(model.summary().stderr, problem["certified_sd"], rtol=1e-5, err_msg=problem["name"])
 
 
 # The tolerances are those of the published figures.
@@ -65,3 +68,28 @@ def test_published_coefficients(shared, name, loss, tolerance):
     found = np.insert(model.coef, entry["terms"].index("Intercept"), model.intercept, axis=0)
     assert_allclose(found[:, 1:] - found[:, :1] if found.ndim == 2 else found, entry["coef"], rtol=tolerance)
     assert model.extra.get("alpha", 0) == pytest.approx(entry.get("alpha", 0), rel=1e-7)
+    summary = model.summary(None if "se" in entry else "none")
+    assert "loglik" not in entry or summary.loglik == pytest.approx(entry["loglik"], rel=1e-9)
+    if "se" in entry:  # the published tables have the intercept last
+        assert_allclose(summary.stderr, np.roll(entry["se"], 1, axis=0).ravel(), rtol=1e-7)
+
+
+def test_insurance_claims_from_the_table_to_new_rows(shared, tmp_path):
+    claims = pd.read_parquet(shared / "data" / "fremtpl2_freq.parquet")
+    formula = "ClaimNb ~ Area + C(VehPower) + VehBrand + VehGas + Region + log(Density) + BonusMalus"
+    jaxgd.fit_formula(formula, claims, "poisson", offset="log(Exposure)").save(tmp_path / "claims.json")
+    totals = claims.assign(predicted=jaxgd.load(tmp_path / "claims.json").predict(claims))
+    for factor in ("Area", "VehPower", "Region"):  # a Poisson fit matches each level's total
+        assert_allclose(*totals.groupby(factor)[["predicted", "ClaimNb"]].sum().to_numpy().T, rtol=1e-5)
+
+
+def test_adult_as_it_is(shared):
+    adult = pd.read_parquet(shared / "data" / "adult.parquet").drop(columns="split")
+    with pytest.warns(jaxgd.FitWarning, match="3,620 rows.*education_num.*Holand"):
+        summary = jaxgd.fit(adult, "income", "logistic").summary()
+    without = [name for name, error in zip(summary.names, summary.stderr, strict=True) if np.isnan(error)]
+    assert without == ["education_num", "native_country[T.Holand-Netherlands]"]
+    plain = adult.dropna().drop(columns="education_num").query("native_country != 'Holand-Netherlands'")
+    assert_allclose(
+        summary.stderr[~np.isnan(summary.stderr)], jaxgd.fit(plain, "income", "logistic").summary().stderr, rtol=1e-4
+    )

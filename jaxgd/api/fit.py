@@ -1,24 +1,25 @@
-"""The public `fit` and `fit_formula`."""
+"""The public `fit`, `fit_formula` and `fit_batches`."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgd import losses
-from jaxgd.api.report import model_of, notes, parameters
+from jaxgd.api.beyond import fit_source, mesh_of, own_rows
+from jaxgd.api.report import parameters, solved
 from jaxgd.api.request import Request
-from jaxgd.descent import Settings, require_success
+from jaxgd.descent import Settings
 from jaxgd.design.blocks import Data
+from jaxgd.design.rows import spread
 from jaxgd.errors import InputError
 from jaxgd.fitting import transformed
-from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Problem
-from jaxgd.fitting.routes import solve
 from jaxgd.model import Model
 from jaxgd.result import Status
-from jaxgd.targets import Target
+from jaxgd.streams.processes import Processes
 from jaxgd.transformed import MESSAGE, inside_transformation
 from jaxgd.xp import select
 
@@ -42,6 +43,8 @@ def fit(
     init: Any = None,
     categorical: Any = None,
     missing: str | None = None,
+    mesh: Any = None,
+    checkpoint: str | os.PathLike | None = None,
     solver: Any = None,
     max_steps: int | None = None,
     tol: float | None = None,
@@ -66,6 +69,8 @@ def fit(
         init: starting coefficients, or an earlier model's `params`.
         categorical: columns of the table to treat as categories, whatever they hold.
         missing: "drop" or "raise", for rows with a missing value. By default arrays raise and tables drop.
+        mesh: a `jax.sharding.Mesh` to spread the rows over. If it spans processes, each gives its own rows.
+        checkpoint: a file that records each pass over the rows. The same call resumes from it.
         solver: None for the fastest safe one; else a jaxgd solver or an optax optimiser.
         max_steps: stop there, with `converged` false, in place of raising.
         tol: the share of the achievable improvement that may be left. 0 runs exactly `max_steps`.
@@ -76,13 +81,45 @@ def fit(
     >>> round(float(jaxgd.fit(X, y).intercept), 6)
     36.459488
     """
-    settings, definition = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), losses.resolve(loss)
-    options = {"l1": l1, "l2": l2, "groups": groups, "bounds": bounds, "extra": extra, "init": init}
-    request = Request.of(Data(X, y, weights, offset), definition, categorical, missing, intercept=intercept, **options)
-    if inside_transformation():
-        return _inside(request, standardize, settings)
-    with jax.enable_x64(True):
-        return fit_spec(request, *request.spec(), standardize, settings)
+    processes = Processes(mesh_of(X) if mesh is None and not inside_transformation() else mesh)
+    given = Data(X, y, weights, offset)
+    options = {
+        "l1": l1,
+        "l2": l2,
+        "groups": groups,
+        "intercept": intercept,
+        "bounds": bounds,
+        "extra": extra,
+        "init": init,
+    }
+    with processes.together():
+        settings, definition = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), losses.resolve(loss)
+        if inside_transformation():
+            if mesh is not None or checkpoint is not None:
+                raise InputError("mesh and checkpoint do not work inside a JAX transformation")
+            return _inside(Request.of(given, definition, categorical, missing, **options), standardize, settings)
+        with jax.enable_x64(True):
+            if processes.count > 1 or checkpoint is not None:
+                given = Data(
+                    *(tuple(map(own_rows, part)) if isinstance(part, tuple) else own_rows(part) for part in given)
+                )
+                return fit_source(
+                    None,
+                    given,
+                    definition,
+                    settings,
+                    processes,
+                    checkpoint,
+                    standardize,
+                    categorical,
+                    missing,
+                    **options,
+                )
+            request = Request.of(given, definition, categorical, missing, **options)
+            spec, target = request.spec()
+            if processes.devices is not None:
+                spec = replace(spec, rows=spread(spec.data, processes.devices))
+            return solved(request, spec, target, standardize, settings)
 
 
 def fit_formula(formula: str, data: Any, loss: str | Callable[..., Any] = "squared", **options: Any) -> Model:
@@ -99,15 +136,68 @@ def fit_formula(formula: str, data: Any, loss: str | Callable[..., Any] = "squar
     return fit(data, formula, loss, **options)
 
 
-def fit_spec(request: Request, spec: Spec, target: Target, standardize: bool, settings: Settings) -> Model:
-    problem = Problem.of(spec)
-    if standardize:
-        problem = problem.with_spec(spec.standardised(problem.deviations()))
-    solution = solve(problem, settings)
-    model = model_of(request, problem.spec, target, solution)
-    require_success(model, settings)
-    request.warn(notes(spec, solution) if model.converged else "")
-    return model
+def fit_batches(
+    batches: Callable[[], Iterable],
+    loss: str | Callable[..., Any] = "squared",
+    *,
+    target: str | tuple[str, ...] | None = None,
+    weights: str | None = None,
+    offset: str | None = None,
+    standardize: bool = False,
+    categorical: Any = None,
+    missing: str | None = None,
+    mesh: Any = None,
+    checkpoint: str | os.PathLike | None = None,
+    solver: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Model:
+    """`fit`, to the same optimum, on rows that need not fit in memory. It takes a few passes over them.
+
+    Args:
+        batches: each call starts the same rows afresh. A batch is `(X, y)`; a dict of `X`, `y`, `weights` and
+            `offset`; or a table.
+        target, weights, offset: columns or expressions, for batches that are tables. `target` may be a formula.
+        options: `l1`, `l2`, `groups`, `intercept`, `bounds`, `extra` and `init`, as for `fit`.
+
+    >>> import jaxgd
+    >>> X, y, _ = jaxgd.datasets.boston()
+    >>> model = jaxgd.fit_batches(lambda: ((X[i : i + 100], y[i : i + 100]) for i in range(0, 506, 100)))
+    >>> round(float(model.intercept), 6)
+    36.459488
+    """
+    processes = Processes(mesh)
+    defaults = {"l1": 0, "l2": 0, "groups": None, "intercept": True, "bounds": None, "extra": None, "init": None}
+    with processes.together(), jax.enable_x64(True):
+        for name in options.keys() - defaults.keys():
+            raise TypeError(f"fit_batches() got an unexpected keyword argument {name!r}")
+        if not callable(batches):
+            raise InputError(
+                "batches must be a function that starts the batches afresh, because they are read several times: "
+                "give a generator function without calling it, or lambda: a_list"
+            )
+        if not all(value is None or isinstance(value, str) for value in (weights, offset)):
+            raise InputError(
+                "weights and offset can only name columns here; arrays of them belong in each batch's dict"
+            )
+        settings, named = (
+            Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL),
+            Data(None, target, weights, offset),
+        )
+        return fit_source(
+            batches,
+            named,
+            losses.resolve(loss),
+            settings,
+            processes,
+            checkpoint,
+            standardize,
+            categorical,
+            missing,
+            **defaults | options,
+        )
 
 
 def _inside(request: Request, standardize: bool, settings: Settings) -> Model:

@@ -106,6 +106,7 @@ def fit_path(
             clusters = read_clusters(clusters, request.table, spec.count, spec.data.weights)
         folds = [] if cv is None else make_folds(cv, spec, definition.classifies, clusters, seed)
         walker = Walker(spec, standardize, settings)
+        walker.expect(folds)
         if grid is None:
             ratio = ratio or (1e-2 if spec.layout.width > spec.count else 1e-3)
             grid = walker.strongest() * np.geomspace(1, ratio, count)

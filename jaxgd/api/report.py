@@ -1,13 +1,14 @@
-"""A solution as the `Model` that a user gets."""
+"""Solving a request, and the solution as the `Model` that a user gets."""
 
 from dataclasses import replace
 from typing import Any
 
 from jaxgd.api.request import Request
-from jaxgd.descent import describe
+from jaxgd.descent import Settings, describe, require_success
 from jaxgd.errors import listed
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Solution
+from jaxgd.fitting.problem import Problem, Solution
+from jaxgd.fitting.routes import solve
 from jaxgd.inference.linear import LinearEvidence
 from jaxgd.model import Model
 from jaxgd.objective.rowwise import name_extras
@@ -82,3 +83,14 @@ def notes(spec: Spec, solution: Solution) -> str:
     if extras := dict.fromkeys(map(spec.parameter, solution.unbounded[len(linear) :])):
         found.append(f"The best {listed(extras)} is at the end of its range; the fit is that limit.")
     return " ".join(found)
+
+
+def solved(request: Request, spec: Spec, target: Target, standardize: bool, settings: Settings) -> Model:
+    problem = Problem.of(spec)
+    if standardize:
+        problem = problem.with_spec(spec.standardised(problem.deviations()))
+    solution = solve(problem, settings)
+    model = model_of(request, problem.spec, target, solution)
+    require_success(model, settings)
+    request.warn(notes(spec, solution) if model.converged else "")
+    return model

@@ -18,10 +18,16 @@ _KINDS = {
 KEYS: dict[str, Any] = {
     "data": str,
     "target": str,
+    "formula": str,
     "features": list,
+    "drop": list,
+    "categorical": list,
     "weights": str,
     "offset": str,
+    "missing": str,
     "decimal": str,
+    "thousands": str,
+    "na": list,
     "loss": str,
     "l1": _NUMBER,
     "l2": _NUMBER,
@@ -30,6 +36,12 @@ KEYS: dict[str, Any] = {
     "max_steps": int,
     "tol": _NUMBER,
     "solver": dict,
+    "cv": int,
+    "cov": str,
+    "clusters": str,
+    "checkpoint": str,
+    "out": str,
+    "json": bool,
 }
 SOLVER_KEYS: dict[str, dict[str, Any]] = {
     "gradient_descent": {"learning_rate": _NUMBER, "momentum": _NUMBER, "batch_size": int, "seed": int},
@@ -39,25 +51,25 @@ SOLVER_KEYS: dict[str, dict[str, Any]] = {
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The checked settings, with `data` as a path unless it is the word "boston"."""
+    """The checked settings, with each path taken from the config's own folder."""
     try:
         config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a TOML file in UTF-8: {error}") from None
     _check(config, KEYS, str(path))
-    for key in ("data", "target"):
-        if key not in config:
-            raise InputError(f"{path} lacks the key {key!r}")
+    if "data" not in config:
+        raise InputError(f"{path} lacks the key 'data'")
     if "solver" in config:
         name = config["solver"].get("name")
         if not isinstance(name, str) or name not in SOLVER_KEYS:
             raise InputError(f"[solver] in {path} needs a name, one of: {', '.join(SOLVER_KEYS)}")
         _check(config["solver"], {"name": str} | SOLVER_KEYS[name], f"[solver] of {path}")
-    if config.get("decimal", ".") not in (".", ","):
-        raise InputError(f'decimal in {path} must be "." or ","')
-    if config["data"] != "boston":
-        config["data"] = path.parent / Path(config["data"]).expanduser()
-    return config
+    for key in config.keys() & {"features", "drop", "categorical", "na"}:
+        config[key] = list(map(str, config[key]))
+    for key in config.keys() & {"data", "out", "checkpoint", "loss"}:
+        if config[key] != "boston" and (key != "loss" or ".py:" in config[key]):
+            config[key] = str(path.parent / Path(config[key]).expanduser())
+    return config | {"data": [config["data"]]}
 
 
 def _check(table: dict[str, Any], allowed: dict[str, Any], where: str) -> None:

@@ -7,14 +7,14 @@ from collections.abc import Callable
 import numpy as np
 
 import jaxgd
-from jaxgd.cli.output import named, print_table
+from jaxgd.summary import table_text
 
 
 def run() -> None:
     X, y, names = jaxgd.datasets.boston()
     _parabola()
     _least_squares((X - X.mean(0)) / X.std(0, ddof=1), y, names)
-    _raw_columns(named(X, names), y)
+    _raw_columns(dict(zip(names, X.T, strict=True)), y)
     print(
         "\nData: Harrison and Rubinfeld (1978). Column B is a race-based variable; "
         "the set serves here only as a numerical benchmark."
@@ -48,10 +48,10 @@ def _least_squares(X: np.ndarray, y: np.ndarray, names: list[str]) -> None:
             times.append(1e3 * (time.perf_counter() - began))
         columns.append([*(f"{value:.6f}" for value in coef), f"{times[0]:.2f}", f"{np.median(times[1:]):.2f}"])
     labels = [*names, "first call, ms", "later calls, ms"]
-    print_table(["", *methods], [list(row) for row in zip(labels, *columns, strict=True)])
+    print(table_text([["", *methods], *map(list, zip(labels, *columns, strict=True))]))
 
 
-def _raw_columns(X: np.ndarray, y: np.ndarray) -> None:
+def _raw_columns(X: dict[str, np.ndarray], y: np.ndarray) -> None:
     print("\n3. The raw columns, whose scales differ a thousandfold")
     try:
         jaxgd.fit(X, y, intercept=False, solver=jaxgd.GradientDescent(0.05))

@@ -1,55 +1,120 @@
-"""`jaxgd fit`: from a config to printed coefficients."""
+"""`jaxgd fit`: from options to a printed, and perhaps saved, model."""
 
-import re
-from importlib.resources import as_file, files
+import json
+import math
+import runpy
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax
 
 import jaxgd
-from jaxgd import losses, targets
-from jaxgd.cli.output import named, print_table
-from jaxgd.cli.table import Table
+from jaxgd import losses
+from jaxgd.cli.cells import Cells
+from jaxgd.cli.files import Files
 from jaxgd.errors import InputError
+from jaxgd.inference.inquiry import KINDS, MOST_PARAMETERS
+from jaxgd.summary import COLUMNS, Summary, printable
+from jaxgd.tables.expressions import expression
+from jaxgd.tables.plan import is_expression, parse_formula, source_of
 
-_PASSED_ON = ("l1", "l2", "intercept", "standardize", "max_steps", "tol")
+_PASSED_ON = ("l2", "intercept", "standardize", "max_steps", "tol", "weights", "offset", "missing", "categorical")
 
 
 def run(config: dict[str, Any]) -> None:
-    loss, solver = _loss(config.get("loss", "squared")), _solver(config.get("solver"))
-    with as_file(files("jaxgd") / "data" / "boston.csv") as boston:
-        table = Table(boston if config["data"] == "boston" else config["data"], config.get("decimal"))
-    classifies = loss.target in (targets.two_classes, targets.many_classes)
-    y = (table.labels if classifies else table.numbers)(config["target"])
-    per_row: dict[str, Any] = {key: table.numbers(config[key]) for key in ("weights", "offset") if key in config}
-    taken = [config[key] for key in ("target", *per_row)]
-    names = [str(name) for name in config.get("features", [name for name in table.names if name not in taken])]
-    if config["target"] in names:
-        raise InputError(f"the target {config['target']!r} is also listed under features")
-    X = named(np.array([table.numbers(name) for name in names]).reshape(len(names), len(y)).T, names)
+    loss, formula = read_loss(config.get("loss", "squared")), config.get("formula")
+    if ("target" in config) == (formula is not None):
+        raise InputError("name the column to predict with --target, or give a --formula; one of the two")
+    if config.get("cov") not in (None, "none", *KINDS):
+        raise InputError(f"cov must be one of: {', '.join(KINDS)}, none")
+    target = formula or config["target"]
+    first = [name for source in parse_formula(formula, []).targets for name in source.columns] if formula else [target]
+    files = Files(config["data"], first)
+    if "out" in config:
+        files.require_other(config["out"])
+    names, stateful = _columns(files, config)
+    categorical, clusters = config.get("categorical", []), config.get("clusters")
+    cells = Cells(config.get("decimal"), config.get("thousands"), config.get("na", []))
+    cells.labels = {*categorical, *([clusters] if clusters and clusters not in names else [])}
+    cells.classes = set(first if loss.classifies else ())
 
-    options = {key: config[key] for key in _PASSED_ON if key in config}
-    model = jaxgd.fit(X, y, loss, solver=solver, **per_row, **options)
-    rows = [("Intercept", model.intercept)] * config.get("intercept", True)
-    rows += [*zip(names, model.coef, strict=True), *model.extra.items()]
-    heads = ["coefficient"] if model.coef.ndim == 1 else [str(label) for label in model.classes]  # type: ignore
-    print_table(["", *heads], [[name, *(f"{value + 0:.8g}" for value in np.ravel(values))] for name, values in rows])
-    print(f"{len(y):,} rows; objective {model.value:.10g}. {model.message}")
+    options = {key: config[key] for key in _PASSED_ON if key in config} | {"solver": _solver(config.get("solver"))}
+    groups, chosen = None, None
+    if files.large and not (stateful or clusters or "cv" in config):
+        model = jaxgd.fit_batches(
+            lambda: files.batches(names, cells),
+            loss,
+            target=target,
+            l1=config.get("l1", 0),
+            checkpoint=config.get("checkpoint"),
+            **options,
+        )
+    else:
+        table = files.whole(list(dict.fromkeys([*names, clusters] if clusters else names)), cells)
+        table, groups = table.select(names), table[clusters] if clusters else None
+        if "cv" not in config:
+            model = jaxgd.fit(
+                table, target, loss, l1=config.get("l1", 0), checkpoint=config.get("checkpoint"), **options
+            )
+        elif "l1" in config or "checkpoint" in config:
+            raise InputError("cv chooses l1, and takes no checkpoint; leave out one or the other")
+        else:
+            path = jaxgd.fit_path(table, target, loss, cv=config["cv"], clusters=groups, **options)
+            model, chosen = path.best, path.best_l1  # type: ignore[assignment]
+
+    too_many = len(model.params) > MOST_PARAMETERS and "cov" not in config
+    summary = model.summary("none" if too_many else config.get("cov"), groups)
+    if "out" in config:
+        model.save(config["out"])
+    if config.get("json"):
+        print(json.dumps(_as_object(model, summary, chosen), allow_nan=False))
+        return
+    print(summary)
+    if too_many:
+        print(f"There are no standard errors above {MOST_PARAMETERS:,} parameters.")
+    if chosen is not None:
+        print(f"Cross-validation chose l1 = {chosen:.6g}.")
     if model.classes is not None and model.coef.ndim == 1:
-        print(f"Positive coefficients favour {model.classes.tolist()[1]!r}.")
+        print(printable(f"Positive coefficients favour {model.classes.tolist()[1]!r}."))
+    print(f"Objective {model.value:.10g}. {printable(model.message).split('. ')[0].rstrip('.')}.")
 
 
-def _loss(text: str) -> losses.Loss:
-    """A name, or a name with its constant, as in "quantile(0.9)"."""
-    name, constant = re.fullmatch(r"\s*(.*?)\s*(?:\((.*)\))?\s*", text, re.DOTALL).groups()  # type: ignore
-    if name in losses.NAMED and constant is None:
-        return losses.NAMED[name]
+def _columns(files: Files, config: dict[str, Any]) -> tuple[list[str], bool]:
+    """Those to read, and whether the formula has a transform that needs all the rows at once."""
+    files.require([name for key in ("features", "drop", "categorical") for name in config.get(key, ())])
+    texts = [config[key] for key in ("target", "weights", "offset") if key in config]
+    files.require([text for text in texts if not is_expression(text)])
+    taken = [name for text in texts for name in source_of(text, files.names).columns]
+    if config.get("target") in config.get("features", ()):
+        raise InputError(f"the target {config['target']!r} is also listed under features")
+    aside = {*taken, *config.get("drop", ()), config.get("clusters")}
+    features = config.get("features", [name for name in files.names if name not in aside])
+    if "formula" not in config:
+        return list(dict.fromkeys([*features, *taken])), False
+    plan = parse_formula(config["formula"], features)
+    taken += [name for source in plan.targets for name in source.columns] + config.get("categorical", [])
+    stateful = any(source.computed and expression(source.name).stateful for source in plan.sources)
+    return list(dict.fromkeys([*plan.inputs, *taken])), stateful
+
+
+def read_loss(text: str) -> losses.Loss:
+    """A built-in one, or "file.py:name" for a function or a `jaxgd.Loss` in that file."""
+    path, _, name = text.rpartition(":")
+    if not path.endswith(".py"):
+        return losses.resolve(text.strip())
+    if not Path(path).is_file():
+        raise InputError(f"there is no file {path} for the loss")
+    sys.path.append(str(Path(path).resolve().parent))
     try:
-        make, value = losses.FACTORIES[name], float(constant)
-    except (KeyError, TypeError, ValueError):
-        choices = ", ".join([*losses.NAMED, *(f"{name}(NUMBER)" for name in losses.FACTORIES)])
-        raise InputError(f"unknown loss {text!r}; choose from: {choices}") from None
-    return make(value)
+        with redirect_stdout(sys.stderr), jax.enable_x64(True):
+            found = runpy.run_path(path).get(name)
+    except Exception as error:
+        raise InputError(f"{path} failed with {type(error).__name__}: {error}") from None
+    if not callable(found):
+        raise InputError(f"{path} defines no function {name!r}")
+    return losses.resolve(found)
 
 
 def _solver(settings: dict[str, Any] | None) -> Any:
@@ -57,3 +122,18 @@ def _solver(settings: dict[str, Any] | None) -> Any:
         return None
     kinds = {"gradient_descent": jaxgd.GradientDescent, "newton": jaxgd.Newton, "lbfgs": jaxgd.LBFGS}
     return kinds[settings["name"]](**{key: value for key, value in settings.items() if key != "name"})
+
+
+def _as_object(model: jaxgd.Model, summary: Summary, l1: float | None) -> dict[str, Any]:
+    def listed(values: Any) -> list:
+        return [value if math.isfinite(value) else None for value in values.tolist()]
+
+    return {
+        "names": summary.names,
+        **{name: listed(getattr(summary, name)) for name in COLUMNS},
+        "value": float(model.value),
+        "converged": bool(model.converged),
+        "message": model.message,
+        **{name: getattr(summary, name) for name in ("cov", "rows", "dropped", "loglik", "aic", "r2")},
+        **({} if l1 is None else {"l1": l1}),
+    }

@@ -1,7 +1,7 @@
 """A block of rows, with X as four products; and what a block adds to a sum."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,9 @@ import numpy as np
 
 from jaxgd.arrays import pytree, static
 from jaxgd.xp import Array, contract, host, namespace
+
+if TYPE_CHECKING:
+    from jaxgd.design.frame import Frame
 
 _SYMMETRY_PAYS = 32  # columns
 
@@ -47,7 +50,7 @@ class Dense:
         if namespace(self.values, weights) is host:
             columns = self.values if self.row_axis else self.values.T
             grams = [_gram(columns, row, np.float32 if rough else np.float64) for row in weights]
-            return np.array(grams, np.float64)
+            return np.asarray(grams[0][None] if len(grams) == 1 else grams, np.float64)
         values, weights = (part.astype(np.float32 if rough else part.dtype) for part in (self.values, weights))
         return contract(jnp.expand_dims(weights, 2 - self.row_axis) * values, values, 1 + self.row_axis, self.row_axis)
 
@@ -55,8 +58,12 @@ class Dense:
 def _gram(columns: np.ndarray, weights: np.ndarray, dtype: type) -> np.ndarray:
     if len(columns) < _SYMMETRY_PAYS or not weights.min() >= 0:
         return (columns * weights) @ columns.T
+    # NumPy sees the one array twice, and does half the work.
+    counted = np.count_nonzero(weights)
+    if dtype is np.float64 and (weights[:counted] == weights[0]).all():
+        return columns[:, :counted] @ columns[:, :counted].T * weights[0]
     scaled = np.multiply(columns, np.sqrt(weights), dtype=dtype)
-    return scaled @ scaled.T  # NumPy sees the one array twice, and does half the work
+    return scaled @ scaled.T
 
 
 class Overlay(NamedTuple):
@@ -132,3 +139,21 @@ def add_up(parts: list[Sums]) -> Sums:
 # A pytree that is callable, such as jax.tree_util.Partial, so that equal kernels compile once.
 # It is written for `jaxgd.xp`, with whatever calls the loss in a function under `jax.jit`.
 Kernel: TypeAlias = Callable[[Block], Any]
+
+
+class Rows(Protocol):
+    """All the rows, however they are held. Every quantity that a fit needs is a sum over their blocks."""
+
+    @property
+    def small(self) -> bool:
+        """Whether they are too few for a sample, or an old Hessian, to save time."""
+
+    @property
+    def blocks(self) -> int:
+        """The largest stride that leaves some rows."""
+
+    def sweep(self, kernel: Kernel, frame: "Frame", stride: int = 1) -> Sums:
+        """The kernel summed over about one row in every `stride`, on all cores, as NumPy arrays."""
+
+    def per_row(self, kernel: Kernel, frame: "Frame") -> np.ndarray:
+        """What the kernel gives for each row, joined along the last axis."""

@@ -1,6 +1,7 @@
 """The design of a table: columns of numbers, and factors as integer codes."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,8 +48,8 @@ class Coded:
     def __matmul__(self, coef: np.ndarray) -> np.ndarray:
         table = np.concatenate([coef, np.zeros_like(coef[:1])]).T
         total = np.zeros((*coef.shape[1:], self.shape[0]))
-        for column, values in self.numbers.items():
-            total += table[..., column, None] * values
+        for column, numbers in self.numbers.items():
+            total += table[..., column, None] * numbers
         for codes, columns, values in self.factors:
             effects = table[..., columns].take(codes, axis=-1)
             total += effects if values is None else effects * values
@@ -60,7 +61,7 @@ class Coded:
         columns = np.full((len(self.factors), rows), width, np.int32)
         values = None if all(factor.values is None for factor in self.factors) else np.ones(columns.shape)
         for slot, factor in enumerate(self.factors):
-            factor.columns.astype(np.int32).take(factor.codes, out=columns[slot, :count], mode="wrap")
+            factor.columns.astype(np.int32, copy=False).take(factor.codes, out=columns[slot, :count], mode="wrap")
             if values is not None and factor.values is not None:
                 values[slot, :count] = factor.values
         return columns, values
@@ -68,8 +69,8 @@ class Coded:
     def toarray(self) -> np.ndarray:
         count, width = self.shape
         dense = np.zeros((count, width + 1))
-        for column, values in self.numbers.items():
-            dense[:, column] = values
+        for column, numbers in self.numbers.items():
+            dense[:, column] = numbers
         for codes, columns, values in self.factors:
             dense[np.arange(count), columns[codes]] = 1 if values is None else values
         return dense[:, :width]
@@ -83,3 +84,26 @@ class Coded:
         values = np.ones(columns.shape) if values is None else values
         starts = np.arange(count + 1) * len(columns)
         return sparse.csr_array((values.T.ravel(), columns.T.ravel(), starts), (count, width + 1))[:, :width]
+
+
+def stack(matrices: list) -> Any:
+    """Matrices of one kind, or vectors, one above another in a new one."""
+    first = matrices[0]
+    if isinstance(first, np.ndarray):
+        return np.concatenate(matrices)
+    if not isinstance(first, Coded):
+        from scipy import sparse
+
+        return sparse.vstack(matrices, format="csr")
+    width, factors = first.shape[1], []
+    for parts in zip(*(each.factors for each in matrices), strict=True):
+        codes = np.concatenate([part.columns.astype(np.int32, copy=False)[part.codes] for part in parts])
+        values = None if parts[0].values is None else np.concatenate([part.values for part in parts])
+        factors.append(Factor(codes, _every_column(width), values))
+    numbers = {column: np.concatenate([each.numbers[column] for each in matrices]) for column in first.numbers}
+    return Coded((len(factors[0].codes), width), numbers, factors)
+
+
+@lru_cache(maxsize=1)
+def _every_column(width: int) -> np.ndarray:
+    return np.arange(width + 1, dtype=np.int32)

@@ -23,7 +23,7 @@ class Frame(NamedTuple):
     """The solver's columns: (X - centre) * unit, then the basis. X is never copied to apply it."""
 
     centre: Array
-    unit: Array  # powers of two, so that bounds and zeros map back exactly
+    unit: Array  # powers of two, where a basis or a bound needs them to be exact
     basis: Basis | None = None
 
     @classmethod

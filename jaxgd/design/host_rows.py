@@ -31,7 +31,7 @@ class HostRows:
             data = data._replace(X=data.X.toarray())
         self._data, self.blocks, self._dense = data, count // FEWEST_ROWS, dense_columns(data.X)
         self._keeps = is_sparse(data.X) or data.X.size <= KEPT_CELLS
-        most = BLOCK_ROWS if is_sparse(data.X) else min(BLOCK_ROWS, max(1024, BLOCK_CELLS // max(1, width)))
+        most = BLOCK_ROWS if is_sparse(data.X) else min(BLOCK_ROWS, max(5 * width, BLOCK_CELLS // max(1, width)))
         pieces = 1 if self.small or count <= max(most // 4, 1024) else -(-count // (2 * most)) * 2
         self._share = -(-count // pieces)
         self._size = bucket(self._share, FEWEST_ROWS, per_doubling=4) if size is None else size

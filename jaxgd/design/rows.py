@@ -1,36 +1,26 @@
-"""All the rows, however they are held. Every quantity that a fit needs is a sum over their blocks."""
+"""Choosing how to read the rows."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import jax
 import numpy as np
 
-from jaxgd.design.blocks import Data, Kernel, Sums
+from jaxgd.design.blocks import Data, Kernel, Rows, Sums
 from jaxgd.design.compiled_rows import compiled_rows, is_small
 from jaxgd.design.frame import Frame
 from jaxgd.design.host_rows import KEPT_CELLS, HostRows
+from jaxgd.design.pieces import Sharded, Streamed
 from jaxgd.design.storage import is_sparse
-from jaxgd.threads import on_accelerator
+from jaxgd.threads import behind, on_accelerator
 
+PIECE_BYTES = 1 << 28  # of data too large for the device
 WIDE = 100  # columns. From here NumPy forms a Gram matrix faster than XLA, which does not use its symmetry
 
 
-class Rows(Protocol):
-    @property
-    def small(self) -> bool:
-        """Whether they are too few for a sample, or an old Hessian, to save time."""
-
-    @property
-    def blocks(self) -> int:
-        """The largest stride that leaves some rows."""
-
-    def sweep(self, kernel: Kernel, frame: Frame, stride: int = 1) -> Sums:
-        """The kernel summed over about one row in every `stride`, on all cores, as NumPy arrays."""
-
-    def per_row(self, kernel: Kernel, frame: Frame) -> np.ndarray:
-        """What the kernel gives for each row, joined along the last axis."""
-
-
-class _WideRows(NamedTuple):
+@dataclass(frozen=True)
+class _WideRows:
     compiled: Rows
     host: Rows
     small = False
@@ -50,6 +40,48 @@ def arrange(data: Data) -> Rows:
     """The quickest way to read this data."""
     if is_small(data.X.shape) or is_sparse(data.X):
         return HostRows(data)
+    if on_accelerator(data.X) and not isinstance(data.X, jax.Array) and data.X.nbytes > device_bytes() / 2:
+        return _through_the_device(data)
     if data.X.shape[1] < WIDE or on_accelerator(data.X):
         return compiled_rows(data)
     return HostRows(data) if data.X.size <= KEPT_CELLS else _WideRows(compiled_rows(data), HostRows(data))
+
+
+def device_bytes() -> float:
+    device = jax.default_device.value
+    device = device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+    return (device.memory_stats() or {}).get("bytes_limit", np.inf)
+
+
+def _through_the_device(data: Data) -> Rows:
+    step = max(1, PIECE_BYTES // data.X[0].nbytes)
+    firsts = range(0, len(data.X), step)
+
+    def pieces(stride: int, work: Callable[[Rows], Any]) -> Iterator:
+        return behind(
+            work, (compiled_rows(data.take(slice(first, first + step))) for first in firsts[stride // 2 :: stride])
+        )
+
+    return Streamed(pieces, len(firsts))
+
+
+def spread(data: Data, devices: Sequence, lay_out: Callable[[Data], Rows] = arrange) -> Rows:
+    """An equal share of the rows on each device. A JAX array that is already split by rows stays where it is."""
+    X, count = data.X, data.X.shape[0]
+    if isinstance(X, jax.Array) and all(shard.data.shape[1] == X.shape[1] for shard in X.addressable_shards):
+        shards = sorted(
+            (each for each in X.addressable_shards if each.replica_id == 0), key=lambda each: each.index[0].start or 0
+        )
+    else:
+        shards = []
+    if len(shards) > 1:
+        shares = [(each.device, data._replace(X=None).take(each.index[0])._replace(X=each.data)) for each in shards]
+    else:
+        edges = np.linspace(0, count, min(len(devices), count) + 1).astype(int).tolist()
+        shares = [(device, data.take(slice(*span))) for device, *span in zip(devices, edges, edges[1:], strict=False)]
+    parts = []
+    for device, share in shares:
+        with jax.default_device(device):
+            moved = share._replace(X=jax.device_put(share.X, device)) if isinstance(share.X, jax.Array) else share
+            parts.append((device, lay_out(moved)))
+    return Sharded(parts)

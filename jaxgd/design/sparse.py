@@ -18,6 +18,7 @@ class Sparse:
         from scipy import sparse
 
         self.width, self.rows = width, len(starts) - 1
+        self._all_ones = False
         # Their constructors would copy a slice of a larger array.
         self._by_row, self._by_column = sparse.csr_array((1, 1)), sparse.csc_array((1, 1))
         for matrix, shape in ((self._by_row, (self.rows, width + 1)), (self._by_column, (width + 1, self.rows))):
@@ -28,17 +29,21 @@ class Sparse:
     def of_slots(cls, columns: np.ndarray, values: np.ndarray | None, width: int) -> "Sparse":
         ones, starts = _uniform(*columns.shape)
         block = cls(ones if values is None else values.T.ravel(), columns.T.ravel(), starts, width)
-        block._slots = columns, values
+        block._slots, block._all_ones = (columns, values), values is None
         return block
 
     def times(self, coef: np.ndarray) -> np.ndarray:
         return (self._by_row @ np.concatenate([coef, np.zeros_like(coef[:1])])).T
 
     def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
-        return (self._by_column @ weights.T)[: self.width].T
+        if len(weights) > 4:
+            return (self._by_column @ weights.T)[: self.width].T
+        return np.array([(self._by_column @ row)[: self.width] for row in weights])
 
     def weighted_squares(self, weights: np.ndarray) -> np.ndarray:
         matrix = self._by_row
+        if self._all_ones:
+            return self.weighted_sum(weights)
         return Sparse(matrix.data**2, matrix.indices, matrix.indptr, self.width).weighted_sum(weights)
 
     def gram(self, weights: np.ndarray, rough: bool = False) -> np.ndarray:
@@ -55,27 +60,20 @@ class Sparse:
         from scipy import sparse
 
         (columns, values), side = self._slots, self.width + 1
-        first, second = np.triu_indices(len(columns))
-        half = np.zeros(side * side)
-        group = max(1, max(_CELLS_AT_ONCE, 2 * side * side) // self.rows)
-        scatter = sparse.coo_array((side * side, 1))
-        for a, b in ((first[i : i + group], second[i : i + group]) for i in range(0, len(first), group)):
-            terms = np.where(a == b, 0.5, 1)[:, None] * weights
-            if values is not None:
-                terms *= values[a] * values[b]
-            cells = (columns[a] * side + columns[b]).ravel()
-            scatter.data, scatter.coords = terms.ravel(), (cells, np.zeros(len(cells), cells.dtype))
-            half += scatter @ np.ones(1)
+        half, scatter = np.zeros(side * side), sparse.coo_array((side * side, self.rows))
+        ones, rows = _uniform(len(columns), self.rows)[0], _row_numbers(len(columns), self.rows)
+        for slot in range(len(columns) - 1):  # with each later one
+            cells = (columns[slot + 1 :] + columns[slot] * side).ravel()
+            scatter.data = ones[: len(cells)] if values is None else (values[slot + 1 :] * values[slot]).ravel()
+            scatter.coords = cells, rows[: len(cells)]
+            half += scatter @ weights
         half = half.reshape(side, side)[:-1, :-1]
-        return half + half.T
+        return half + half.T + np.diag(self.weighted_squares(weights[None])[0])
 
     @cached_property
     def _slots(self) -> tuple[np.ndarray, np.ndarray | None]:
         """The k-th entry of each row, for every k."""
         matrix = self._by_row
-        if not matrix.has_canonical_format:
-            matrix = matrix.copy()
-            matrix.sum_duplicates()
         lengths = np.diff(matrix.indptr)
         filled = np.arange(lengths.max()) < lengths[:, None]
         columns, values = np.full(filled.shape, self.width, np.int32), np.zeros(filled.shape)
@@ -87,6 +85,11 @@ class Sparse:
 def _uniform(slots: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """The values and row starts that all blocks of codes share, and so keep in the cache."""
     return np.ones(slots * rows), np.arange(rows + 1, dtype=np.int32) * np.int32(slots)
+
+
+@lru_cache(maxsize=2)
+def _row_numbers(slots: int, rows: int) -> np.ndarray:
+    return np.tile(np.arange(rows, dtype=np.int32), slots)
 
 
 class Framed(NamedTuple):

@@ -1,5 +1,6 @@
 """Finding the row at fault, once a pass over the data has come back NaN or infinite."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.design.blocks import Block
+from jaxgd.design.blocks import Block, Data
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.problem import Problem
@@ -19,19 +20,27 @@ _CHUNK_CELLS = 1 << 20
 
 
 def require_finite_cells(problem: Problem) -> None:
-    X, _, weights, _ = problem.spec.data
-    step = max(1, _CHUNK_CELLS // max(1, X.shape[1]))
+    require_finite(problem.spec.data, problem.spec.column)
+
+
+def require_finite(data: Data, name: Callable[[int], str]) -> None:
+    X, _, weights, _ = data
+    step = max(1, _CHUNK_CELLS // (64 if is_sparse(X) else max(1, X.shape[1])))
     for first in range(0, X.shape[0], step):
         chunk = X[first : first + step]
-        chunk = chunk.toarray() if is_sparse(X) else np.asarray(chunk)
-        bad = ~np.isfinite(chunk)
-        if weights is not None:
-            bad &= weights[first : first + step, None] > 0
-        for row, column in np.argwhere(bad)[:1]:
-            cell = "NaN" if np.isnan(chunk[row, column]) else chunk[row, column]
+        with np.errstate(invalid="ignore"):
+            if np.isfinite(chunk @ np.zeros(X.shape[1]) if is_sparse(X) else chunk).all():
+                continue
+        if is_sparse(X):
+            entries = chunk.tocsr().tocoo()
+            rows, columns, cells = (part[~np.isfinite(entries.data)] for part in (*entries.coords, entries.data))
+        else:
+            rows, columns = np.nonzero(~np.isfinite(chunk))
+            cells = np.asarray(chunk)[rows, columns]
+        for index in np.flatnonzero(np.ones(len(rows)) if weights is None else weights[first + rows] > 0)[:1]:
             raise InputError(
-                f"X holds {cell} at row {first + row}, {problem.spec.column(int(column))}; "
-                "drop the row, fill it in, or give it a weight of 0"
+                f"X holds {'NaN' if np.isnan(cells[index]) else cells[index]} at row {first + rows[index]}, "
+                f"{name(int(columns[index]))}; drop the row, fill it in, or give it a weight of 0"
             )
 
 
@@ -40,7 +49,7 @@ def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None
     eta, value, slope = problem.rows.per_row(Partial(_row_terms, problem.model, x), problem.model.frame)
     finite = np.isfinite(value)
     for row in np.flatnonzero(~(finite & np.isfinite(slope)) if value_too else finite & np.isnan(slope))[:1]:
-        where = f"at row {row}, where eta is {eta[row]:.6g}"
+        where = f"at {'a row' if problem.spec.total else f'row {row}'}, where eta is {eta[row]:.6g}"
         if not finite[row]:
             raise InputError(
                 f"the loss is {value[row]} {where}. Check that y is in its range and that "

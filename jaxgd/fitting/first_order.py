@@ -40,14 +40,14 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, de
 
     dense &= layout.size <= DENSE_LIMIT
     whole: Objective = problem.objective()
-    if dense and layout.size < spec.data.X.shape[0] and _is_quadratic(spec):
+    if dense and layout.size < spec.count and _is_quadratic(spec):
         whole = Quadratic.of(whole, start)
     view: Evaluable = whole if whole.compiled else problem.in_a_loop()
-    if isinstance(solver, Optax) and not view.compiled:  # its line searches call the objective
+    if isinstance(solver, Optax) and not view.compiled and spec.rows is None:  # its line searches call the objective
         view = Resident(problem.model, compiled_rows(spec.data))
     if isinstance(solver, GradientDescent) and solver.batch_size is not None:
-        if is_sparse(spec.data.X):
-            raise InputError("batch_size needs a dense X")
+        if is_sparse(spec.data.X) or spec.rows is not None:
+            raise InputError("batch_size needs a dense X in memory, with no categories, mesh or checkpoint")
         view = MiniBatches.of(problem.model, spec.data, solver.batch_size, solver.seed)
         if solver.learning_rate is None:
             solver = replace(solver, learning_rate=_batch_rate(solver, whole, start))

@@ -8,9 +8,8 @@ import numpy as np
 
 from jaxgd import targets
 from jaxgd.arrays import real_array, reject
-from jaxgd.design.blocks import Data
+from jaxgd.design.blocks import Data, Rows
 from jaxgd.design.coded import Coded
-from jaxgd.design.rows import Rows
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError, NoOptimumError
 from jaxgd.losses import Loss
@@ -134,6 +133,9 @@ def _matrix(X: Any) -> Any:
     if is_sparse(X):
         X = X.tocsr()
         real_array("X", X.data)
+        if not X.has_canonical_format:  # an entry that is given twice would be squared in parts
+            X = X.copy()
+            X.sum_duplicates()
     elif not (isinstance(X, jax.Array) and on_accelerator(X)):
         X = real_array("X", X)
     if X.ndim == 1:

@@ -32,6 +32,8 @@ def shortcut(problem: Problem, rough: State, settings: Settings) -> State | None
     """A start from which all the rows should agree at once that the fit is done; None if there is none."""
     model, data = replace(problem.model, smoothing=True), problem.spec.data
     x, width = np.asarray(rough.params), float(rough.query.width)
+    if problem.spec.total:
+        return None
     near = np.flatnonzero(problem.rows.per_row(Partial(_turns, model, x, MARGIN * width), model.frame))
     if model.layout.extras or not 2 * len(x) < len(near) < data.X.shape[0] / 5:
         return None

@@ -8,15 +8,15 @@ from jax.tree_util import Partial
 
 from jaxgd.arrays import is_traced
 from jaxgd.descent import Outcome
-from jaxgd.design.blocks import Block, Data, Sums
+from jaxgd.design.blocks import Block, Data, Rows, Sums
 from jaxgd.design.compiled_rows import compiled_rows
 from jaxgd.design.frame import Frame
 from jaxgd.design.host_rows import dense_columns
-from jaxgd.design.rows import Rows, arrange
+from jaxgd.design.rows import arrange
 from jaxgd.design.storage import is_sparse
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.survey import Traits, sample, survey
-from jaxgd.objective.linear import LinearGoal, LinearModel
+from jaxgd.objective.linear import Curvature, LinearGoal, LinearModel
 from jaxgd.objective.over_rows import Resident, Swept
 from jaxgd.penalties import L1, Bounds, GroupLasso, Penalty, Term
 from jaxgd.xp import Array, namespace
@@ -29,6 +29,23 @@ class Solution(NamedTuple):
     width: float = 0.0  # of the last smoothing
 
 
+class Lender:
+    """Passes one fit's Hessian on to the next few that start near it, as along a path."""
+
+    LOANS = 5
+
+    def __init__(self) -> None:
+        self._frame, self._held, self._left = None, None, 0
+
+    def keep(self, frame: Any, held: Any) -> None:
+        if held is not self._held:
+            self._frame, self._held, self._left = frame, held, self.LOANS
+
+    def lend(self, frame: Frame) -> Curvature | None:
+        self._left -= 1
+        return self._held if frame is self._frame and self._left >= 0 else None
+
+
 @dataclass(frozen=True)
 class Problem:
     spec: Spec
@@ -37,6 +54,7 @@ class Problem:
     traits: Traits
     model: LinearModel
     dependent: dict[int, list[int]] = field(default_factory=dict)
+    lender: Lender = field(default_factory=Lender)
 
     @classmethod
     def of(cls, spec: Spec) -> "Problem":
@@ -90,7 +108,9 @@ class Problem:
         if not self.spec.layout.intercept:
             mean, deviation = np.zeros_like(mean), np.hypot(mean, deviation)
         deviation = np.sqrt(deviation**2 + (0 if self.spec.l2 is None else self.spec.l2 / self.traits.curvature))
-        return self.reframed(Frame(mean, 2.0 ** -np.round(np.log2(np.where(deviation > 0, deviation, 1)))))
+        unit = 1 / np.where(deviation > 0, deviation, 1)
+        # A bound maps back exactly only through a power of two.
+        return self.reframed(Frame(mean, unit if self.spec.bounds is None else 2.0 ** np.round(np.log2(unit))))
 
     def start(self, level: float | None = None) -> np.ndarray:
         return first_point(self.spec, self.model, self.traits.level if level is None else level)
@@ -153,7 +173,10 @@ def linear_model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
         gauge = np.r_[True, smooth_columns(spec, groups_too=True)] * strength
     # Measured: a Hessian costs three passes at 50 columns and twenty at 500.
     cost = np.float64(1.5 + layout.size**2 / (27 * max(layout.width, 16) * layout.outputs**0.75))
-    return LinearModel(spec.loss, frame, LinearGoal(_penalty(spec, frame.unit), cost, layout), ridge, gauge)
+    cost /= 4 if spec.total else 1  # reading is then most of a pass
+    return LinearModel(
+        spec.loss, frame, LinearGoal(_penalty(spec, frame.unit), cost, ridge * traits.convex, layout), ridge, gauge
+    )
 
 
 def _penalty(spec: Spec, unit: Array) -> Penalty:

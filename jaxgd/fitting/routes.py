@@ -31,6 +31,8 @@ def _by_size(problem: Problem, settings: Settings) -> Solution:
     if settings.solver is not None and not isinstance(settings.solver, Newton):
         return solve_by_gradients(problem, settings.solver, settings)
     spec, layout = problem.spec, problem.spec.layout
+    if spec.total:  # the narrower problems below are copies
+        return _with_all_columns(problem, settings)
     weights = spec.data.weights
     count = spec.data.X.shape[0] if weights is None else np.count_nonzero(weights)
     if problem.model.goal.penalty:
@@ -52,8 +54,8 @@ def _with_all_columns(problem: Problem, settings: Settings) -> Solution:
         )
     if needs_newton or size <= 3 * NARROW or (size <= DENSE_LIMIT and not problem.model.goal.penalty):
         return solve_by_newton(problem, settings)
-    # L-BFGS ends without Newton's last, very accurate step, so it aims lower.
-    strict = replace(settings, tol=settings.tol / 100)
+    # L-BFGS ends without Newton's last, very accurate step, so it aims lower. A ridge makes its certificate a proof.
+    strict = replace(settings, tol=settings.tol / (2 if problem.spec.l2 is not None and problem.spec.l2.all() else 100))
     if size > DENSE_LIMIT + problem.spec.layout.outputs or settings.max_steps is not None:
         return solve_by_gradients(problem, LBFGS(), strict, dense=False)
     # Each face of the penalty costs Newton a factorisation. Spend about as much on gradients first.

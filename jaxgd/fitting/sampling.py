@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.descent import Settings, run_newton
+from jaxgd.design.host_rows import dense_columns
 from jaxgd.driver import drive
 from jaxgd.fitting.problem import Problem, smooth_columns
 from jaxgd.objective.base import Query
@@ -37,6 +38,8 @@ def head_start(problem: Problem) -> tuple[Swept, np.ndarray, bool]:
     Columns that are independent in a sample are independent in all the rows.
     """
     start, move = problem.start(), problem.spec.init is None
+    if not move and (held := problem.lender.lend(problem.model.frame)):
+        return Swept(problem.model, problem.rows, held=held), start, False
     whole, strides, x = Swept(problem.model, problem.rows), _strides(problem), start
     rough = bool(problem.model.goal.hessian_cost > _FLOAT32_PAYS)
     for stride in strides if move else strides[-1:]:
@@ -59,10 +62,15 @@ def head_start(problem: Problem) -> tuple[Swept, np.ndarray, bool]:
 def _fit_sample(problem: Problem, x: np.ndarray, stride: int, rough: bool, move: bool) -> _Sampled:
     layout = problem.spec.layout
     # A weak ridge keeps the sample's answer finite where it holds no events for some level.
-    strength = 1e-3 * problem.traits.curvature * stride / problem.spec.data.X.shape[0]
-    prior = layout.per_column(np.full(layout.width, strength))
+    strength = 1e-3 * problem.traits.curvature * stride / problem.spec.count
+    # Rare levels are what sparse columns are made of, so each of those gets a whole row's worth.
+    prior = np.full(layout.width, 1e3 * strength)
+    prior[dense_columns(problem.spec.data.X)] = strength
+    prior = layout.per_column(prior)
     sample = Swept(replace(problem.model, ridge=problem.model.ridge + prior), problem.rows, stride, rough)
     outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, _QUIET)
+    if move and not np.array_equal(x, start := problem.start()) and not outcome.value <= evaluate(sample, start).value:
+        return _fit_sample(problem, start, stride, rough, move)  # the smaller sample misled
     if move and not outcome.converged:
         return _Sampled(problem.start(), outcome.value, None, 0 if rough else -1)
     watched = layout.per_column(smooth_columns(problem.spec), True)
@@ -83,13 +91,15 @@ def _least_pivot(memory: Memory, prior: np.ndarray, watched: np.ndarray) -> floa
 
 def _strides(problem: Problem) -> list[int]:
     """One block in how many: for the first answer, then for the Hessian. Empty if sampling would not pay."""
-    count, size, blocks = problem.spec.data.X.shape[0], problem.spec.layout.size, problem.rows.blocks
-    if count < 16 * size or blocks < 4:
+    count, size, blocks = problem.spec.count, problem.spec.layout.size, problem.rows.blocks
+    if problem.spec.data.X.shape[0] < 16 * size or blocks < 4:
         return []
     cost = problem.model.goal.hessian_cost
     options = np.arange(2, max(2, min(count // (10 * size), blocks // 4, 256)) + 1)
     error = 1.5 * size * (options - 1) / count  # about what a pass leaves of the gap
     passes = np.log(1e-11 / options) / np.log(np.minimum(error, 0.5))
     fine = int(options[(passes + (2 + (0.55 if cost > _FLOAT32_PAYS else 1) * cost) / options).argmin()])
+    if problem.spec.total:  # a pass is dear, so use all of the sample that is at hand
+        fine = max(2, round(count / problem.spec.data.X.shape[0]))
     coarse = min(count // max(12 * size, 2048), blocks // 4, 16 * fine)
     return [coarse, fine] if coarse >= 2 * fine else [fine]

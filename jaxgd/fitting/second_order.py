@@ -146,6 +146,7 @@ class _Search:
             ):
                 return rescued
             outcome = self._run(objective, solver, state, max(PATIENCE - 1, steps // 2))
+        problem.lender.keep(problem.model.frame, objective.held)
         return outcome
 
     def _blame_dependent_columns(self, parameters: list[int]) -> bool:
@@ -225,7 +226,7 @@ class _Search:
             return
         loss = RowLoss(losses.absolute.function, spec.loss.outputs)
         robust = replace(
-            spec, loss=loss, layout=replace(spec.layout, extras=0), extras=spec.extras[:0], l1=None, l2=None
+            spec.in_memory(), loss=loss, layout=replace(spec.layout, extras=0), extras=spec.extras[:0], l1=None, l2=None
         )
         rough = replace(defaults(self.settings), tol=1e-4, max_steps=200, progress=False)
         init = np.r_[solve_by_newton(Problem.of(robust), rough).outcome.params, spec.extras]

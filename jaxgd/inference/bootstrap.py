@@ -1,29 +1,15 @@
-"""Refitting on resampled rows. A resample is a vector of weights, so no data is copied."""
+"""Covariance from the spread of fits to resampled rows."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.descent import Settings
-from jaxgd.design.compiled_rows import compiled_rows
-from jaxgd.driver import drive_traced
-from jaxgd.errors import JaxgdError
-from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Problem, enter, smooth_columns
-from jaxgd.fitting.routes import NARROW, solve
-from jaxgd.objective.over_rows import Resident
-from jaxgd.result import Status
-from jaxgd.solvers.base import Solver
-from jaxgd.solvers.newton import Newton
-from jaxgd.solvers.smoothing import Smoothing
-from jaxgd.threads import cores, in_parallel, one_blas_thread
-from jaxgd.xp import Array
+from jaxgd.errors import InputError, listed
+from jaxgd.inference.inquiry import Errors, Inquiry
+from jaxgd.progress import ProgressBar
 
-BATCH = 25  # replicates in one compiled call
+MOST_DRAWN = 50_000_000  # replicates times parameters
 
 
 def resamples(weights: np.ndarray, clusters: np.ndarray | None, counts: bool, seed: int) -> Iterator[np.ndarray]:
@@ -38,65 +24,33 @@ def resamples(weights: np.ndarray, clusters: np.ndarray | None, counts: bool, se
             yield weights * np.bincount(random.integers(size, size=size, dtype=np.int32), minlength=size)[units]
 
 
-def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """The flat parameters for each vector of weights; NaN for those that a resample leaves undetermined.
-
-    `width` is where smoothing starts, for a loss with a kink; else 0.
-    """
-    # Newton's last step squares this, and sampling noise is a million times as large.
-    settings = Settings(None, None, min(1e-6, 1e-3 / spec.count), progress=False)
-    spec, weights = replace(spec, init=start), iter(weights)
-    problem = Problem.of(spec)
-    if not problem.rows.small or spec.layout.size > NARROW:
-        yield from (_refit_one(spec, each, settings) for each in weights)
-        return
-
-    objective = Resident(replace(problem.model, smoothing=width > 0), compiled_rows(spec.data))
-    solver = Smoothing(np.float64(width), np.float64(0)) if width else Newton()
-    x, watched = enter(problem.model, start), spec.layout.per_column(smooth_columns(spec), True)
-
-    def quickly(batch: list[np.ndarray]) -> np.ndarray:
-        padded = np.zeros((BATCH, objective.rows.segments[0].size))
-        padded[: len(batch), : spec.count] = batch
-        limit = np.int32(500 if width else 12)
-        found = _refit_batch(solver, objective, x, padded, watched, limit, np.float64(settings.tol))
-        return problem.leave(np.asarray(found)[: len(batch)])
-
-    while some := list(itertools.islice(weights, 2 * cores() * BATCH)):
-        with one_blas_thread:
-            found = np.concatenate(in_parallel(quickly, [some[i : i + BATCH] for i in range(0, len(some), BATCH)]))
-        for each, params in zip(some, found, strict=True):
-            yield _refit_one(spec, each, settings) if np.isnan(params).any() else params
-
-
-def _refit_one(spec: Spec, weights: np.ndarray, settings: Settings) -> np.ndarray:
-    failed = np.full(spec.layout.size, np.nan)
-    try:
-        solution = solve(Problem.of(spec.in_memory(weights=weights)), settings)
-    except JaxgdError:
-        return failed
-    params = solution.outcome.params.copy()
-    params[[index for index in solution.unbounded if index >= spec.layout.coef.start]] = np.nan
-    spec.layout.split(params)[1][list(solution.dependent)] = np.nan
-    return params if solution.outcome.converged else failed
-
-
-@jax.jit
-def _refit_batch(
-    solver: Solver, objective: Resident, start: Array, weights: Array, watched: Array, limit: Array, tol: Array
-) -> Array:
-    """NaN where a run did not end at a plain minimum."""
-    block = objective.hoisted().block
-
-    def one(weights: Array) -> Array:
-        state = drive_traced(
-            solver, replace(objective, block=block._replace(weights=weights)), solver.init(start), limit, tol
-        )  # type: ignore
-        memory = getattr(state.memory, "newton", state.memory)
-        sound = (memory.pivots > 1e-7 * memory.peak) & (memory.gauges.rate < 0.2) if solver.last_step_is_safe else True
-        done = ((state.optimality <= tol) | (state.status == Status.CONVERGED)) & jnp.all(
-            sound & (memory.peak > 0) | ~watched
+def by_resampling(inquiry: Inquiry) -> Errors:
+    spec, options = inquiry.spec, inquiry.options
+    if options.replicates * spec.layout.size > MOST_DRAWN:
+        raise InputError(f"replicates times parameters is limited to {MOST_DRAWN:,}")
+    weights = np.ones(spec.data.X.shape[0]) if spec.data.weights is None else spec.data.weights.astype(float)
+    drawn = itertools.islice(resamples(weights, inquiry.clusters, options.counts, options.seed), options.replicates)
+    found = []
+    with ProgressBar(None, options.replicates, "bootstrap") as bar:
+        for params in inquiry.evidence.refit(drawn, inquiry.width):
+            found.append(params)
+            bar.update(len(found))
+    draws, of = np.array(found), "rows" if inquiry.clusters is None else f"{inquiry.clusters.max() + 1:,} clusters"
+    if spec.total:  # the spread of an estimate from m rows is that from n, times the root of n / m
+        share = np.count_nonzero(weights) / inquiry.totals["rows"]
+        draws = inquiry.evidence.outcome.params + (draws - np.nanmean(np.vstack([draws, inquiry.flat]), 0)) * share**0.5
+        of = f"a sample of {np.count_nonzero(weights):,} rows, rescaled"
+    draws = inquiry.reported(np.where(inquiry.set_aside(inquiry.evidence.dependent)[1], np.nan, draws))
+    known = ~np.isnan(draws)
+    centred = np.where(known, draws - np.where(known, draws, 0).sum(0) / known.sum(0), 0)
+    covariance = centred.T @ centred / np.sqrt(np.outer(known.sum(0) - 1, known.sum(0) - 1))
+    shaky = known.mean(0) < 0.8
+    if (some := known.any(0) & ~known.all(0)).any():
+        inquiry.notes.append(
+            f"Up to {np.sum(~known[:, some], 0).max()} resamples gave no value for "
+            f"{listed(itertools.compress(inquiry.names, some), 5)}; "
+            "where over a fifth gave none, there is no standard error."
         )
-        return jnp.where(done, state.query.params if solver.last_step_is_safe else state.params, jnp.nan)
-
-    return jax.lax.map(one, weights)
+    covariance[shaky] = covariance[:, shaky] = np.nan
+    note = f"Standard errors: bootstrap, {options.replicates:,} resamples of {of}; percentile intervals and p-values."
+    return Errors(note, covariance, draws=draws)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgd.fitting.inputs import Spec
-from jaxgd.inference import bootstrap
+from jaxgd.inference import refitting
 from jaxgd.inference.evidence import Evidence
 from jaxgd.tables.encoding import Encoding
 
@@ -42,4 +42,4 @@ class LinearEvidence(Evidence):
         return self.spec.bounds is not None and any((coef == side).any() for side in self.spec.bounds)
 
     def refit(self, weights: Iterable[np.ndarray], width: float) -> Iterator[np.ndarray]:
-        return bootstrap.refit(self.spec.in_memory(), self.outcome.params, width, weights)
+        return refitting.refit(self.spec.in_memory(), self.outcome.params, width, weights)

@@ -74,7 +74,7 @@ def _of_rows(
 
 
 def cluster_scores(problem: Problem, x: np.ndarray, clusters: np.ndarray) -> np.ndarray:
-    """The sum over clusters of the outer product of each one's gradient. `clusters` is -1 where a row does not count."""
+    """The sum over clusters of the outer product of each one's gradient. Cluster -1 does not count."""
     model, X, layout = problem.model, problem.spec.data.X, problem.spec.layout
     slopes = problem.rows.per_row(jax.tree_util.Partial(_slopes, model, x), model.frame).T
     order = np.argsort(clusters, kind="stable")[np.sum(clusters < 0) :]

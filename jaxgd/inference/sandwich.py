@@ -4,10 +4,75 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd.errors import listed
+from jaxgd.fitting.conditioning import untangle
 from jaxgd.fitting.problem import Problem
+from jaxgd.inference.inquiry import Errors, Inquiry
+from jaxgd.inference.moments import cluster_scores
+from jaxgd.observations import traced
 from jaxgd.solvers.cholesky import cholesky
 
 SINGULAR = 1e-12  # of a Hessian with a unit diagonal
+
+
+def by_formula(inquiry: Inquiry, untangled: bool = False) -> Errors:
+    problem, layout, weight = inquiry.problem, inquiry.spec.layout, inquiry.totals["weight"]
+    model, matrices = (
+        problem.model,
+        {
+            name: problem.model.matrix(inquiry.products[name], inquiry.totals[name]) / weight
+            for name in inquiry.products
+        },
+    )
+    held, unknown = inquiry.set_aside(problem.dependent or inquiry.evidence.dependent)
+    singular = 1e-9 if inquiry.evidence.unbounded else SINGULAR
+    inverse = invert(model.with_quadratic(matrices["information"]), ~held, singular)
+    if inverse.least < 1e-7 and not untangled and not inquiry.evidence.unbounded:
+        first = [column for column in range(layout.width) if column not in inquiry.evidence.dependent]
+        if better := untangle(problem, 1, first):
+            inquiry.problem = better
+            inquiry.take_sums()
+            return by_formula(inquiry, untangled=True)
+
+    rank = float(np.sum(inverse.matrix * matrices["information"]))
+    rank = rank if inquiry.penalised else round(rank)
+    middle, freedom, note = _middle(inquiry, matrices, rank / layout.outputs)
+    half = inquiry.reported(problem.leave(inverse.matrix))
+    covariance = half.T @ middle @ half
+    unknown = inquiry.reported(np.where(unknown | undetermined(problem, inverse.flat), np.nan, 0))
+    if inquiry.rows <= rank / layout.outputs:
+        unknown, note = unknown + np.nan, "There are no more rows than parameters, so no standard errors."
+    elif np.isnan(unknown).any() and not (inquiry.evidence.dependent or inquiry.evidence.unbounded):
+        named = listed(name for name, gap in zip(inquiry.names, unknown, strict=True) if gap != 0)
+        inquiry.notes.append(f"The data does not determine {named}.")
+    return Errors(note, covariance + unknown + unknown[:, None], freedom, rank)
+
+
+def _middle(inquiry: Inquiry, matrices: dict[str, np.ndarray], rank: float) -> tuple[np.ndarray, float, str]:
+    """The variance of the mean loss's gradient, the degrees of freedom, and what to call them."""
+    totals, rows, layout = inquiry.totals, inquiry.rows, inquiry.spec.layout
+    weight, left, likelihood = totals["weight"], np.float64(inquiry.rows - rank), inquiry.loss.likelihood
+    quadratic = not layout.extras and traced(inquiry.spec.loss, inquiry.spec.data.y, inquiry.spec.extras).is_quadratic()
+    if inquiry.clusters is not None:
+        count = int(inquiry.clusters.max()) + 1
+        scores = cluster_scores(inquiry.problem, inquiry.x, inquiry.clusters) * count / (count - 1) * (rows - 1) / left
+        return (
+            scores / weight**2,
+            count - 1,
+            f"Standard errors: cluster-robust, {count:,} clusters; t on {count - 1:,} degrees of freedom.",
+        )
+    if inquiry.cov == "robust":
+        scores = matrices["scores"] / weight * (rows / left if quadratic else 1)
+        return scores, np.inf, f"Standard errors: robust (sandwich, {'HC1' if quadratic else 'HC0'})."
+    if not (likelihood.dispersed if likelihood else quadratic or inquiry.loss.is_built_in):
+        reading = "" if likelihood else ", reading the loss as a negative log-likelihood"
+        return matrices["information"] / weight, np.inf, f"Standard errors: classical{reading}."
+    own = totals["pearson"] if likelihood else totals["slope^2"] * weight / totals["information"].diagonal()
+    dispersion = own[: layout.outputs] / left
+    scale = np.resize(np.sqrt(dispersion), layout.size)
+    estimated = listed(f"{each:.6g}" for each in dispersion)
+    note = f"Standard errors: classical, dispersion {estimated}; t on {left:,.6g} degrees of freedom."
+    return matrices["information"] / weight * scale * scale[:, None], left, note
 
 
 class Inverse(NamedTuple):

@@ -52,6 +52,10 @@ class Goal(Protocol):
     def wary(self) -> bool:
         """Whether a long step may lower the value and still do harm, by landing on a plateau."""
 
+    @property
+    def least_curvature(self) -> Array | None:
+        """Per parameter, what a ridge adds to a convex objective's; None if it may not be convex."""
+
     def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
         """The change in value that tolerances are relative to. `curve` multiplies by the Hessian."""
 

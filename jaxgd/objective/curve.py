@@ -21,6 +21,7 @@ from jaxgd.xp import Array, matmul, namespace
 class CurveGoal:
     penalty: Penalty
     hessian_cost = 0
+    least_curvature = None
     convex = False
     wary = True
 

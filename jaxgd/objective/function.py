@@ -126,6 +126,7 @@ class FunctionGoal:
     start: Array
     start_value: Array
     hessian_cost = 0
+    least_curvature = None
     convex = False
     wary = False
 

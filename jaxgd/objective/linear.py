@@ -85,6 +85,7 @@ class Details(NamedTuple):
 class LinearGoal:
     penalty: Penalty
     hessian_cost: Array
+    least_curvature: Array | None
     layout: Layout = static()
     wary = False
     convex = True  # the survey answers for the loss
@@ -225,6 +226,8 @@ class LinearModel:
         linear_part = rest.value + xp.sum(rest.gradient * x) if self.rest else 0
         noise = rounding * (mean["size"] + abs(rest.value) + xp.sqrt(mean["spread"]) * terms + penalty)
         gradient = self._mean(sums, "slope") + pull + rest.gradient
+        if self.smoothing:  # between two kinks there is no curvature, so mere rounding would seem to promise much
+            gradient = xp.where(xp.abs(gradient) <= rounding * xp.sqrt(mean["spread"]), 0, gradient)
         evaluation = Evaluation(mean["value"] + linear_part + penalty, gradient, noise, inexact=mean.get("error", 0.0))
         if curvature is None:
             return evaluation, None

@@ -9,9 +9,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd.arrays import pytree, static
-from jaxgd.design.blocks import Block, Data
+from jaxgd.design.blocks import Block, Data, Rows
 from jaxgd.design.compiled_rows import CompiledRows
-from jaxgd.design.rows import Rows
 from jaxgd.objective.base import Evaluation, Objective, Query
 from jaxgd.objective.linear import Curvature, Derivatives, LinearGoal, LinearModel
 from jaxgd.xp import Array, to_host

@@ -20,6 +20,7 @@ from jaxgd.xp import Array
 class Fold(NamedTuple):
     weights: np.ndarray  # of every row, for training
     held_out: np.ndarray  # indices
+    trains_on_the_rest: bool
 
 
 def make_folds(cv: Any, spec: Spec, stratified: bool, clusters: np.ndarray | None, seed: int) -> list[Fold]:
@@ -50,8 +51,12 @@ def make_folds(cv: Any, spec: Spec, stratified: bool, clusters: np.ndarray | Non
         pairs = [(np.arange(count)[train], np.arange(count)[test]) for train, test in splits]
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(f"cv did not give pairs of row indices: {error}") from error
-    folds = [Fold(weights * np.bincount(train, minlength=count), test[weights[test] > 0]) for train, test in pairs]
-    folds = [fold for fold in folds if len(fold.held_out)]
+    folds = []
+    for train, test in pairs:
+        trained, held_out = np.bincount(train, minlength=count), test[weights[test] > 0]
+        if len(held_out):
+            once = (trained + np.bincount(test, minlength=count))[live] == 1
+            folds.append(Fold(weights * trained, held_out, bool(once.all())))
     if not folds or not all(fold.weights.any() for fold in folds):
         raise InputError("cv must give at least one fold, with rows both to train on and to hold out")
     return folds

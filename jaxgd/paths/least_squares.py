@@ -73,7 +73,7 @@ class ByColumns:
         weights, value, slope, curvature = problem.rows.per_row(Partial(_row_terms, problem.model, start), frame)
         live = weights > 0
         X = spec.data.X if live.all() else spec.data.X[live]
-        self._X = X.tocsr().tocsc().astype(float) if is_sparse(X) else np.asarray(X, float)
+        self._X: Any = X.tocsr().tocsc().astype(float) if is_sparse(X) else np.asarray(X, float)
         weights, value, slope, curvature = (each[live] for each in (weights / weights.sum(), value, slope, curvature))
         self._unit, self._root = frame.unit, np.sqrt(weights * curvature)
         self._share = self._root**2 / np.sum(self._root**2) * spec.layout.intercept

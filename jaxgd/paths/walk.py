@@ -9,9 +9,8 @@ import jax
 import numpy as np
 
 from jaxgd.descent import Settings, defaults, describe, require_success
-from jaxgd.design.blocks import Sums
+from jaxgd.design.blocks import Rows, Sums, add_up
 from jaxgd.design.host_rows import HostRows
-from jaxgd.design.rows import Rows
 from jaxgd.errors import InputError
 from jaxgd.fitting.bad_cells import bad_start
 from jaxgd.fitting.inputs import Spec
@@ -34,12 +33,23 @@ class Walker:
         problem = Problem.of(spec)
         if whole is not None:  # in one frame, so that their sums can be subtracted
             problem = problem.reframed(whole._problem.model.frame)
-        self._problem = problem.with_spec(spec.standardised(problem.deviations())) if standardize else problem
-        self._quadratic = least_squares.applies(problem, settings) if whole is None else whole._quadratic
-        self._origin = enter(problem.model, np.zeros(spec.layout.size)) if whole is None else whole._origin
+        self._problem: Problem = problem.with_spec(spec.standardised(problem.deviations())) if standardize else problem
+        self._quadratic: bool = least_squares.applies(problem, settings) if whole is None else whole._quadratic
+        self._origin: np.ndarray = enter(problem.model, np.zeros(spec.layout.size)) if whole is None else whole._origin
         if whole is None:
             self._origin[: spec.layout.coef.start] = problem.traits.level
         self._sums: Sums | None = None  # of the Hessian at the origin
+        self._parts: dict[int, Sums] = {}  # and each fold's share of them
+
+    def expect(self, folds: list[Fold]) -> None:
+        """Where folds hold out each row once, their Gram matrices add up to the whole, and no row is read twice."""
+        spec, size = self._spec, self._spec.layout.size
+        if not (folds and self._quadratic and least_squares.has_gram(self._problem)) or len(folds) * size**2 > 1 << 26:
+            return
+        held_out = np.bincount(np.concatenate([fold.held_out for fold in folds]), minlength=spec.count)
+        if np.all(held_out == (1 if spec.data.weights is None else spec.data.weights > 0)):
+            self._parts = {id(fold): self._hessian_sums(HostRows(spec.data.take(fold.held_out))) for fold in folds}
+            self._sums = add_up(list(self._parts.values()))
 
     def strongest(self) -> float:
         """The least strength that keeps every coefficient at zero."""
@@ -82,10 +92,8 @@ class Walker:
         """The held-out loss at each strength, and the weight of those rows."""
         spec, held_out = self._spec, HostRows(self._spec.data.take(fold.held_out))
         trainer = Walker(spec.in_memory(weights=fold.weights), self._standardize, self._settings, self)
-        rest = np.ones(spec.count) if spec.data.weights is None else spec.data.weights.astype(float)
-        rest[fold.held_out] = 0
-        if self._sums is not None and np.array_equal(rest, fold.weights):
-            trainer._sums = _less(self._sums, self._hessian_sums(held_out))
+        if self._sums is not None and fold.trains_on_the_rest:
+            trainer._sums = _less(self._sums, self._parts.get(id(fold)) or self._hessian_sums(held_out))
         found = []
         for _, solution in trainer.walk(grid):
             outcome = solution.outcome

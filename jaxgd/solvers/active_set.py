@@ -23,17 +23,17 @@ class _Search(NamedTuple):
 
 
 def minimise_on_faces(
-    x: Array, gradient: Array, scaled: Array, unit: Array, penalty: Penalty
+    x: Array, gradient: Array, scaled: Array, unit: Array, penalty: Penalty, noise: Array
 ) -> tuple[Array, Array, Factor]:
     """An active-set method: a Newton step within a face, cut back to the best point on its path.
 
     Many entries can enter or leave in one round. New ones are admitted only once the face is
     solved, which rules out zigzags however ill-conditioned the matrix is. `scaled` is the
-    matrix times `unit` on both sides.
+    matrix times `unit` on both sides. A gain well below `noise`, the rounding in the value, is not pursued.
     """
     xp = namespace(gradient)
     lengths = (0.5 ** np.arange(10)).astype(x.dtype)
-    rounding = (4 * epsilon(x)) ** 2 * xp.sum((x / unit) ** 2 + (gradient * unit) ** 2)
+    rounding = (4 * epsilon(x)) ** 2 * xp.sum((x / unit) ** 2 + (gradient * unit) ** 2) + 0.01 * noise
 
     def times(vectors: Array) -> Array:
         return matmul(vectors / unit, scaled) / unit

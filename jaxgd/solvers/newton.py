@@ -90,7 +90,7 @@ class Newton(Solver):
         radius = _next_radius(old.radius, trial, length, memory.hessian)
         radius = xp.where(trial.first, xp.minimum(old.radius, xp.where(size > 0, size, xp.inf)), radius)
         region = region._replace(radius=radius)
-        proposal = propose(x, trial.gradient, hessian, metric, region, goal.penalty)
+        proposal = propose(x, trial.gradient, hessian, metric, region, goal.penalty, noise)
 
         # Where curvature is slight, a small gap can go with a long step. Ask for both to be small.
         gap = proposal.gap

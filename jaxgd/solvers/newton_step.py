@@ -41,7 +41,9 @@ class _Damping(NamedTuple):
     turn: Array  # negative once done
 
 
-def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Region, penalty: Penalty) -> Proposal:
+def propose(
+    x: Array, gradient: Array, hessian: Array, metric: Array, region: Region, penalty: Penalty, noise: Array
+) -> Proposal:
     """`metric` is about the Hessian's diagonal. The Hessian is made positive definite if need be."""
     xp = namespace(gradient)
     unit, zero = 1 / xp.sqrt(metric), x.dtype.type(0)
@@ -62,7 +64,7 @@ def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Re
 
         convex, convex_factor, escape = cond(definite, lambda: (scaled, factor, xp.zeros(x.shape, x.dtype)), flipped)
         blank = Proposal(x, zero, zero, x, pivots, unit * escape)
-        return _within_region(blank, gradient, convex, convex_factor, metric, region, penalty)
+        return _within_region(blank, gradient, convex, convex_factor, metric, region, penalty, noise)
 
     if penalty:
         return in_general()
@@ -73,7 +75,14 @@ def propose(x: Array, gradient: Array, hessian: Array, metric: Array, region: Re
 
 
 def _within_region(
-    blank: Proposal, gradient: Array, convex: Array, factor: Factor, metric: Array, region: Region, penalty: Penalty
+    blank: Proposal,
+    gradient: Array,
+    convex: Array,
+    factor: Factor,
+    metric: Array,
+    region: Region,
+    penalty: Penalty,
+    noise: Array,
 ) -> Proposal:
     """`blank` filled in, from its target as the current point. `convex` is scaled by `metric`."""
     xp = namespace(gradient)
@@ -84,7 +93,7 @@ def _within_region(
         found, factor = trial.found, trial.factor
         if penalty:
             matrix = plus_diagonal(convex, found.damping * stiffness)
-            target, gain, factor = minimise_on_faces(x, gradient, matrix, unit, penalty)
+            target, gain, factor = minimise_on_faces(x, gradient, matrix, unit, penalty, noise)
             step = target - x
         else:
             step = -unit * factor.solve(unit * gradient)

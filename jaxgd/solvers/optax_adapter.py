@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd.arrays import pytree, static
+from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation
 from jaxgd.objective.function import Packing
 from jaxgd.solvers.base import Solver, State, Task, take_blindly
@@ -41,8 +42,12 @@ class Optax(Solver):
     def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
         import optax
 
-        x, penalty, packing, value_at = state.query.params, task.goal.penalty, self.packing, task.value_at
-        assert value_at is not None
+        x, penalty, packing, value_at = (
+            state.query.params,
+            task.goal.penalty,
+            self.packing,
+            task.value_at or _no_line_search,
+        )
         slope = penalty.slope(x, evaluation.gradient)
         gradient = packing.unpack(slope)
         updates, memory = optax.with_extra_args_support(self.optimiser).update(
@@ -55,3 +60,7 @@ class Optax(Solver):
         )
         memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, state.memory)
         return take_blindly(state, evaluation, slope, penalty.move(x, packing.pack(updates), slope), memory)
+
+
+def _no_line_search(params: Array) -> Array:
+    raise InputError("an optax line search does not work with batches, a mesh or a checkpoint; use jaxgd.LBFGS()")

@@ -72,6 +72,7 @@ class Smoothing(Solver):
                 memory.metric,
                 Region(memory.metric, gauges.radius),
                 task.goal.penalty,
+                gauges.noise,
             )
             restart = xp.array(Gauges(radius=gauges.radius, bent=gauges.bent), width.dtype)
             query = inner.query._replace(params=ahead.target, width=width * NARROWING)

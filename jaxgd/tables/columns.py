@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError, suggestion
 
 
@@ -27,13 +28,14 @@ Column: TypeAlias = np.ndarray | Labels  # numbers are NaN where missing
 
 
 def is_table(value: Any) -> bool:
-    return isinstance(value, Table | Mapping) or hasattr(value, "columns")
+    return (isinstance(value, Table | Mapping) or hasattr(value, "columns")) and not is_sparse(value)  # DOK is a dict
 
 
 class Table:
     """A pandas, Polars or Arrow table, or a dict of columns. Each column is read when first asked for."""
 
     def __init__(self, source: Any) -> None:
+        self._frame: Any
         self._read: dict[Any, Column] = {}
         self._matrix: tuple[list, np.ndarray] | None = None
         if isinstance(source, Mapping):

@@ -38,7 +38,7 @@ class Source(NamedTuple):
                 return values
             return values._replace(codes=values.codes[live]) if isinstance(values, Labels) else values[live]
 
-        def spread(values: Any) -> Column:
+        def spread(values: Any) -> Any:
             if isinstance(values, Labels):
                 return values._replace(codes=spread(values.codes))
             if isinstance(values, str):

@@ -17,7 +17,34 @@ LONGEST = 2000  # characters
 LARGEST_SETTING = 200  # a spline's degrees of freedom, say
 ELEMENTWISE = {
     name: getattr(np, name)
-    for name in ["log", "log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt", "cbrt", "square", "power", "abs", "sign", "floor", "ceil", "round", "sin", "cos", "tan", "tanh", "arctan", "arcsinh", "minimum", "maximum", "clip", "where"]
+    for name in [
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "exp",
+        "exp2",
+        "expm1",
+        "sqrt",
+        "cbrt",
+        "square",
+        "power",
+        "abs",
+        "sign",
+        "floor",
+        "ceil",
+        "round",
+        "sin",
+        "cos",
+        "tan",
+        "tanh",
+        "arctan",
+        "arcsinh",
+        "minimum",
+        "maximum",
+        "clip",
+        "where",
+    ]
 }
 _ARITY = {"power": 2, "minimum": 2, "maximum": 2, "clip": 3, "where": 3}
 STATEFUL = ("center", "scale", "standardize", "poly", "bs", "cr", "cc")  # formulaic's; they learn from the data
@@ -174,7 +201,10 @@ class Expression:
 
 
 def level_order(level: Any) -> tuple[bool, Any]:
-    return isinstance(level, str), level
+    """Numbers first, in order of size, even when they are text."""
+    if isinstance(level, str) and not re.fullmatch(r"-?\d{1,18}(\.\d+)?", level):
+        return True, level
+    return False, (float(level), str(level))
 
 
 expression = lru_cache(maxsize=256)(Expression)

@@ -36,7 +36,7 @@ def read_new_rows(
 
 
 def _of_table(encoding: Encoding, table: Table, offset: Any, unseen: str, missing: str | None) -> tuple:
-    source = source_of(offset, table) if isinstance(offset, str) else encoding.offset if offset is None else None
+    source = source_of(offset, table.names) if isinstance(offset, str) else encoding.offset if offset is None else None
     found = missing_rows(table, encoding.inputs)
     if source is not None:
         for name in (name for name in source.columns if name not in table):
@@ -44,9 +44,7 @@ def _of_table(encoding: Encoding, table: Table, offset: Any, unseen: str, missin
         found |= missing_rows(table, source.columns)
     blank = any_gap(found, missing)
     if blank is not None and missing is None:
-        warn(
-            f"{blank.sum():,} row(s) have a missing value (in {listed(map(str, found), 5)}), so they are predicted as NaN."
-        )
+        warn(f"{blank.sum():,} row(s) are predicted as NaN, for a missing value in {listed(map(str, found), 5)}.")
     live = None if blank is None else ~blank
     X, unknown = encoding.encode(table, live, unseen)
     if source is not None:

@@ -31,13 +31,13 @@ class Plan(NamedTuple):
         return list(dict.fromkeys(name for source in self.sources for name in source.columns))
 
 
-def source_of(text: str, table: Table) -> Source:
+def is_expression(text: str) -> bool:
+    return any(sign in text for sign in "(*/+-<>=")
+
+
+def source_of(text: str, names: Sequence) -> Source:
     """A column's name, or else an expression."""
-    if text in table:
-        return Source(text)
-    if not any(sign in text for sign in "(*/+-<>="):
-        table.require([text])
-    return Source(text, computed=True)
+    return Source(text, computed=text not in names and is_expression(text))
 
 
 def parse_formula(formula: Any, available: Sequence) -> Plan:
@@ -104,6 +104,24 @@ class Census:
                 seen.declared |= labels.declared
                 seen.dated |= labels.dated
 
+    def shared(self) -> list:
+        """What another process needs to `merge`."""
+        seen = (self._factors.get(source) for source in self._plan.sources)
+        return [
+            each and [{k: int(n) for k, n in each.counts.items()}, each.order, each.declared, each.dated]
+            for each in seen
+        ]
+
+    def merge(self, everyone: list[list]) -> None:
+        """Replace what this process has seen with what all have."""
+        if len({len(each) for each in everyone}) > 1:
+            raise InputError("the processes' tables have different columns")
+        for source, found in zip(self._plan.sources, zip(*everyone, strict=True), strict=True):
+            if any(found):
+                counts, orders, declared, dated = zip(*filter(None, found), strict=True)
+                order = dict.fromkeys(level for each in orders for level in each)
+                self._factors[source] = _Seen(sum(map(Counter, counts), Counter()), order, any(declared), any(dated))
+
     def encoding(self, penalised: Callable[[int], bool], offset: Source | None) -> Encoding:
         """`penalised` takes the index of a term. Such a term keeps all its levels."""
         sources = {source: index for index, source in enumerate(self._plan.sources)}
@@ -145,7 +163,7 @@ def _new_codings(numeric: frozenset, factors: list[Source], spanned: set) -> lis
     A product of whole factors is the sum, over all subsets, of the products of reduced ones.
     """
     codings: list[dict[Source, bool]] = []
-    for subset in (each for size in range(len(factors) + 1) for each in itertools.combinations(factors, size)):
+    for subset in (each for size in range(len(factors) + 1) for each in itertools.combinations(factors[::-1], size)):
         if (key := (numeric, frozenset(subset))) in spanned:
             continue
         spanned.add(key)

@@ -78,7 +78,7 @@ class Reader:
         given = given if formula is None else given._replace(y=None)
         texts = {name: [value] if isinstance(value, str) else value for name, value in given._asdict().items()}
         named = {
-            name: [source_of(text, table) for text in value]
+            name: [source_of(text, table.names) for text in value]
             for name, value in texts.items()
             if isinstance(getattr(given, name), str | tuple) and all(isinstance(text, str) for text in value)
         }

@@ -12,7 +12,8 @@ _WHOLE = re.compile(r"-?\d+")
 _NUMBER = re.compile(r"[-+(\u2212]?\s*[$€£¥]?\s*[-+]?(\d[\d\s.,'\u2019]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?-?")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _DATE = re.compile(
-    rf"(\d{{1,4}}([-/.])\d\d?\2\d{{2,4}}|\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[- ]{_MONTH}[-, ]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([T ].*)?",
+    rf"(\d{{1,4}}([-/.])\d\d?\2\d{{2,4}}|\d{{4}}[-/.]\d\d?[-/.]\d\d?|"
+    rf"\d\d?[- ]{_MONTH}[-, ]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([T ].*)?",
     re.IGNORECASE,
 )
 
@@ -34,11 +35,12 @@ def mostly(levels: list, counts: np.ndarray, test: Any) -> bool:
 
 def require_category(name: Any, levels: list, counts: np.ndarray, dated: bool) -> None:
     """For a column of text that the user has not declared a category. `counts` are its levels'."""
-    declare = f"If it is a category, say so with categorical=[{name!r}], or C(...) in a formula"
+    declare = "If it is a category, say so with the categorical option"
     if dated or mostly(levels, counts, looks_like_a_date):
         example = next(filter(looks_like_a_date, levels), levels[0])
         raise InputError(
-            f"column {name!r} holds dates or times, such as {example!r}. Leave it out or make it a number, such as days since a start. {declare}"
+            f"column {name!r} holds dates or times, such as {example!r}. "
+            f"Drop it or make it a number, such as days since a start. {declare}"
         )
     if mostly(levels, counts, looks_like_a_number):
         odd = [level for level in levels if isinstance(level, str) and not _WHOLE.fullmatch(level)]
@@ -53,5 +55,5 @@ def require_category(name: Any, levels: list, counts: np.ndarray, dated: bool) -
     if len(levels) >= FEWEST_FOR_AN_ID and len(levels) > 0.8 * counts.sum():
         raise InputError(
             f"column {name!r} has {len(levels):,} different values in {int(counts.sum()):,} rows, like an id. "
-            f"Leave it out. {declare}"
+            f"Drop it. {declare}"
         )

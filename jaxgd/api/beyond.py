@@ -1,0 +1,92 @@
+"""A fit on rows that come in batches, belong to several processes, or need a checkpoint."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd.api.report import solved
+from jaxgd.api.request import Request
+from jaxgd.descent import Settings
+from jaxgd.design.blocks import Data, Rows
+from jaxgd.design.rows import arrange
+from jaxgd.errors import InputError
+from jaxgd.losses import Loss
+from jaxgd.model import Model
+from jaxgd.streams.batches import Batches
+from jaxgd.streams.checkpoint import Checkpointed
+from jaxgd.streams.packing import digest
+from jaxgd.streams.processes import Joined, Processes
+from jaxgd.streams.source import Source
+from jaxgd.tables.reading import Dropped
+from jaxgd.transformed import inside_transformation
+
+
+def fit_source(
+    batches: Callable[[], Any] | None,
+    given: Data,
+    loss: Loss,
+    settings: Settings,
+    processes: Processes,
+    checkpoint: str | os.PathLike | None,
+    standardize: bool,
+    categorical: Any,
+    missing: Any,
+    **options: Any,
+) -> Model:
+    """With no `batches`, `given` is this process's rows. With them, it is what applies to every batch."""
+    if inside_transformation():
+        raise InputError("fit_batches does not run inside a JAX transformation")
+    reading = {"intercept": options["intercept"], "categorical": categorical, "missing": missing}
+    own = Batches(batches or (lambda: [given]), given, loss, reading | {"several_as_tuple": not loss.pure})
+    options = own.learn_columns(processes, options)
+    source = Source(own, processes, settings.progress)
+    sample = source.first_pass()
+    assert source.seen is not None
+    counts, checksums, dropped = zip(*processes.gather("rows", (*source.seen, own.dropped)), strict=True)
+    dropped = sum((Dropped(*each) for each in dropped), Dropped())
+    if sample is None:
+        raise InputError(f"there are no rows to fit. {dropped}".strip())
+
+    request = Request(loss, sample, options, own.encoding, dropped)
+    target = own.classes.target._replace(values=sample.y)
+    spec, target = replace(request, loss=replace(loss, target=lambda *_: target) if loss.classifies else loss).spec()
+    total = sum(counts)
+    if total == spec.count and checkpoint is None and processes.devices is None:  # the sample is all of them
+        source.confirm()
+        return solved(request, spec, target, standardize, settings)
+
+    rows: Rows | None = None if not source.seen[0] else source.streamed() if batches else source.resident()
+    problem = spec.loss, spec.layout, spec.extras, spec.l1, spec.l2, spec.groups, spec.bounds, spec.init, standardize
+    same = digest((problem, repr(replace(settings, progress=None)), own.encoding and own.encoding.names))
+    processes.gather(same, None)
+    if checkpoint is not None and rows is not None:
+        path = Path(f"{os.fspath(checkpoint)}{f'.{processes.index}' * bool(processes.index)}")
+        rows = Checkpointed(rows, path, {"data": digest((counts, checksums)), "settings": same})
+    spec = replace(spec, rows=Joined(rows, processes, arrange(spec.data), spec.count / total), total=total)
+    model = solved(request, spec, target, standardize, replace(settings, progress=False) if batches else settings)
+    if isinstance(rows, Checkpointed):
+        rows.recording = False
+    processes.gather(digest(model.params), None)
+    return model
+
+
+def mesh_of(X: Any) -> Any:
+    """The devices of a JAX array that lies on several."""
+    if not isinstance(X, jax.Array) or isinstance(X, jax.core.Tracer) or len(X.devices()) == 1:
+        return None
+    return jax.sharding.Mesh(sorted(X.devices(), key=lambda device: device.id), "rows")
+
+
+def own_rows(array: Any) -> Any:
+    """Of a JAX array that spans processes, this one's rows."""
+    if not isinstance(array, jax.Array) or array.is_fully_addressable:
+        return array
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    if any(shard.data.shape[1:] != array.shape[1:] or shard.replica_id for shard in shards):
+        raise InputError("an array that spans processes must be split by rows alone; or give each process its own rows")
+    return np.concatenate([np.asarray(shard.data) for shard in shards])

@@ -1,0 +1,91 @@
+"""Refitting on resampled rows. A resample is a vector of weights, so no data is copied."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.descent import Settings
+from jaxgd.design.compiled_rows import compiled_rows
+from jaxgd.driver import drive_traced
+from jaxgd.errors import JaxgdError
+from jaxgd.fitting.inputs import Spec
+from jaxgd.fitting.problem import Problem, enter, smooth_columns
+from jaxgd.fitting.routes import NARROW, solve
+from jaxgd.objective.over_rows import Resident
+from jaxgd.result import Status
+from jaxgd.solvers.base import Solver
+from jaxgd.solvers.newton import Newton
+from jaxgd.solvers.smoothing import Smoothing
+from jaxgd.threads import cores, in_parallel, one_blas_thread
+from jaxgd.xp import Array
+
+BATCH = 25  # replicates in one compiled call
+
+
+def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The flat parameters for each vector of weights; NaN for those that a resample leaves undetermined.
+
+    `width` is where smoothing starts, for a loss with a kink; else 0.
+    """
+    # Newton's last step squares this, and sampling noise is a million times as large.
+    settings = Settings(None, None, min(1e-6, 1e-3 / spec.count), progress=False)
+    spec, weights = replace(spec, init=start), iter(weights)
+    problem = Problem.of(spec)
+    if not problem.rows.small or spec.layout.size > NARROW:
+        yield from (_refit_one(spec, each, settings) for each in weights)
+        return
+
+    objective = Resident(replace(problem.model, smoothing=width > 0), compiled_rows(spec.data))
+    solver = Smoothing(np.float64(width), np.float64(0)) if width else Newton()
+    x, watched = enter(problem.model, start), spec.layout.per_column(smooth_columns(spec), True)
+
+    def quickly(batch: list[np.ndarray]) -> np.ndarray:
+        padded = np.zeros((BATCH, objective.rows.segments[0].size))
+        padded[: len(batch), : spec.count] = batch
+        limit = np.int32(500 if width else 12)
+        found = _refit_batch(solver, objective, x, padded, watched, limit, np.float64(settings.tol))
+        return problem.leave(np.asarray(found)[: len(batch)])
+
+    while some := list(itertools.islice(weights, 2 * cores() * BATCH)):
+        with one_blas_thread:
+            found = np.concatenate(in_parallel(quickly, [some[i : i + BATCH] for i in range(0, len(some), BATCH)]))
+        for each, params in zip(some, found, strict=True):
+            yield _refit_one(spec, each, settings) if np.isnan(params).any() else params
+
+
+def _refit_one(spec: Spec, weights: np.ndarray, settings: Settings) -> np.ndarray:
+    failed = np.full(spec.layout.size, np.nan)
+    try:
+        solution = solve(Problem.of(spec.in_memory(weights=weights)), settings)
+    except JaxgdError:
+        return failed
+    params = solution.outcome.params.copy()
+    params[[index for index in solution.unbounded if index >= spec.layout.coef.start]] = np.nan
+    spec.layout.split(params)[1][list(solution.dependent)] = np.nan
+    return params if solution.outcome.converged else failed
+
+
+@jax.jit
+def _refit_batch(
+    solver: Solver, objective: Resident, start: Array, weights: Array, watched: Array, limit: Array, tol: Array
+) -> Array:
+    """NaN where a run did not end at a plain minimum."""
+    block: Any = objective.hoisted().block
+
+    def one(weights: Array) -> Array:
+        state = drive_traced(
+            solver, replace(objective, block=block._replace(weights=weights)), solver.init(start), limit, tol
+        )
+        memory = getattr(state.memory, "newton", state.memory)
+        sound = (memory.pivots > 1e-7 * memory.peak) & (memory.gauges.rate < 0.2) if solver.last_step_is_safe else True
+        done = ((state.optimality <= tol) | (state.status == Status.CONVERGED)) & jnp.all(
+            sound & (memory.peak > 0) | ~watched
+        )
+        return jnp.where(done, state.query.params if solver.last_step_is_safe else state.params, jnp.nan)
+
+    return jax.lax.map(one, weights)

@@ -1,0 +1,60 @@
+"""A checkpoint is the result of every pass so far.
+
+A fit is a function of those results, whatever its solver. So a new run repeats its own cheap steps,
+finds each pass already answered, and reaches the rows again just where the old one stopped.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from jaxgd.design.blocks import Kernel, Rows, Sums
+from jaxgd.design.frame import Frame
+from jaxgd.errors import InputError
+from jaxgd.streams.packing import digest, pack, unpack
+
+
+class Checkpointed:
+    """SQLite makes each addition atomic."""
+
+    small = False
+
+    def __init__(self, rows: Rows, path: Path, identity: dict[str, str]) -> None:
+        self._rows, self._path, self.blocks = rows, path, rows.blocks
+        self.recording = True
+        with self._opened() as database:
+            tables = {name for (name,) in database.execute("select name from sqlite_master where type = 'table'")}
+            if not tables:
+                database.execute("create table identity (name text, digest text)")
+                database.execute("create table passes (asked text primary key, sums blob)")
+                database.executemany("insert into identity values (?, ?)", identity.items())
+            saved = dict(database.execute("select name, digest from identity"))
+        for name in (name for name in identity if saved.get(name) != identity[name]):
+            raise InputError(f"the checkpoint {path} is from other {name}; delete it, or give another path")
+
+    @contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path.resolve())) as database, database:
+                database.execute("begin")
+                yield database
+        except sqlite3.Error as error:
+            raise InputError(f"cannot use {self._path} as a checkpoint: {error}") from None
+
+    def sweep(self, kernel: Kernel, frame: Frame, stride: int = 1) -> Sums:
+        if not self.recording:
+            return self._rows.sweep(kernel, frame, stride)
+        asked = digest((kernel, frame, stride))
+        with self._opened() as database:
+            for (sums,) in database.execute("select sums from passes where asked = ?", [asked]).fetchall():
+                return Sums(*unpack(sums))
+        found = self._rows.sweep(kernel, frame, stride)
+        with self._opened() as database:
+            database.execute("insert or replace into passes values (?, ?)", [asked, pack(found)])
+        return found
+
+    def per_row(self, kernel: Kernel, frame: Frame) -> np.ndarray:
+        return self._rows.per_row(kernel, frame)

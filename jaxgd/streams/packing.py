@@ -1,0 +1,57 @@
+"""Nested arrays as bytes and back, with no pickle; and digests of whatever a sum depends on."""
+
+import hashlib
+import io
+import json
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def pack(tree: Any) -> bytes:
+    """Of dicts, lists, tuples, arrays and whatever JSON holds."""
+    arrays = io.BytesIO()
+
+    def outline(node: Any) -> Any:
+        if isinstance(node, np.ndarray | np.generic):
+            np.save(arrays, node, allow_pickle=False)
+            return {"array": None}
+        if isinstance(node, dict):
+            return {"dict": [[key, outline(value)] for key, value in node.items()]}
+        if isinstance(node, list | tuple):
+            return {"list" if isinstance(node, list) else "tuple": list(map(outline, node))}
+        return node
+
+    return json.dumps(outline(tree)).encode() + b"\n" + arrays.getvalue()
+
+
+def unpack(content: bytes) -> Any:
+    file = io.BytesIO(content)
+
+    def build(node: Any) -> Any:
+        match node:
+            case {"array": _}:
+                return np.load(file, allow_pickle=False)[()]
+            case {"dict": pairs}:
+                return {key: build(value) for key, value in pairs}
+            case {"list": items}:
+                return list(map(build, items))
+            case {"tuple": items}:
+                return tuple(map(build, items))
+        return node
+
+    return build(json.loads(file.readline()))
+
+
+def digest(tree: Any) -> str:
+    """The same in any process for equal arrays and equal code."""
+    leaves, structure = jax.tree.flatten(tree)
+    summary = hashlib.blake2b(digest_size=16)
+    for part in [structure, *leaves]:
+        if isinstance(part, np.ndarray | np.generic | jax.Array):
+            summary.update(repr((part.shape, part.dtype)).encode() + np.asarray(part).tobytes())
+        else:
+            summary.update(re.sub("0x[0-9a-f]{6,}", "", repr(part)).encode())
+    return summary.hexdigest()
