@@ -48,6 +48,7 @@ class Loss:
         pure: the function is a `jax.tree_util.Partial` that reads nothing but its arguments,
             so it need not be traced on every call to see whether it has changed.
         smooth: it has no kink, though its code has branches. That saves time that would go on smoothing.
+        convex: it is convex in `eta`. With `smooth`, that spares a small fit a look at the loss's shape.
         likelihood: see `Likelihood`.
     """
 
@@ -58,6 +59,7 @@ class Loss:
     target: targets.Encoder = targets.numbers
     pure: bool = False
     smooth: bool = False
+    convex: bool = False
     likelihood: Likelihood | None = None
 
     @property
@@ -81,10 +83,13 @@ class Loss:
         return self.function(eta, y, **extra)
 
 
-def _built_in(function: Callable[..., Array], *constants: float, smooth: bool = True, **facts: Any) -> Loss:
+def _built_in(
+    function: Callable[..., Array], *constants: float, smooth: bool = True, convex: bool = True, **facts: Any
+) -> Loss:
     return Loss(
         Partial(function, *(each if is_traced(each) else float(each) for each in constants)),
         pure=True,
+        convex=convex,
         smooth=smooth,
         **facts,
     )
@@ -233,7 +238,7 @@ def tweedie(power: float) -> Loss:
     if power in (1, 2):
         return poisson if power == 1 else gamma
     target = targets.non_negative if power < 2 else targets.positive
-    return _built_in(_tweedie, power, mean=_exp, target=target, likelihood=_DISPERSED)
+    return _built_in(_tweedie, power, convex=power < 2, mean=_exp, target=target, likelihood=_DISPERSED)
 
 
 NAMED = {

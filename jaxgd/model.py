@@ -24,6 +24,7 @@ from jaxgd.tracing import trace
 from jaxgd.xp import Array, matmul
 
 _BATCH = 1 << 14
+REPLICATES = 500
 
 
 class Evidence(Protocol):
@@ -42,13 +43,8 @@ class Stored(NamedTuple):
 
     def summarise(self, **options: Any) -> Summary:
         saved, cov, clusters, level = self.latest, options["cov"], options["clusters"], options["level"]
-        if (
-            saved is None
-            or cov not in (None, saved.cov)
-            or clusters is not None
-            or level != saved.level
-            or options["counts"]
-        ):
+        usual = (options["counts"], options["replicates"], options["seed"]) == (False, REPLICATES, 0)
+        if saved is None or cov not in (None, saved.cov) or clusters is not None or level != saved.level or not usual:
             raise InputError(
                 "standard errors need the data, which is not kept by a model that was saved, pickled or fitted "
                 "inside a JAX transformation. A saved model keeps the last summary that was made before saving"
@@ -67,7 +63,7 @@ class _Fitted(Result):
         *,
         level: float = 0.95,
         counts: bool = False,
-        replicates: int = 500,
+        replicates: int = REPLICATES,
         seed: int = 0,
     ) -> Summary:
         """Standard errors, intervals and p-values.

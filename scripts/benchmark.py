@@ -19,7 +19,7 @@ from typing import Any
 
 CONFIG = Path(__file__).resolve().parent.parent / "configs" / "benchmark.toml"
 OUR_EXCESS = 1e-10
-LIBRARIES = ("jax", "numpy", "scipy", "scikit-learn", "glum", "statsmodels", "jaxopt", "optimistix", "optax")
+LIBRARIES = ("jax", "numpy", "scipy", "scikit-learn", "glum", "statsmodels", "celer", "jaxopt", "optimistix", "optax")
 
 
 def run_workload(settings: dict[str, Any]) -> dict[str, Any]:
@@ -29,6 +29,7 @@ def run_workload(settings: dict[str, Any]) -> dict[str, Any]:
 
     warnings.simplefilter("ignore")  # peers warn at the loose tolerances that are tried first
     title, target = settings.pop("title"), settings.pop("target")
+    settings.pop("device", None)
     device = jax.devices()[0].device_kind
     workload = KINDS[settings.pop("kind", "linear")](**settings)
     ours = measure(workload.ours, workload.excess, OUR_EXCESS, float("inf"))
@@ -36,7 +37,14 @@ def run_workload(settings: dict[str, Any]) -> dict[str, Any]:
     for contender in workload.peers:
         peers.append(measure(contender, workload.excess, PEER_EXCESS, best))
         best = min(best, peers[-1]["later"]) if peers[-1]["accurate"] else best
-    return {"title": title, "target": target, "device": device, "jaxgd": ours, "peers": peers}
+    return {
+        "title": title,
+        "target": target,
+        "device": device,
+        "jaxgd": ours,
+        "peers": peers,
+        "other": workload.other_times(),
+    }
 
 
 def duration(seconds: float) -> str:
@@ -73,19 +81,26 @@ def main() -> int:
         return 0
 
     environment = os.environ | {"JAX_PLATFORMS": "cpu" if options.device == "cpu" else "cuda"}
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch shares the card
     if options.peers is not None:
         environment["BENCHMARK_PEERS"] = options.peers
     installed = {each.name: each.version for each in metadata.distributions() if each.name in LIBRARIES}
     report = {"versions": installed, "machine": f"{platform.machine()}, {os.cpu_count()} cores", "results": {}}
     print("| workload | first call | later calls | excess | fastest peer | its time | speed-up | target |")
     print("|---" * 8 + "|")
-    for name in options.workloads or workloads:
+    usual = [name for name, each in workloads.items() if each.get("device", options.device) == options.device]
+    for name in options.workloads or usual:
+        if not (CONFIG.parent.parent / workloads[name].get("file", "")).exists():
+            print(f"| {name} | skipped: there is no {workloads[name]['file']} |")
+            continue
         command = [sys.executable, __file__, name, "--child", "--config", str(options.config)]
         child = subprocess.run(command, env=environment, capture_output=True, text=True)
         if child.returncode:
             sys.exit(f"{name} failed on the {options.device}:\n{child.stderr[-2000:]}")
         report["results"][name] = json.loads(child.stdout.splitlines()[-1])
         print(table_row(report["results"][name]), flush=True)
+        for label, seconds in report["results"][name]["other"].items():
+            print(f"| {label} | | {duration(seconds)} |")
         if options.json:
             options.json.write_text(json.dumps(report, indent=1), encoding="utf-8")
     return int(not all(result["jaxgd"]["accurate"] for result in report["results"].values()))

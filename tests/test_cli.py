@@ -63,7 +63,7 @@ def test_example_configs(config):
         (CLEAN.replace(",", ";").replace(".", ","), 'decimal = ","'),
         ("Sales report, 2026\n\n" + CLEAN, ""),
         (CLEAN + "1,NA,1,1,1\n2,2,n/a,2,2\n3,3,3,3,\n", ""),
-        (CLEAN + "1,1,oops,1,1\n", 'na = ["oops"]'),
+        (CLEAN + "1,1,oops,1,1\n1,-999.0,1,1,1\n", 'na = ["oops", -999]'),
         ("\n".join(f"{index or ''},{line}" for index, line in enumerate(LINES)), ""),
     ],
 )
@@ -185,3 +185,11 @@ def test_the_command_keeps_compiled_code_in_a_private_folder(tmp_path):
     words = [sys.executable, "-m", "jaxgd", "fit", "boston", "--target", "MEDV"]
     subprocess.run(words, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, check=True, capture_output=True)
     assert (tmp_path / "jaxgd").stat().st_mode & 0o777 == 0o700 and any((tmp_path / "jaxgd").iterdir())
+
+
+def test_codes_inside_c_stay_as_written(tmp_path):
+    (tmp_path / "a.csv").write_text("code,y\n" + "1.1,1\n1.10,3\n2,8\n" * 2 + "2.0,8\n")
+    words = ["--formula", "y ~ C(code, contr.treatment(2))", "--out", tmp_path / "m.json"]
+    assert "code, contr.treatment(2))[T.2" not in command("fit", tmp_path / "a.csv", *words).stdout
+    lines = command("predict", tmp_path / "m.json", tmp_path / "a.csv").stdout.split()
+    assert list(map(float, lines[1:4])) == pytest.approx([1, 3, 8])

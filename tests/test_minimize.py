@@ -136,3 +136,11 @@ def test_given_starts_and_a_valley_of_equal_minima():
 def test_bad_input_is_named(changes, message):
     with pytest.raises(InputError, match=message):
         jaxgd.minimize(**{"fun": lambda x: x @ x, "init": [1, 1]} | changes)
+
+
+def test_a_start_that_descends_onto_a_saddle_is_no_minimum():
+    starts = [[1.0, 0.0], [1.0, 0.5], [1.0, -0.5]]
+    run = jaxgd.minimize(
+        lambda p: p[0] ** 2 + (p[1] ** 2 - 1) ** 2, starts[0], starts=starts, solver=jaxgd.GradientDescent(0.05)
+    )
+    assert [round(minimum.value, 6) for minimum in run.minima] == [0, 0]

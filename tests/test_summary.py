@@ -192,3 +192,9 @@ def test_a_covariance_that_cannot_fit_is_refused_with_its_size():
     with pytest.raises(InputError, match=r"20,001 parameters would take 3\.2 GB"):
         model.summary()
     assert len(model.summary("none").estimate) == 20_001
+
+
+def test_r2_is_about_the_mean_only_with_a_constant():
+    X, y = oracle.problem("squared")
+    for columns in (X, sm.add_constant(X)):
+        assert jaxgd.fit(columns, y, intercept=False).summary().r2 == pytest.approx(sm.OLS(y, columns).fit().rsquared)

@@ -25,6 +25,9 @@ KINDS = {
     "polars": pl.from_pandas,
     "polars categories": lambda frame: pl.from_pandas(frame).cast({"region": pl.Categorical}),
     "arrow": lambda frame: pa.concat_tables([pa.table(frame[:100]), pa.table(frame[100:])]),
+    "arrow in pandas": lambda frame: pa.table(frame.astype({"region": "category"})).to_pandas(
+        types_mapper=pd.ArrowDtype
+    ),
     "dict": lambda frame: {name: frame[name].tolist() for name in frame},
 }
 
@@ -186,8 +189,59 @@ def test_text_that_is_no_category_is_refused_by_name(column, message):
         ("y ~ {x.__class__}", "lacks the column"),
         ("y ~ poly(x, 100000)", "limited to"),
         ("x + z", "form"),
+        ("y ~ x + y", "both sides"),
+        ("y ~ I(log(x) > 0)", "NaN at row"),
+        ("y ~ I(region > 'n')", "needs numbers"),
+        ("y ~ I(x ^ 2)", r"with \*\*"),
     ],
 )
 def test_bad_formulas(formula, message):
     with pytest.raises(InputError, match=message):
         jaxgd.fit_formula(formula, FRAME)
+
+
+def test_values_per_term_follow_the_written_order_or_the_names():
+    model = jaxgd.fit_formula("y ~ x:z + w + x", FRAME, l1=[9, 0, 0])
+    assert dict(zip(model.columns, model.coef == 0, strict=True)) == {"w": False, "x": False, "x:z": True}
+    assert (jaxgd.fit(FRAME[["x", "z"]], FRAME.y, l1=pd.Series({"z": 9, "x": 0})).coef == 0).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jaxgd.fit(FRAME[["x"]][::-1], FRAME.y), "y has the same pandas index"),
+        (lambda: jaxgd.fit({"x": FRAME.x, "y": FRAME.y[::-1]}, "y"), "another order"),
+        (lambda: jaxgd.fit(FRAME[["x"]], FRAME.y).summary(clusters=FRAME.small[::-1]), "another order"),
+        (lambda: jaxgd.fit(FRAME, FRAME.y), "also a column of X"),
+        (lambda: jaxgd.fit(FRAME.assign(notes=None), "y"), "no rows to fit.*notes: 240"),
+        (lambda: jaxgd.fit(FRAME.assign(region=["WEST", *FRAME.region[1:]]), "y"), "both 'WEST' and 'west'"),
+    ],
+)
+def test_tables_that_would_mislead(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def test_a_table_that_is_sorted_afterwards_and_one_with_a_saved_index():
+    frame = FRAME.copy()
+    model = jaxgd.fit_formula("y ~ x", frame)
+    frame.sort_values("x", inplace=True)
+    assert_allclose(model.summary(clusters="small").stderr, model.summary(clusters=FRAME.small).stderr)
+    assert jaxgd.fit(pa.Table.from_pandas(frame[["x", "y"]]), "y").columns == ["x"]
+
+
+def test_a_date_is_one_level_in_any_unit():
+    frame = FRAME.assign(day=pd.Timestamp("2026-01-01") + pd.to_timedelta(FRAME.small, "D"))
+    model = jaxgd.fit_formula("y ~ C(day)", frame)
+    for day in (frame.day.astype("M8[s]"), frame.day.astype("M8[ns]"), frame.day.dt.date):
+        assert_allclose(model.predict({"day": day}), frame.groupby("day").y.transform("mean"))
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_the_scale_of_a_rare_column_does_not_matter(scale):
+    X, y = oracle.problem("multinomial", rows=40_000)
+    X[np.random.default_rng(0).random(X.shape) > [0.002, 0.5, 0.5, 0.5]] = 0
+    expected = jaxgd.fit(X, y, "multinomial")
+    X[:, 0] *= scale
+    for given in (X, sparse.csr_array(X)):
+        assert_allclose(jaxgd.fit(given, y, "multinomial").coef[0] * scale, expected.coef[0], atol=1e-5)

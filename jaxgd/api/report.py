@@ -7,8 +7,8 @@ from jaxgd.api.request import Request
 from jaxgd.descent import Settings, describe, require_success
 from jaxgd.errors import listed
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Problem, Solution
-from jaxgd.fitting.routes import solve
+from jaxgd.fitting.problem import Solution
+from jaxgd.fitting.routes import solve_spec
 from jaxgd.inference.linear import LinearEvidence
 from jaxgd.model import Model
 from jaxgd.objective.rowwise import name_extras
@@ -86,11 +86,8 @@ def notes(spec: Spec, solution: Solution) -> str:
 
 
 def solved(request: Request, spec: Spec, target: Target, standardize: bool, settings: Settings) -> Model:
-    problem = Problem.of(spec)
-    if standardize:
-        problem = problem.with_spec(spec.standardised(problem.deviations()))
-    solution = solve(problem, settings)
-    model = model_of(request, problem.spec, target, solution)
+    spec, solution = solve_spec(spec, request.loss, standardize, settings)
+    model = model_of(request, spec, target, solution)
     require_success(model, settings)
     request.warn(notes(spec, solution) if model.converged else "")
     return model

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxgd.design.blocks import Data
-from jaxgd.errors import warn
+from jaxgd.errors import InputError, warn
 from jaxgd.fitting.inputs import Spec, read_spec
 from jaxgd.losses import Loss
 from jaxgd.tables.columns import Table
@@ -33,6 +33,10 @@ class Request:
         given = as_table(given)
         reader = Reader.of(given, options["intercept"], categorical, missing, not loss.pure, aside)
         data, live, dropped = reader.complete(given)
+        if live is not None and not live.any():
+            raise InputError(
+                f"there are no rows to fit. {dropped}" if dropped.rows else "weights are all zero, so no row counts"
+            )
         if reader.plan is None:
             return cls(loss, data, options, dropped=dropped)
         census = reader.census()

@@ -1,6 +1,7 @@
 """The text of a file's cells as numbers or labels. What is ambiguous is an error that names the option to settle it."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -28,6 +29,7 @@ class Cells:
     levels: dict[str, list] = field(default_factory=dict)  # a model's, which are text even if they read as missing
     keeps_empty_rows: bool = False
     verbatim: bool = False
+    semicolons: bool = False  # separate the cells
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ",") or self.thousands not in (None, *{".", ",", " ", "'"} - {self.decimal}):
@@ -58,10 +60,11 @@ class Cells:
         if self.verbatim:
             return text
         if name in self.levels:
+            text = _composed(text)
             known = pc.is_in(text, pa.array(map(str, self.levels[name]), pa.string()))
-            return pc.if_else(known, text, _without(text, MISSING, pc.utf8_lower(text)))
+            return pc.if_else(known, text, _as_codes(_without(text, MISSING, pc.utf8_lower(text))))
         if name in self.labels:
-            return _as_category(text, self._numbers)
+            return _as_category(_composed(text), self._numbers)
         numeric = self.numeric.get(name)
         numbers = None if numeric is False else self._numbers(text)
         if numbers is None:
@@ -70,9 +73,15 @@ class Cells:
         if text.null_count == len(text):
             return pa.nulls(len(text))
         if numbers is not None:
-            if numeric is None and not (self.decimal or self.thousands) and (cell := _may_be_thousands(text)):
+            if (
+                numeric is None
+                and not (self.decimal or self.thousands)
+                and (cell := _may_be_thousands(text, self.semicolons))
+            ):
                 raise refuse(cell, 'where "." may mark thousands; say which with --decimal . or --thousands .')
             self.numeric[name] = True
+            for code in filter(None, (self._numbers(pa.array([word])) for word in self.na)):  # -999 is also -999.0
+                numbers = _without(numbers, code.to_pylist(), numbers)
             whole = name in self.classes and pc.all(pc.equal(pc.round(numbers), numbers)).as_py()
             return numbers.cast(pa.int64()) if whole else numbers
 
@@ -83,7 +92,7 @@ class Cells:
             return pc.equal(pc.utf8_lower(text), "true").cast(pa.float64())
         if not (numeric or (numeric is None and mostly(levels, counts, looks_like_a_number))):
             self.numeric[name] = False
-            return text
+            return _composed(text)
         word = next((level for level in levels if not looks_like_a_number(level)), None)
         cell = word or next(level for level in levels if self._numbers(pa.array([level])) is None)
         raise refuse(cell, f"which is not a number. {_remedy(cell)}")
@@ -110,7 +119,22 @@ def _without(text: Any, words: list[str], compared: Any) -> Any:
 def _as_category(text: Any, as_numbers: Any) -> Any:
     """Among numbers, "NA" is a missing value; among words it may be a level."""
     cleaned = _without(text, MISSING, pc.utf8_lower(text))
-    return text if as_numbers(cleaned) is None else cleaned
+    return text if as_numbers(cleaned) is None else _as_codes(cleaned)
+
+
+def _as_codes(text: Any) -> Any:
+    """pandas writes the code 1 as 1.0 once its column has a gap."""
+    return pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
+
+
+def _composed(text: Any) -> Any:
+    """An accented letter in one form, whichever system saved it."""
+    if pc.all(pc.string_is_ascii(text)).as_py() is not False:
+        return text
+    levels = pc.unique(text).drop_null()
+    return pa.array([unicodedata.normalize("NFC", level) for level in levels.to_pylist()]).take(
+        pc.index_in(text, levels)
+    )
 
 
 def _remedy(cell: str) -> str:
@@ -123,10 +147,16 @@ def _remedy(cell: str) -> str:
     return "Save the column as plain numbers, with no units or signs of currency"
 
 
-def _may_be_thousands(text: Any) -> str | None:
-    """A cell of a column that reads as 950, 1.200, 12.500: whole numbers mixed with exactly three decimals."""
+def _may_be_thousands(text: Any, semicolons: bool) -> str | None:
+    """A cell of a column that reads as 950, 1.200, 12.500: whole numbers mixed with exactly three decimals.
+
+    Semicolons go with decimal commas, so there the whole numbers are not needed.
+    """
     some = text.slice(0, 10_000).drop_null()
     dotted = some.filter(pc.match_substring(some, "."))
-    if 0 < len(dotted) < len(some) and pc.all(pc.match_substring_regex(dotted, r"^-?[1-9]\d{0,2}\.\d{3}$")).as_py():
+    if (
+        0 < len(dotted) < len(some) + semicolons
+        and pc.all(pc.match_substring_regex(dotted, r"^-?[1-9]\d{0,2}\.\d{3}$")).as_py()
+    ):
         return str(dotted[0].as_py())
     return None

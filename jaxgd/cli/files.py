@@ -81,6 +81,7 @@ class Files:
                     quoted = ('"{}"'.format(name.replace('"', '""')) for name in names or self.names[:1])
                     relation = database.read_parquet(_literal(path)).project(", ".join(quoted))
                 else:
+                    cells.semicolons = header.separator == ";"
                     relation = _as_text(database, path, header, None if self.large else Path(folder))
                 reader = relation.to_arrow_reader(rows or max(2048, BATCH_CELLS // len(relation.columns)))
                 for table in [reader.read_all()] if whole else (pa.Table.from_batches([each]) for each in reader):
@@ -118,10 +119,12 @@ def _reading(path: Path) -> Iterator[Any]:
         ) as database:
             yield database
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not in UTF-8; save it as CSV UTF-8") from None
+        raise InputError(f"{path} is not text in UTF-8; unpack it, or save it as CSV UTF-8") from None
     except (duckdb.Error, pa.ArrowException, csv.Error, OSError) as error:
         reason = " ".join(str(error).split("Possible")[0].split())[:300]
-        hint = ". A cell that holds the separator needs quotes" * ("Number of Columns" in reason)
+        hint = ". Every column needs a name, and a cell that holds the separator needs quotes" * (
+            "Number of Columns" in reason
+        )
         raise InputError(f"cannot read {path} as a table: {reason}{hint}") from None
 
 

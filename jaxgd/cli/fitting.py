@@ -4,6 +4,7 @@ import json
 import math
 import runpy
 import sys
+from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from jaxgd.inference.inquiry import KINDS, MOST_PARAMETERS
 from jaxgd.summary import COLUMNS, Summary, printable
 from jaxgd.tables.expressions import expression
 from jaxgd.tables.plan import is_expression, parse_formula, source_of
+from jaxgd.tables.reading import is_saved_index
 
 _PASSED_ON = ("l2", "intercept", "standardize", "max_steps", "tol", "weights", "offset", "missing", "categorical")
 
@@ -34,10 +36,10 @@ def run(config: dict[str, Any]) -> None:
     files = Files(config["data"], first)
     if "out" in config:
         files.require_other(config["out"])
-    names, stateful = _columns(files, config)
+    names, factors, stateful = _columns(files, config)
     categorical, clusters = config.get("categorical", []), config.get("clusters")
     cells = Cells(config.get("decimal"), config.get("thousands"), config.get("na", []))
-    cells.labels = {*categorical, *([clusters] if clusters and clusters not in names else [])}
+    cells.labels = {*categorical, *factors, *([clusters] if clusters and clusters not in names else [])}
     cells.classes = set(first if loss.classifies else ())
 
     options = {key: config[key] for key in _PASSED_ON if key in config} | {"solver": _solver(config.get("solver"))}
@@ -81,8 +83,8 @@ def run(config: dict[str, Any]) -> None:
     print(f"Objective {model.value:.10g}. {printable(model.message).split('. ')[0].rstrip('.')}.")
 
 
-def _columns(files: Files, config: dict[str, Any]) -> tuple[list[str], bool]:
-    """Those to read, and whether the formula has a transform that needs all the rows at once."""
+def _columns(files: Files, config: dict[str, Any]) -> tuple[list[str], set[str], bool]:
+    """Those to read, those used only inside C(...), and whether a transform needs all the rows at once."""
     files.require([name for key in ("features", "drop", "categorical") for name in config.get(key, ())])
     texts = [config[key] for key in ("target", "weights", "offset") if key in config]
     files.require([text for text in texts if not is_expression(text)])
@@ -90,13 +92,19 @@ def _columns(files: Files, config: dict[str, Any]) -> tuple[list[str], bool]:
     if config.get("target") in config.get("features", ()):
         raise InputError(f"the target {config['target']!r} is also listed under features")
     aside = {*taken, *config.get("drop", ()), config.get("clusters")}
-    features = config.get("features", [name for name in files.names if name not in aside])
+    features = config.get("features", [name for name in files.names if name not in aside and not is_saved_index(name)])
     if "formula" not in config:
-        return list(dict.fromkeys([*features, *taken])), False
+        return list(dict.fromkeys([*features, *taken])), set(), False
     plan = parse_formula(config["formula"], features)
     taken += [name for source in plan.targets for name in source.columns] + config.get("categorical", [])
+    uses = Counter([*taken, *(name for source in plan.sources for name in source.columns)])
+    factors = Counter(filter(None, (expression(source.name).category_of for source in plan.sources if source.computed)))
     stateful = any(source.computed and expression(source.name).stateful for source in plan.sources)
-    return list(dict.fromkeys([*plan.inputs, *taken])), stateful
+    return (
+        list(dict.fromkeys([*plan.inputs, *taken])),
+        {name for name, count in factors.items() if count == uses[name]},
+        stateful,
+    )
 
 
 def read_loss(text: str) -> losses.Loss:

@@ -16,6 +16,7 @@ from jaxgd.cli.fitting import read_loss
 from jaxgd.errors import InputError, warn
 from jaxgd.files import replacing
 from jaxgd.tables.columns import Table
+from jaxgd.tables.expressions import expression
 from jaxgd.tables.plan import source_of
 from jaxgd.tables.text import looks_like_a_number
 
@@ -42,6 +43,14 @@ def run(
     cells = Cells(**marks, keeps_empty_rows=True)
     cells.numeric = {each.source.name: True for each in variables if each.levels is None}
     texts = {each.source.name: each.levels for each in variables if each.levels and isinstance(each.levels[0], str)}
+    for each in encoding.variables if encoding else ():
+        if (
+            each.source.computed
+            and each.levels
+            and isinstance(each.levels[0], str)
+            and (name := expression(each.source.name).category_of)
+        ):
+            texts[name] = each.levels
     cells.levels, wanted = texts, list(dict.fromkeys(names + extra))
     files.require(keep)
     kept = files.batches(keep, Cells(keeps_empty_rows=True, verbatim=True), BATCH_ROWS) if keep else None

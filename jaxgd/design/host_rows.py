@@ -106,6 +106,20 @@ def dense_columns(X: Any) -> np.ndarray:
     return np.flatnonzero(np.bincount(some.indices, minlength=1) > 0.9 * some.shape[0])
 
 
+def entry_sizes(X: Any) -> np.ndarray:
+    """The mean size of each sparse column's entries; 0 where they are just ones, or there are none."""
+    if isinstance(X, Coded):
+        parts = [(each.columns[each.codes], each.values) for each in X.factors if each.values is not None]
+    else:
+        parts = [(X.indices, X.data)]
+    totals, counts = np.zeros((2, X.shape[1] + 1))
+    for columns, values in parts:
+        sizes = np.nan_to_num(np.abs(values, dtype=np.float64), copy=False, posinf=0)
+        totals += np.bincount(columns, sizes, len(totals))
+        counts += np.bincount(columns, sizes > 0, len(totals))
+    return (totals / np.maximum(counts, 1))[:-1]
+
+
 def _framed_dense(X: np.ndarray, size: int, frame: Frame, live: np.ndarray | None) -> Dense:
     # NumPy's loops are quick only along a long, contiguous axis.
     by_column = X.shape[1] < 32 or X.strides[0] < X.strides[1]

@@ -7,11 +7,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd.arrays import is_traced
+from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Outcome
 from jaxgd.design.blocks import Block, Data, Rows, Sums
 from jaxgd.design.compiled_rows import compiled_rows
-from jaxgd.design.frame import Frame
-from jaxgd.design.host_rows import dense_columns
+from jaxgd.design.frame import Frame, power_of_two
+from jaxgd.design.host_rows import dense_columns, entry_sizes
 from jaxgd.design.rows import arrange
 from jaxgd.design.storage import is_sparse
 from jaxgd.fitting.inputs import Spec
@@ -63,7 +64,13 @@ class Problem:
             frame, traits = survey(rows, spec.loss, spec.extras, spec.layout.intercept)
         if is_sparse(spec.data.X):
             frame = _thin_frame(frame, spec.data.X)
-        return cls(spec, spec.rows or arrange(spec.data), rows, traits, linear_model(spec, frame, traits))
+        problem = cls(spec, spec.rows or arrange(spec.data), rows, traits, linear_model(spec, frame, traits))
+        if traits.shift_free and len(unseen := dense_columns(spec.data.X)[~rows.X.any(axis=0)]):
+            # The gauge must be on the scale of each column, even one that the sample saw no entry of.
+            unit, deviation = frame.unit.copy(), np.nan_to_num(problem.deviations()[unseen], posinf=1)
+            unit[unseen] = 1 / power_of_two(deviation)
+            problem = problem.reframed(frame._replace(unit=unit))
+        return problem
 
     def reframed(self, frame: Frame, spec: Spec | None = None) -> "Problem":
         spec = spec or self.spec
@@ -138,6 +145,9 @@ class Problem:
 def _thin_frame(frame: Frame, X: Any) -> Frame:
     """From that of the dense columns alone. The others stay uncentred, and so exactly zero where they are."""
     whole, places = Frame.identity(X.shape[1]), dense_columns(X)
+    if X.shape[1] <= 4 * DENSE_LIMIT:  # a wider problem is standardised anyway
+        sizes = entry_sizes(X)
+        whole.unit[:] = 1 / power_of_two(np.where((sizes > 0) & (sizes < np.inf), sizes, 1))
     whole.centre[places], whole.unit[places] = frame.centre, frame.unit
     return whole
 

@@ -8,16 +8,46 @@ import numpy as np
 from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Settings
 from jaxgd.errors import InputError
+from jaxgd.fitting import easy
 from jaxgd.fitting.first_order import solve_by_gradients
+from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.second_order import solve_by_newton
 from jaxgd.fitting.wide import by_working_sets, in_row_space
+from jaxgd.losses import MEANS, Loss
 from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton
 from jaxgd.threads import one_blas_thread
 
 NARROW = 256  # up to this many parameters, a Hessian costs too little to be worth avoiding
 NEWTON_LIMIT = 4 * DENSE_LIMIT
+
+
+def solve_spec(spec: Spec, loss: Loss, standardize: bool, settings: Settings) -> tuple[Spec, Solution]:
+    """Also the spec with its penalties as they were applied."""
+    standardize &= spec.l1 is not None or spec.l2 is not None
+    is_easy = easy.applies(spec, settings)
+    if is_easy and loss.convex and loss.smooth and not standardize:  # there is nothing for a survey to find out
+        if solution := easy.attempt(spec, _level(spec, loss), settings.tol):
+            return spec, solution
+        is_easy = False
+    problem = Problem.of(spec)
+    if standardize:
+        problem = problem.with_spec(spec.standardised(problem.deviations()))
+    traits = problem.traits
+    is_easy &= bool(traits.convex and not (traits.flat or traits.lost))
+    solution = easy.attempt(problem.spec, traits.level, settings.tol) if is_easy else None
+    return problem.spec, solution or solve(problem, settings)
+
+
+def _level(spec: Spec, loss: Loss) -> float:
+    """From far off, a Newton step overshoots an exponential."""
+    _, y, weights, offset = spec.data
+    if loss.mean is not MEANS["exp"]:
+        return 0.0
+    live = slice(None) if weights is None else weights > 0
+    with np.errstate(all="ignore"):
+        return float(np.log(y[live].mean() / (1 if offset is None else np.exp(offset[live]).mean())))
 
 
 def solve(problem: Problem, settings: Settings) -> Solution:

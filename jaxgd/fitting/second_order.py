@@ -44,13 +44,18 @@ def looks_healthy(problem: Problem, state: State, share: float = COLLAPSED) -> b
     return bool(sound.all() or sound[problem.spec.layout.per_column(smooth_columns(problem.spec), True)].all())
 
 
+def _repeats(before: np.ndarray, step: np.ndarray) -> bool:
+    lengths = np.linalg.norm(before), np.linalg.norm(step)
+    return bool(before @ step > 0.995 * lengths[0] * lengths[1] and lengths[1] > 0.4 * lengths[0])
+
+
 class _Search:
     """One fit's runs. The problem is replaced when its columns are untangled."""
 
     def __init__(self, problem: Problem, settings: Settings, bar: ProgressBar) -> None:
         self.problem, self.settings, self.bar = problem, settings, bar
         self.records: list[np.ndarray] = []
-        self.untangled = self.smoothed = False
+        self.untangled = self.smoothed = self.crept = False
         self.unbounded: list[int] = []
         self.tangled = problem  # as it was before
         self.kept: list[int] = []  # columns not to set aside as redundant
@@ -101,6 +106,21 @@ class _Search:
         self.records.append(self.problem.restore(outcome).records)
         return outcome
 
+    def _watched(self, objective: Objective, state: State, evaluations: int) -> Outcome:
+        """Where passes are dear, end early at the first sign of a runaway: the same step, again and again."""
+        if self.problem.rows.small or self.settings.max_steps is not None or self.crept:
+            return self._run(objective, Newton(), state, evaluations)
+        before = state.query.params - state.params
+        for _ in range(evaluations):
+            outcome = self._run(objective, Newton(), state, 1)
+            state = outcome.state
+            step = state.query.params - state.params
+            self.crept = 0.2 < state.memory.gauges.rate < 0.8 and _repeats(before, step)
+            if outcome.status != Status.MAX_STEPS or self.crept:
+                break
+            before = step
+        return outcome
+
     def _untangle(self) -> bool:
         """Whether the problem changed. It is looked at once."""
         if self.untangled:
@@ -118,7 +138,7 @@ class _Search:
         state = solver.init(x)
         if self.settings.to_the_end:
             return self._run(objective, solver, state, self._steps_left())
-        outcome = self._run(objective, solver, state, PATIENCE if problem.rows.small or vouched else 1)
+        outcome = self._watched(objective, state, PATIENCE if problem.rows.small or vouched else 1)
 
         while self._steps_left() > 0 or outcome.converged:
             state = outcome.state
@@ -145,7 +165,7 @@ class _Search:
                 and (rescued := self._rescue(outcome))
             ):
                 return rescued
-            outcome = self._run(objective, solver, state, max(PATIENCE - 1, steps // 2))
+            outcome = self._watched(objective, state, max(PATIENCE - 1, steps // 2))
         problem.lender.keep(problem.model.frame, objective.held)
         return outcome
 

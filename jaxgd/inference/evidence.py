@@ -57,7 +57,11 @@ class Evidence:
         options = Options(**given)
         if options.cov not in (None, "none", *KINDS):
             raise InputError(f"cov must be one of {', '.join(map(repr, KINDS))} or 'none', not {options.cov!r}")
-        if (options.cov == "cluster") != (options.clusters is not None) and options.cov not in (None, "bootstrap"):
+        if (options.cov == "cluster") != (options.clusters is not None) and options.cov not in (
+            None,
+            "bootstrap",
+            "none",
+        ):
             raise InputError('cov="cluster" needs clusters=, and clusters go only with it or with cov="bootstrap"')
         if not (isinstance(options.level, numbers.Real) and 0 < float(options.level) < 1):
             raise InputError(f"level must be between 0 and 1, as in 0.95, not {options.level!r}")
@@ -125,7 +129,9 @@ def _measures(inquiry: Inquiry, rank: float) -> dict[str, Any]:
     totals, layout, found = inquiry.totals, inquiry.spec.layout, dict[str, Any]()
     loglik = -(totals["value"] + totals.get("constant", np.nan))
     if inquiry.loss.name == "squared" and inquiry.loss.is_built_in and layout.outputs == 1:
-        about = totals["y"] / totals["weight"] if inquiry.evidence.has_constant() else -inquiry.kernel.level
+        # The residuals also sum to zero when the columns hold a constant between them.
+        centred = inquiry.evidence.has_constant() or totals["slope"] ** 2 < 1e-12 * totals["weight"] * totals["value"]
+        about = totals["y"] / totals["weight"] if centred else -inquiry.kernel.level
         found["r2"] = 1 - 2 * totals["value"] / (totals["y^2"] - 2 * about * totals["y"] + about**2 * totals["weight"])
         loglik = -inquiry.rows / 2 * (np.log(4 * math.pi * totals["value"] / inquiry.rows) + 1)
         loglik += 0 if inquiry.options.counts else totals["log weight"] / 2

@@ -32,10 +32,7 @@ class LinearEvidence(Evidence):
         return names + [f"{each.name}{list(place) or ''}" for each in extras for place in np.ndindex(each.shape)]
 
     def has_constant(self) -> bool:
-        """A whole factor stands in for the intercept."""
-        variables, terms = (self.encoding.variables, self.encoding.terms) if self.encoding else ([], [])
-        whole = (not any(term.reduced) and all(variables[i].levels for i in term.variables) for term in terms)
-        return self.spec.layout.intercept or any(whole)
+        return self.spec.layout.intercept
 
     def at_a_bound(self) -> bool:
         coef = self.spec.layout.split(self.outcome.params)[1]

@@ -60,6 +60,7 @@ def _of_rows(
     first = jnp.atleast_2d(jax.tree.leaves(y)[0])[0]
     centred = first - level - (0 if offset is None else jnp.atleast_2d(offset)[0])
     found = {"weight": 1, "value": terms.value, "size": jnp.abs(terms.value), "y": centred, "y^2": centred**2}
+    found["slope"] = terms.slope[0]
     if constant is not None:
         found["constant"] = constant(y)
     if terms.curvature is not None:

@@ -36,11 +36,14 @@ def choose_solver(objective: Nonlinear, size: int, settings: Settings) -> Solver
     return solver
 
 
+def with_exact_hessian(objective: Nonlinear) -> Nonlinear:
+    return replace(objective, exact=True) if isinstance(objective, CurveObjective) else objective
+
+
 def descend(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Outcome:
     solver = choose_solver(objective, len(start), settings)
     if not solver.uses_hessian:
-        exact = replace(objective, exact=True) if isinstance(objective, CurveObjective) else objective
-        outcome = run_first_order(exact, solver, start, settings, dense=len(start) <= FEW)
+        outcome = run_first_order(with_exact_hessian(objective), solver, start, settings, dense=len(start) <= FEW)
     elif isinstance(objective, CurveObjective):
         outcome = _gauss_newton(objective, start, settings)
     else:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgd.certificate import certify
 from jaxgd.descent import Outcome, Settings
 from jaxgd.driver import drive_many
 from jaxgd.errors import InputError
-from jaxgd.nonlinear.local import Nonlinear, choose_solver, is_flat, smoothed
+from jaxgd.nonlinear.local import FEW, Nonlinear, choose_solver, is_flat, smoothed, with_exact_hessian
 from jaxgd.objective.curve import CurveObjective
 from jaxgd.objective.function import Packing, flatten
 from jaxgd.objective.over_rows import evaluate
@@ -55,13 +56,16 @@ def run_all(objective: Nonlinear, starts: np.ndarray, settings: Settings) -> lis
         objective, solver = smoothed(objective, starts[0])
     with ProgressBar(settings.progress, len(starts)) as bar:
         state, records = drive_many(solver, objective, starts, limit, tol, settings.to_the_end, bar)
-    outcomes = []
+    outcomes, exact = [], with_exact_hessian(objective)
     for index, record in enumerate(records):
         status = Status(int(state.status[index]))
         if status <= Status.STALLED and state.optimality[index] <= (
             tol if solver.uses_hessian else tol**0.5 * record[0, 1]
         ):
             status = Status.CONVERGED
+            if not solver.uses_hessian:  # a small gradient may be a saddle's
+                verdict = certify(exact, state.params[index], tol, starts.shape[1] <= FEW)
+                status = Status.CONVERGED if verdict.escape is None else Status.STALLED
         status = Status.MAX_STEPS if status == Status.RUNNING else status
         outcomes.append(Outcome(state.params[index], float(state.value[index]), status, record, None))
     return outcomes

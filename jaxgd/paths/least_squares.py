@@ -5,7 +5,7 @@ would factor afresh for each face. An answer is given only once it meets the opt
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np

@@ -1,5 +1,6 @@
 """Any data frame as named columns, each of numbers or of labels."""
 
+import datetime
 import numbers
 import sys
 from collections.abc import Mapping, Sequence
@@ -39,13 +40,16 @@ class Table:
         self._read: dict[Any, Column] = {}
         self._matrix: tuple[list, np.ndarray] | None = None
         if isinstance(source, Mapping):
-            self._frame, self.names = source, list(source)
+            self._frame, self.names = dict(source), list(source)
+            self.index = same_order({f"column {name!r}": column for name, column in source.items()})
             lengths = {name: _length(name, column) for name, column in source.items()}
             self.rows = max(lengths.values(), default=0)
             for name in (name for name, length in lengths.items() if length != self.rows):
                 raise InputError(f"column {name!r} has {lengths[name]} rows, but another has {self.rows}")
         else:
-            self._frame = _narwhals_frame(source)
+            # A shallow copy keeps these rows for `summary`, if the user goes on to sort or drop them in place.
+            self.index = source.index if hasattr(source, "iloc") else None
+            self._frame = _narwhals_frame(source if self.index is None else source.copy(deep=False))
             self.names, self.rows = list(self._frame.columns), len(self._frame)
         self._known = set(self.names)
 
@@ -72,7 +76,7 @@ class Table:
         """The columns that are known to be numbers without being read."""
         if isinstance(self._frame, Mapping):
             return set()
-        return {name for name, dtype in self._frame.schema.items() if dtype.is_float() or dtype.is_integer()}
+        return {name for name, dtype in self._frame.schema.items() if _is_plain(dtype)}
 
     def matrix(self, names: list) -> np.ndarray:
         """Plain columns as one array, which is the frame's own memory where it has such an array."""
@@ -83,6 +87,20 @@ class Table:
             else:
                 self._matrix = names, self._frame.select(names).to_numpy()
         return self._matrix[1]
+
+
+def same_order(given: dict[str, Any], index: Any = None) -> Any:
+    """Rows are matched by position, so pandas labels that say otherwise are an error. Returns the labels."""
+    for name, value in given.items():
+        if not hasattr(value, "iloc"):
+            continue
+        index = value.index if index is None else index
+        if len(index) == len(value) and not index.equals(value.index) and value.index.isin(index).all():
+            raise InputError(
+                f"{name} has the same pandas index as the other columns, but in another order. "
+                "Reorder it with .loc, or pass .to_numpy() to match the rows by position"
+            )
+    return index
 
 
 def _narwhals_frame(source: Any) -> Any:
@@ -98,6 +116,10 @@ def _narwhals_frame(source: Any) -> Any:
         raise InputError(
             f"a {type(source).__name__} is not a table in memory; collect it as a pandas, Polars or Arrow table"
         ) from None
+
+
+def _is_plain(dtype: Any) -> bool:
+    return bool(dtype.is_float() or (dtype.is_integer() and "128" not in type(dtype).__name__))
 
 
 def _length(name: Any, column: Any) -> int:
@@ -124,7 +146,9 @@ def _of_series(name: Any, series: Any) -> Column:
 
     dtype, native = series.dtype, series.to_native()
     if dtype not in (nw.String, nw.Categorical, nw.Enum):
-        return _of_array(name, series.to_numpy())
+        return _of_array(
+            name, (series.cast(nw.Float64) if dtype.is_numeric() and not _is_plain(dtype) else series).to_numpy()
+        )
     declared = dtype != nw.String
     if series.implementation.is_polars():
         if dtype != nw.Enum:
@@ -132,7 +156,9 @@ def _of_series(name: Any, series: Any) -> Column:
             native = text.cast(nw.Enum(text.unique().drop_nulls().to_list())).to_native()
         codes, levels = native.to_physical().cast(int).fill_null(-1).to_numpy(), native.dtype.categories.to_list()
         return Labels(codes, levels, declared, dtype == nw.Enum)
-    if series.implementation.is_pyarrow():
+    if hasattr(native.dtype if hasattr(native, "dtype") else None, "pyarrow_dtype"):
+        native = native.array.__arrow_array__()
+    if hasattr(native, "chunks"):
         coded = (native if declared else native.dictionary_encode()).unify_dictionaries().combine_chunks()
         codes = coded.indices.cast("int32").fill_null(-1).to_numpy()
         return Labels(codes, _simple(coded.dictionary.to_pylist()), declared, coded.type.ordered)
@@ -151,7 +177,7 @@ def _of_array(name: Any, array: np.ndarray) -> Column:
     if array.dtype.kind in "mM":  # as text, which is refused by name unless it is declared a category
         times, codes = np.unique(array, return_inverse=True)
         known = times[~np.isnat(times)]
-        return Labels(np.where(codes < len(known), codes, -1), known.astype(str).tolist(), dated=True)
+        return Labels(np.where(codes < len(known), codes, -1), list(map(_date_text, known)), dated=True)
     cells = array.tolist()
     try:
         distinct = [cell for cell in dict.fromkeys(cells) if not is_missing(cell)]
@@ -173,8 +199,15 @@ def is_missing(cell: Any) -> bool:
 
 def _simple(levels: list) -> list:
     """Levels that a saved model can hold. Intervals and the like go by their text."""
-    levels = [level.item() if isinstance(level, np.generic) else level for level in levels]
-    return [level if isinstance(level, str | int | float) else str(level) for level in levels]
+    levels = [level.item() if isinstance(level, np.number | np.bool_ | np.str_) else level for level in levels]
+    return [level if isinstance(level, str | int | float) else _date_text(level) for level in levels]
+
+
+def _date_text(level: Any) -> str:
+    """The same for one moment in any unit."""
+    if isinstance(level, datetime.date) and not getattr(level, "tzinfo", None):
+        level = np.datetime64(level)
+    return str(np.datetime_as_string(level, "auto") if isinstance(level, np.datetime64) else level)
 
 
 def as_labels(column: Column) -> Labels:

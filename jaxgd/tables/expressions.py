@@ -57,6 +57,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.BitAnd: np.logical_and, ast.BitOr: np.logical_or, ast.Invert: np.logical_not,
 }  # fmt: skip
 
+_ADVICE = {
+    r" \^ ": "write a power with **",
+    r"[<>=].* [&|] .*[<>=]": "put each comparison in parentheses",
+    r"^offset\(": "give it as the offset option",
+    rf"^(np\.)?({'|'.join(ELEMENTWISE)})\(": "that function takes other arguments here, and none by name",
+}
+
 
 class Scope(NamedTuple):
     """What an expression can see: columns, and what its transforms have learnt. Only `learning` adds to that."""
@@ -71,6 +78,7 @@ class Expression:
 
     def __init__(self, text: str) -> None:
         self.text, self.columns, self.stateful = text, list[str](), False
+        self.category_of: str | None = None  # the column, if C(...) is applied straight to one
         self.first_level: Any = None  # if C(...) names one
         if len(text) > LONGEST:
             raise InputError(f"an expression may have {LONGEST:,} characters, not {len(text):,}")
@@ -105,7 +113,7 @@ class Expression:
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 return self._apply(_OPERATORS[type(op)], [left, right])
             case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _OPERATORS:
-                return self._apply(_OPERATORS[type(op)], [left, right], text_too=True)
+                return self._apply(_OPERATORS[type(op)], [left, right], text_too=isinstance(op, ast.Eq | ast.NotEq))
             case ast.Call():
                 return self._call(node, ast.unparse(node.func).removeprefix("np."))
         raise self._unlisted(node)
@@ -117,6 +125,7 @@ class Expression:
             case "I", [inner], []:
                 return self._compile(inner)
             case "C", [inner, *contrasts], keywords:
+                self.category_of = inner.id if isinstance(inner, ast.Name) else None
                 return self._category(self._compile(inner), contrasts, keywords)
             case _, arguments, [] if name in ELEMENTWISE and len(arguments) == _ARITY.get(name, 1):
                 return self._apply(ELEMENTWISE[name], arguments)
@@ -140,7 +149,16 @@ class Expression:
 
     def _apply(self, function: Callable[..., Any], nodes: list, text_too: bool = False) -> Callable[[Scope], Any]:
         operands = [self._compile(node) for node in nodes]
-        return lambda scope: function(*(self._plain(operand(scope), text_too) for operand in operands))
+
+        def run(scope: Scope) -> Any:
+            values = [self._plain(operand(scope), text_too) for operand in operands]
+            found = function(*values)
+            for value in values[: 1 if function is np.where else None]:  # a comparison must not hide a NaN
+                if getattr(value, "dtype", None) == np.float64 and np.isnan(value).any():
+                    found = np.where(np.isnan(value), np.nan, found)
+            return found
+
+        return run
 
     def _plain(self, value: Any, text_too: bool = False) -> Any:
         if isinstance(value, np.ndarray | np.generic):
@@ -171,7 +189,7 @@ class Expression:
             if not (order and scope.learning):
                 return labels
             own = labels.levels if labels.ordered else sorted(labels.levels, key=level_order)
-            levels = list(dict.fromkeys([*order, *own]))
+            levels = list(dict.fromkeys([*(str(each) if str(each) in own else each for each in order), *own]))
             index = {level: code for code, level in enumerate(levels)}
             return Labels(np.array([*map(index.get, labels.levels), -1])[labels.codes], levels, True, True)
 
@@ -194,8 +212,12 @@ class Expression:
         return run
 
     def _unlisted(self, node: ast.expr) -> InputError:
+        text = ast.unparse(node)
+        for sign, advice in _ADVICE.items():
+            if re.search(sign, text):
+                return InputError(f"{text!r} is not allowed in a formula; {advice}")
         return InputError(
-            f"{ast.unparse(node)!r} is not allowed in a formula; compute it as a column first. A formula may use "
+            f"{text!r} is not allowed in a formula; compute it as a column first. A formula may use "
             f"arithmetic, comparisons, C, I, Q, {', '.join([*STATEFUL, *ELEMENTWISE])}"
         )
 

@@ -51,7 +51,7 @@ def parse_formula(formula: Any, available: Sequence) -> Plan:
         raise InputError(f"a formula may have {50 * LONGEST:,} characters, not {len(formula):,}")
     try:
         context = {"__formulaic_variables_available__": [name for name in available if isinstance(name, str)]}
-        parsed: Any = formulaic.Formula.from_spec(formula, context=context)
+        parsed: Any = formulaic.Formula.from_spec(formula, context=context, ordering="none")
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
         raise InputError(f"cannot read the formula {formula!r}: {str(error).splitlines()[0]}") from None
     sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
@@ -63,6 +63,8 @@ def parse_formula(formula: Any, available: Sequence) -> Plan:
     )
     if any(len(term) > 1 for term in left):
         raise InputError(f"the left of {formula!r} has a product; write it as I(a * b)")
+    for (target,) in set(left) & set(right):
+        raise InputError(f"{target.name} is on both sides of the formula")
     one = (Source("1", True),)
     return Plan([term for term in right if term != one], [term[0] for term in left], one in right)
 
@@ -127,7 +129,7 @@ class Census:
         sources = {source: index for index, source in enumerate(self._plan.sources)}
         terms, shrunk = [], set(self._factors)
         spanned = {(frozenset(), frozenset())} if self._plan.intercept else set[tuple[frozenset, frozenset]]()
-        for owner, term in enumerate(self._plan.terms):
+        for owner, term in sorted(enumerate(self._plan.terms), key=lambda each: len(each[1])):
             factors = [source for source in term if source in self._factors]
             codings = [dict.fromkeys(factors, False)]
             if factors and not penalised(owner):
@@ -150,8 +152,10 @@ class Census:
             return None
         if not seen.declared:
             require_category(source.name, list(seen.counts), np.array(list(seen.counts.values())), seen.dated)
+        for level in (level for level in seen.counts if not isinstance(level, str) and str(level) in seen.counts):
+            raise InputError(f"column {source.name!r} holds {level} both as a number and as text; give it one type")
         first = expression(source.name).first_level if source.computed else None
-        if first is not None and first not in seen.counts:
+        if first is not None and not {first, str(first)} & seen.counts.keys():
             raise InputError(f"in {source.name}, no row has the level {first!r}")
         ordered = [level for level in seen.order if level in seen.counts]
         return ordered + sorted(seen.counts.keys() - seen.order.keys(), key=level_order)

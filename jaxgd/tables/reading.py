@@ -11,7 +11,7 @@ from jaxgd.arrays import is_traced, real_array
 from jaxgd.design.blocks import Data
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError, listed
-from jaxgd.tables.columns import Labels, Table, as_labels, gaps, is_table, read_column
+from jaxgd.tables.columns import Labels, Table, as_labels, gaps, is_table, read_column, same_order
 from jaxgd.tables.encoding import Encoding, Source, as_numbers, missing_rows
 from jaxgd.tables.expressions import expression
 from jaxgd.tables.plan import Census, Plan, parse_formula, source_of
@@ -86,7 +86,9 @@ class Reader:
             _require_stateless(source)
         taken = {column for sources in named.values() for source in sources for column in source.columns}
         taken |= {name for name in aside if isinstance(name, str)}
-        free = [name for name in table.names if name not in taken]
+        free = [name for name in table.names if name not in taken and not is_saved_index(name)]
+        if formula is None and hasattr(given.y, "iloc") and getattr(given.y, "name", None) in free:
+            _require_other(given.y, table[given.y.name])
         if formula is None:
             plan = Plan([(Source(name),) for name in free], [], intercept)
         else:
@@ -121,6 +123,8 @@ class Reader:
             rows, found = X.rows, missing_rows(X, self.plan.inputs)  # type: ignore
         if not rows:
             raise InputError("there are no rows to fit")
+        if self.plan is not None:
+            same_order(given._asdict(), X.index)
         values: dict[str, Any] = {}
         for name, value in given._asdict().items():
             if name in self.named:
@@ -147,6 +151,16 @@ class Reader:
             dropped = Dropped(int(incomplete.sum()), {name: int(where.sum()) for name, where in found.items()})  # type: ignore
             values["weights"] = ~incomplete if weights is None else np.where(incomplete, 0, weights)
         return Complete(Data(X, **values), None if live is None or live.all() else live, dropped)
+
+
+def is_saved_index(name: Any) -> bool:
+    """What pandas adds to an Arrow table or a Parquet file."""
+    return isinstance(name, str) and name.startswith("__index_level_")
+
+
+def _require_other(y: Any, column: Any) -> None:
+    if np.array_equal(y, column.as_given() if isinstance(column, Labels) else column):
+        raise InputError(f"the target is also a column of X. Give its name, {y.name!r}, as y; or drop it from X")
 
 
 def _require_stateless(source: Source) -> None:
@@ -181,6 +195,17 @@ def by_column(options: dict[str, Any], reader: Reader, census: Census) -> tuple[
     """The encoding, and the options with each value that was given per term repeated for that term's columns."""
     count = len(reader.plan.terms)  # type: ignore
 
+    names = [":".join(str(source.name) for source in term) for term in reader.plan.terms]  # type: ignore
+
+    def by_name(value: Any) -> Any:
+        """A dict or a pandas series with an entry per term, as a list."""
+        entries = {str(name): entry for name, entry in value.items()} if hasattr(value, "items") else {}
+        return [entries[name] for name in names] if entries and entries.keys() == set(names) else value
+
+    options = options | {name: by_name(options[name]) for name in ("l1", "l2", "groups") if name in options}
+    if isinstance(options.get("bounds"), tuple):
+        options["bounds"] = tuple(map(by_name, options["bounds"]))
+
     def per_term(value: Any) -> bool:
         return isinstance(value, list | tuple | np.ndarray) and np.ndim(value) > 0 and len(value) == count
 
@@ -207,6 +232,7 @@ def read_clusters(clusters: Any, table: Table | None, rows: int, weights: np.nda
         raise InputError("clusters can name a column only if X was a table")
     if not isinstance(clusters, str) and np.shape(clusters) != (rows,):
         raise InputError(f"clusters has shape {np.shape(clusters)}, but X has {rows} rows")
+    same_order({"clusters": clusters}, table and table.index)
     codes = as_labels(table[clusters] if isinstance(clusters, str) else read_column("clusters", clusters)).codes  # type: ignore
     live = np.ones(rows, bool) if weights is None else weights > 0
     for row in np.flatnonzero(live & (codes < 0))[:1]:

@@ -1,6 +1,7 @@
-"""Text that should not become a category: numbers that failed to parse, dates, and ids."""
+"""Text that should not become a category: numbers that failed to parse, dates, ids, and levels spelt two ways."""
 
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ _NUMBER = re.compile(r"[-+(\u2212]?\s*[$€£¥]?\s*[-+]?(\d[\d\s.,'\u2019]*|[.,
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _DATE = re.compile(
     rf"(\d{{1,4}}([-/.])\d\d?\2\d{{2,4}}|\d{{4}}[-/.]\d\d?[-/.]\d\d?|"
-    rf"\d\d?[- ]{_MONTH}[-, ]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([T ].*)?",
+    rf"\d\d?[- ]{_MONTH}[-, ]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}|{_MONTH}[- ]\d{{2,4}})([T ].*)?",
     re.IGNORECASE,
 )
 
@@ -52,6 +53,13 @@ def require_category(name: Any, levels: list, counts: np.ndarray, dated: bool) -
                 else f"numbers as text, such as {odd[0]!r}; convert them, minding the decimal and thousands marks"
             )
             raise InputError(f"column {name!r} holds {cause}. {declare}")
+    spellings: dict[str, str] = {}
+    for level in (level for level in levels if len(levels) <= 1000 and isinstance(level, str) and len(level) > 2):
+        if (other := spellings.setdefault(unicodedata.normalize("NFC", level).strip().casefold(), level)) != level:
+            raise InputError(
+                f"column {name!r} holds both {other!r} and {level!r}. If they are one level, spell it one way; "
+                "if not, name the column in the categorical option"
+            )
     if len(levels) >= FEWEST_FOR_AN_ID and len(levels) > 0.8 * counts.sum():
         raise InputError(
             f"column {name!r} has {len(levels):,} different values in {int(counts.sum()):,} rows, like an id. "

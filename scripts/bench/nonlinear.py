@@ -30,6 +30,24 @@ def _levenberg_marquardt(model: Callable[..., Any], tol: float, x: Any, y: Any, 
     return optx.least_squares(lambda p, _: model(p, x, jnp) - y, solver, start, throw=False).value
 
 
+def optax_lbfgs(fun: Callable[[Any], Any], tol: float, start: Any) -> Any:
+    import optax
+
+    solver = optax.lbfgs()
+
+    def step(carry: tuple) -> tuple:
+        x, state = carry
+        value, grad = optax.value_and_grad_from_state(fun)(x, state=state)
+        updates, state = solver.update(grad, state, x, value=value, grad=grad, value_fn=fun)
+        return x + updates, state
+
+    def going(carry: tuple) -> Any:
+        count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
+        return (count == 0) | ((count < 5000) & (jnp.linalg.norm(grad) > tol))
+
+    return jax.lax.while_loop(going, step, (start, solver.init(start)))[0]
+
+
 def _curve_excess(model: Callable[..., Any], x: np.ndarray, y: np.ndarray, truth: np.ndarray) -> Callable[[Any], float]:
     """Of an answer, or of the best among several."""
     best = 2 * optimize.least_squares(lambda p: model(p, x, np) - y, truth, method="lm", ftol=1e-15, xtol=1e-15).cost
@@ -112,24 +130,9 @@ def rosenbrock(variables: int) -> Workload:
         yield _compiled("optimistix LBFGS", solve, start)
 
     def optax() -> Iterator[Contender]:
-        import optax
+        import optax  # noqa: F401
 
-        def solve(tol: float, start: Any) -> Any:
-            solver = optax.lbfgs()
-
-            def step(carry: tuple) -> tuple:
-                x, state = carry
-                value, grad = optax.value_and_grad_from_state(fun)(x, state=state)
-                updates, state = solver.update(grad, state, x, value=value, grad=grad, value_fn=fun)
-                return x + updates, state
-
-            def going(carry: tuple) -> Any:
-                count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
-                return (count == 0) | ((count < 5000) & (jnp.linalg.norm(grad) > tol))
-
-            return jax.lax.while_loop(going, step, (start, solver.init(start)))[0]
-
-        yield _compiled("optax.lbfgs", solve, start)
+        yield _compiled("optax.lbfgs", lambda tol, start: optax_lbfgs(fun, tol, start), start)
 
     ours = Contender("jaxgd", lambda _: jaxgd.minimize(fun, start).params, [None])
     return Workload(ours, installed([scipy, optimistix, optax]), lambda x: float(fun(x) / fun(start)))

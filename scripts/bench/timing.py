@@ -23,6 +23,7 @@ class Workload(NamedTuple):
     ours: Contender
     peers: Iterable[Contender]
     excess: Callable[[Any], float]
+    other_times: Callable[[], dict[str, float]] = dict
 
 
 def installed(libraries: Iterable[Callable[..., Iterator[Contender]]], *args: Any) -> Iterator[Contender]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jaxgd
-from bench import linear_peers, nonlinear
+from bench import linear_peers, nonlinear, on_device, paths, tables
 from bench.linear import Linear
 from bench.timing import Contender, Workload
 
@@ -39,6 +39,11 @@ def descent() -> Workload:
 KINDS: dict[str, Callable[..., Workload]] = {
     "linear": linear,
     "descent": descent,
+    "claims": tables.claims,
+    "sparse": tables.sparse_logistic,
+    "bootstrap": tables.bootstrap,
+    "path": paths.lasso_path,
+    "on_device": on_device.on_device,
     "starts": nonlinear.starts,
     "curve": nonlinear.curve,
     "rosenbrock": nonlinear.rosenbrock,
