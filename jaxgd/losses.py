@@ -3,17 +3,20 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy import special
 from jax.tree_util import Partial
 
 from jaxgd import targets
 from jaxgd.arrays import is_traced
 from jaxgd.errors import InputError
-from jaxgd.xp import Array
+from jaxgd.tracing import trace
+from jaxgd.xp import Array, host, namespace
 
 
 @dataclass(frozen=True)
@@ -170,24 +173,46 @@ def _absolute(eta: Array, y: Array) -> Array:
     return jnp.sum(jnp.abs(eta - y))
 
 
-# JAX's own cannot be pickled.
 def _exp(eta: Array) -> Array:
-    return jnp.exp(eta)
+    return namespace(eta).exp(eta)
 
 
 def _sigmoid(eta: Array) -> Array:
-    return jax.nn.sigmoid(eta)
+    return 1 / (1 + np.exp(-eta)) if namespace(eta) is host else jax.nn.sigmoid(eta)
 
 
 def _softmax(eta: Array) -> Array:
-    return jax.nn.softmax(eta)
+    if namespace(eta) is not host:
+        return jax.nn.softmax(eta)
+    shares = np.exp(eta - eta.max(-1, keepdims=True))
+    return shares / shares.sum(-1, keepdims=True)
 
 
 def _ndtr(eta: Array) -> Array:
-    return special.ndtr(eta)
+    if namespace(eta) is not host:
+        return special.ndtr(eta)
+    from scipy.special import ndtr
+
+    return ndtr(eta)
 
 
-MEANS = {"exp": _exp, "sigmoid": _sigmoid, "softmax": _softmax, "ndtr": _ndtr}  # what a saved model can name
+# Each takes many rows at once in NumPy, so predicting compiles nothing; and a saved model can name it.
+MEANS = {"exp": _exp, "sigmoid": _sigmoid, "softmax": _softmax, "ndtr": _ndtr}
+
+
+def mean_name(mean: Callable[[Array], Array], shape: tuple[int, ...]) -> str | None:
+    """That of the listed mean with the same code, for an eta of this shape."""
+    for name in (name for name, known in MEANS.items() if known is mean):
+        return name
+    with jax.enable_x64(True):
+        return _listed_programs(shape).get(trace("the loss's mean", mean, np.zeros(shape)).program)
+
+
+@cache
+def _listed_programs(shape: tuple[int, ...]) -> dict[Any, str]:
+    return {
+        trace(name, mean, np.zeros(shape)).program: name for name, mean in MEANS.items() if shape or name != "softmax"
+    }
 
 
 def _no_constant(y: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxgd import model_file
 from jaxgd.arrays import is_traced, real_array, reject
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
-from jaxgd.losses import Loss
+from jaxgd.losses import MEANS, Loss, mean_name
 from jaxgd.observations import read_x
 from jaxgd.result import Result, register
 from jaxgd.summary import Summary
@@ -205,6 +205,9 @@ def _map_rows(function: Callable[[Array], Array], eta: np.ndarray) -> np.ndarray
     """`function` of each row, in batches of two sizes so that a new row count compiles nothing."""
     if is_traced(eta):
         return jax.vmap(function)(eta)
+    if name := mean_name(function, eta.shape[1:]):
+        with np.errstate(over="ignore", invalid="ignore"):
+            return MEANS[name](np.ascontiguousarray(eta))
     size = 256 if len(eta) <= 4096 else _BATCH
     padded = np.pad(eta, [(0, -len(eta) % size if len(eta) else size)] + [(0, 0)] * (eta.ndim - 1))
     with jax.enable_x64(True):

@@ -17,7 +17,6 @@ from jaxgd.losses import MEANS
 from jaxgd.result import Status
 from jaxgd.summary import COLUMNS, Summary
 from jaxgd.tables.encoding import Encoding, Source, Term, Variable
-from jaxgd.tracing import trace
 
 FORMAT, VERSION = "jaxgd model", 1
 LARGEST = 1 << 31  # bytes
@@ -132,19 +131,8 @@ def _with_number_keys(state: Any) -> Any:
 
 
 def _mean_name(model: Any) -> str | None:
-    """A mean that does the same as a listed one goes by that one's name."""
-    if model.loss.mean is None:
-        return None
-    for name in (name for name, known in MEANS.items() if known is model.loss.mean):
-        return name
-    eta = np.zeros(np.shape(model.intercept))
-    if model.loss.mean is not _absent_mean:
-        with jax.enable_x64(True):
-            given = trace("the loss's mean", model.loss.mean, eta).program
-            for name, known in MEANS.items():
-                if (eta.ndim or name != "softmax") and trace(name, known, eta).program == given:
-                    return name
-    return "own"
+    mean = model.loss.mean
+    return mean and ((mean is not _absent_mean and losses.mean_name(mean, np.shape(model.intercept))) or "own")
 
 
 def _loss(name: str, built_in: bool, mean: str | None) -> losses.Loss:

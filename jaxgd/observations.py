@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -74,6 +74,25 @@ def read_loss(
         starts.append(np.ravel(np.log(value) if positive else value))
     row_loss, start = RowLoss(loss.function, outputs, tuple(extras), loss.smooth), np.concatenate(starts)
     return row_loss if loss.pure else replace(row_loss, function=traced(row_loss, targets, start)), start
+
+
+class Form(NamedTuple):
+    quadratic: bool
+    piecewise: bool
+
+
+_FORMS: dict[Any, Form] = {}
+
+
+def form_of(loss: RowLoss, targets: Any, extras: np.ndarray) -> Form:
+    """What the loss's code shows. Tracing takes longer than a small fit, so a pure loss is traced once."""
+    key = jax.tree.structure((loss, targets))
+    if key not in _FORMS:
+        if len(_FORMS) >= 256:
+            _FORMS.clear()
+        function = traced(loss, targets, extras)
+        _FORMS[key] = Form(not loss.extras and function.is_quadratic(), not loss.smooth and function.is_piecewise())
+    return _FORMS[key]
 
 
 def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:

@@ -19,7 +19,7 @@ matplotlib.use("Agg")
 def test_every_point_is_optimal_and_the_first_is_the_last_at_zero(name):
     X, y = oracle.problem(name)
     path = jaxgd.fit_path(X, y, oracle.LOSSES[name], count=12, l2=0.01)
-    for l1, model in zip(path.l1, path.models, strict=True):
+    for l1, model in zip(path.l1, map(path.model, range(len(path.l1))), strict=True):
         assert oracle.violation(name, model, X, y, l1=l1, l2=0.01) < 1e-8
     assert not path.coef[0].any() and jaxgd.fit(X, y, oracle.LOSSES[name], l1=0.999 * path.l1[0]).coef.any()
     assert path.best is None
@@ -34,7 +34,7 @@ def test_least_squares_paths_on_awkward_columns(seed):
     y, weights = X[:, :8] @ random.standard_normal(8) + random.standard_normal(rows), random.integers(0, 3, rows)
     options = {"weights": weights, "offset": random.random(rows), "l2": 0.1 * (seed > 5)}
     path = jaxgd.fit_path(sparse.csr_array(X) if seed & 2 else X, y, ratio=1e-4, count=30, **options)
-    for l1, model in zip(path.l1, path.models, strict=True):
+    for l1, model in zip(path.l1, map(path.model, range(len(path.l1))), strict=True):
         assert oracle.violation("squared", model, X, y, l1=l1, **options) < 1e-6 * path.l1[0]
         loss = np.average((model.predict(X, options["offset"]) - y) ** 2, weights=weights) / 2
         assert model.value == pytest.approx(
@@ -45,7 +45,7 @@ def test_least_squares_paths_on_awkward_columns(seed):
 def test_a_path_with_a_kink():
     X, y = oracle.problem("quantile")
     path = jaxgd.fit_path(X, y, oracle.LOSSES["quantile"], count=4, cv=2)
-    for l1, model in zip(path.l1, path.models, strict=True):
+    for l1, model in zip(path.l1, map(path.model, range(len(path.l1))), strict=True):
         assert model.value == pytest.approx(oracle.linear_program("quantile", X, y, l1=l1), rel=1e-8)
 
 

@@ -33,7 +33,7 @@ class Path:
     l1: np.ndarray
     coef: np.ndarray  # (grid, p), or (grid, p, K)
     intercept: np.ndarray
-    models: list[Model] = field(repr=False)
+    model: Callable[[int], Model] = field(repr=False)  # at that place in the grid
     best: Model | None = field(default=None, repr=False)  # of least held-out loss
     best_l1: float | None = None
     cv_loss: np.ndarray | None = field(default=None, repr=False)  # the mean loss of a held-out row
@@ -41,7 +41,7 @@ class Path:
 
     @property
     def columns(self) -> list | None:
-        return self.models[0].columns
+        return self.model(0).columns
 
 
 def fit_path(
@@ -111,12 +111,12 @@ def fit_path(
             ratio = ratio or (1e-2 if spec.layout.width > spec.count else 1e-3)
             grid = walker.strongest() * np.geomspace(1, ratio, count)
         with ProgressBar(progress, len(grid) * (1 + len(folds)), "fits") as bar:
-            models, solutions, scores = list[Model](), [], []
+            fits, scores = [], []
             for found, solution in walker.walk(grid):
-                models.append(model_of(request, found, target, solution))
-                solutions.append(solution)
-                require_success(models[-1], settings)
-                bar.update(len(models))
+                fits.append((found, solution._replace(outcome=solution.outcome._replace(state=None))))
+                if not solution.outcome.converged:
+                    require_success(model_of(request, found, target, solution), settings)
+                bar.update(len(fits))
             for index, fold in enumerate(folds):
                 try:
                     scores.append(walker.score(fold, grid))
@@ -125,7 +125,12 @@ def fit_path(
                     raise
                 bar.update(len(grid) * (index + 2))
 
-    path = Path(grid, np.array([each.coef for each in models]), np.array([each.intercept for each in models]), models)
+    def model(index: int) -> Model:
+        return model_of(request, fits[index][0], target, fits[index][1])
+
+    intercepts, coefs, _ = spec.layout.split(np.array([solution.outcome.params for _, solution in fits]))
+    only: Any = 0 if spec.loss.outputs is None else slice(None)
+    path = Path(grid, coefs[..., only], intercepts[..., only], model)
     chosen = -1
     if folds:
         means, sizes = (np.array(part) for part in zip(*scores, strict=True))
@@ -133,8 +138,8 @@ def fit_path(
             pooled = np.average(means, axis=0, weights=sizes)
             stderr = np.sqrt(np.average((means - pooled) ** 2, axis=0, weights=sizes) / (len(folds) - 1))
         chosen = int(np.nan_to_num(pooled, nan=np.inf).argmin())
-        path = replace(path, best=models[chosen], best_l1=float(grid[chosen]), cv_loss=pooled, cv_stderr=stderr)
-    request.warn(notes(spec, solutions[chosen]))
+        path = replace(path, best=model(chosen), best_l1=float(grid[chosen]), cv_loss=pooled, cv_stderr=stderr)
+    request.warn(notes(spec, fits[chosen][1]))
     return path
 
 

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import os
 import sys
 import warnings
@@ -23,7 +24,12 @@ app = typer.Typer(
 
 def main() -> None:
     _keep_compiled_code()
-    app(prog_name="jaxgd")
+    # Searching all of JAX's objects for garbage, while importing and at exit, would take a third of a short run.
+    gc.set_threshold(100_000)
+    try:
+        app(prog_name="jaxgd")
+    finally:
+        gc.freeze()
 
 
 def _keep_compiled_code() -> None:

@@ -60,7 +60,7 @@ def _gram(columns: np.ndarray, weights: np.ndarray, dtype: type) -> np.ndarray:
         return (columns * weights) @ columns.T
     # NumPy sees the one array twice, and does half the work.
     counted = np.count_nonzero(weights)
-    if dtype is np.float64 and (weights[:counted] == weights[0]).all():
+    if dtype is np.float64 and weights[0] and (weights[:counted] == weights[0]).all():
         return columns[:, :counted] @ columns[:, :counted].T * weights[0]
     scaled = np.multiply(columns, np.sqrt(weights), dtype=dtype)
     return scaled @ scaled.T

@@ -4,7 +4,6 @@ On small data, the general route spends its time on Python between steps. This o
 only after fast convergence to a well-conditioned minimum, and leaves every other case to that one.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.arrays import bucket, irregular
+from jaxgd.arrays import bucket
 from jaxgd.descent import Outcome, Settings
 from jaxgd.design.blocks import Dense
-from jaxgd.design.compiled_rows import is_small
+from jaxgd.design.compiled_rows import SMALL_CELLS
 from jaxgd.design.storage import aligned_zeros, is_sparse, padded
 from jaxgd.driver import RECORDED_PARAMS
 from jaxgd.fitting.inputs import Spec
@@ -23,10 +22,10 @@ from jaxgd.fitting.problem import Solution
 from jaxgd.fitting.second_order import COLLAPSED
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.result import Status
-from jaxgd.solvers.cholesky import Factor, cholesky
 from jaxgd.xp import Array
 
 MOST_STEPS = 12
+MOST_CELLS = 400_000  # beyond, a sample's head start saves more than Python costs
 
 
 def applies(spec: Spec, settings: Settings) -> bool:
@@ -36,82 +35,101 @@ def applies(spec: Spec, settings: Settings) -> bool:
         and (settings.solver, settings.max_steps, bool(settings.progress)) == (None, None, False)
         and (layout.outputs, layout.extras) == (1, 0)
         and layout.size <= min(RECORDED_PARAMS, spec.count - 1)
-        and is_small(spec.data.X.shape)
+        and spec.count * max(layout.width, 6) <= max(SMALL_CELLS, min(MOST_CELLS, 1e7 / layout.size))
     )
 
 
 def attempt(spec: Spec, level: float, tol: float) -> Solution | None:
     """`level` is a guess at a typical eta."""
-    (X, *others), layout, count = spec.data, spec.layout, spec.count
-    X, first = X.toarray() if is_sparse(X) else np.asarray(X), int(layout.intercept)
-    size, weights = bucket(count, 256, per_doubling=4), spec.data.weights
-    live = slice(None) if weights is None else np.flatnonzero(weights)
-    # The median of three rows makes a constant column exactly zero, and no one wild value can set it.
-    three = np.arange(count)[live]
-    centre = np.sort(X[three[[len(three) // 6, len(three) // 2, -1 - len(three) // 6]]], axis=0)[1] * float(first)
-    centre = centre.astype(np.float64)
-    columns = aligned_zeros((layout.size, size), np.float64)
-    columns[:first, :count] = 1
-    with np.errstate(invalid="ignore", over="ignore"):
-        np.subtract(X.T, centre[:, None], out=columns[first:, :count])
-    if weights is not None and len(three) < count:
-        columns[:, :count][:, weights == 0] = 0
-    others[1] = np.ones(count) if weights is None else weights
-    y, weights, offset = jax.tree.map(lambda array: padded(array, size).array, others)
-    numbers = np.zeros((3, layout.size))
-    numbers[0, :first], numbers[1, first:], numbers[2] = level, 0 if spec.l2 is None else spec.l2, tol
+    size, first = spec.layout.size, int(spec.layout.intercept)
+    with np.errstate(all="ignore"):
+        centre, *arrays = _laid_out(spec)
+        start, ridge = np.zeros((2, size))
+        start[:first], ridge[first:] = level, 0 if spec.l2 is None else spec.l2
+        run = _newton(spec.loss, *arrays, start, ridge, np.float64(tol))
+        steps, swept = np.asarray(run.steps)[: int(np.asarray(run.count))], np.asarray(run.swept)
+        points, (values, gaps, dispersions), hessians = steps[:, -1], steps[:, -2, :3].T, steps[:, :size, :size]
 
-    records = np.asarray(_newton(spec.loss, columns, y, weights, offset, numbers, first))
-    records = records[: int(records[-1, 0])].copy()
-    if not len(records):
-        return None
+        # How much of each parameter's greatest curvature is still its own; and what the columns explain.
+        owned = -1 / swept.diagonal()[:size] / hessians.diagonal(0, 1, 2).max(axis=0)
+        coef, hessian = points[-1, first:size], hessians[-1]
+        turn = hessian[:, first:] @ coef
+        explained = (coef @ turn[first:] - first * turn[0] ** 2 / hessian[0, 0]) / 2
+        # The last step is short, so it is taken unseen. It leaves about the square of the gap.
+        gap, dispersion = gaps[-1], dispersions[-1]
+        fast = len(steps) > 1 and 0 <= gap <= min(tol * dispersion, 0.01 * gaps[-2])
+        if not (fast and owned.min() > COLLAPSED and 1e3 * gap**2 / dispersion <= tol * explained):
+            return None
+    records = np.column_stack([values, gaps / min(explained, dispersion), points[:, :size]])
+    records[-1, 0] -= gap
+    records[-1, 2:] -= swept[size, :size]
     records[:, 2 : 2 + first] -= records[:, 2 + first :] @ centre[:, None]
     return Solution(Outcome(records[-1, 2:].copy(), float(records[-1, 0]), Status.CONVERGED, records, None))
 
 
+def _laid_out(spec: Spec) -> tuple:
+    """The centre; the centred columns as rows, and a row of ones; y; weights that sum to 1; and the offset."""
+    (X, y, weights, offset), count, first = spec.data, spec.count, int(spec.layout.intercept)
+    X, rows = X.toarray() if is_sparse(X) else np.asarray(X), bucket(count, 256, per_doubling=4)
+    live = range(count) if weights is None else np.flatnonzero(weights)
+    # The median of three rows makes a constant column exactly zero, and no one wild value can set it.
+    three = X[[live[len(live) // 6], live[len(live) // 2], live[-1 - len(live) // 6]]].astype(np.float64)
+    centre = np.sort(three, axis=0)[1] * first
+    columns = aligned_zeros((spec.layout.size + 1, rows), np.float64)
+    columns[:first], columns[-1] = 1, 1
+    np.subtract(X.T, centre[:, None], out=columns[first:-1, :count])
+    if len(live) < count:
+        columns[:, :count][:, weights == 0] = 0
+    shares = np.full(count, 1 / count) if weights is None else weights / weights.sum(dtype=float)
+    return centre, columns, *jax.tree.map(lambda array: padded(array, rows).array, (y, shares, offset))
+
+
 class _Run(NamedTuple):
     x: Array
+    value: Array
     count: Array
-    records: Array  # value, relative gap and parameters
-    gaps: Array  # the last two
-    peak: Array  # the largest that the Hessian's diagonal has been
-    factor: Array
+    steps: Array  # for each, as rows: the Hessian; the value, gap and dispersion; and the point
+    swept: Array
     going: Array
 
 
-@partial(jax.jit, static_argnums=6)
-def _newton(loss: RowLoss, columns: Array, y: Any, weights: Array, offset: Any, numbers: Array, first: int) -> Array:
-    """A record per step, and in the last row their number, or zero for a failure."""
-    (start, ridge, tol), design, shares = numbers, Dense(columns, 1), weights / weights.sum()
-    tol, size = tol[0], len(start)
+@jax.jit
+def _newton(
+    loss: RowLoss, columns: Array, y: Any, shares: Array, offset: Any, start: Array, ridge: Array, tol: Array
+) -> _Run:
+    """Compiling is most of a first call and costs by the operation, so one product takes every sum."""
+    size, design = len(start), Dense(columns, 1)
+    side = max(size + 1, 3)
 
     def step(run: _Run) -> _Run:
-        x, eta = run.x, design.times(run.x[:, None])
+        x, eta = run.x, design.times(jnp.append(run.x, 0)[:, None])
         terms = loss.terms(eta if offset is None else eta + offset, y, curvature=True)
-        by_row = jnp.stack([terms.value, terms.slope[0] ** 2, terms.curvature[0, 0], terms.slope[0]])  # type: ignore
-        by_row = jnp.where(weights > 0, shares * by_row, 0)
-        value, spread, bend, _ = by_row @ jnp.ones(len(weights))
-        gradient = design.weighted_sum(by_row[3:])[0] + ridge * x
-        hessian = design.gram(by_row[2:3])[0] + jnp.diag(ridge)
-        factor = cholesky(hessian)
-        move = factor.solve(gradient)
-        gap, value = gradient @ move / 2, value + ridge @ x**2 / 2
-        explained = jnp.sum((x[first:] @ factor.lower[first:, first:]) ** 2) / 2
-        optimality = gap / jnp.minimum(explained, spread / bend)
-        done = optimality <= tol  # the last step is short and all but exact, so it is taken unseen
-        record = jnp.concatenate([jnp.stack([value - done * gap, optimality]), x - done * move])
-        falling = (run.count == 0) | (value <= run.records[run.count - 1, 0] + 1e-14 * jnp.abs(value))
-        going = ~done & falling & (gap >= 0) & (run.count < MOST_STEPS)
-        records = lax.dynamic_update_index_in_dim(run.records, record, run.count, 0)
-        gaps, peak = jnp.stack([run.gaps[1], gap]), jnp.maximum(run.peak, hessian.diagonal())
-        return _Run(x - move, run.count + 1, records, gaps, peak, factor.lower, going)
+        by_row = jnp.stack([terms.curvature[0, 0], terms.slope[0], terms.value, terms.slope[0] ** 2])  # type: ignore
+        by_row = lax.optimization_barrier(jnp.where(shares > 0, shares * by_row, 0))
+        sums = design.weighted_sum(jnp.concatenate([columns * by_row[0], by_row[1:]]))
+        (bend, _, value, spread), gradient = sums[size:, size], sums[size + 1, :size] + ridge * x
+        hessian = sums[:size, :size] + ridge * np.eye(size)
+        swept = _swept(jnp.block([[hessian, gradient[:, None]], [gradient, 0]]))
+        gap, value, dispersion = -swept[size, size] / 2, value + jnp.sum(ridge * x**2) / 2, spread / bend
+        rows = (hessian, jnp.stack([value, gap, dispersion])[None], x[None])
+        record = jnp.concatenate([jnp.pad(part, ((0, 0), (0, side - part.shape[1]))) for part in rows])
+        going = (gap > tol * dispersion) & (value <= run.value + 1e-14 * jnp.abs(value)) & (run.count < MOST_STEPS)
+        steps = lax.dynamic_update_index_in_dim(run.steps, record, run.count, 0)
+        return _Run(x - swept[size, :size], value, run.count + 1, steps, swept, going)
 
-    blank = np.zeros((MOST_STEPS + 2, 2 + size))
-    run = _Run(start, np.int32(0), blank, np.zeros(2), np.zeros(size), np.eye(size), np.True_)
-    run = lax.while_loop(lambda run: run.going, step, run)
-    # Pivots miss a dependence in which the last column has a small part; an inverse does not.
-    root = jnp.sqrt(run.peak)
-    inverse = Factor(run.factor).solve(irregular(size) * root) * root
-    sound = jnp.all((run.factor.diagonal() ** 2 > COLLAPSED * run.peak) & (jnp.abs(inverse) < 1 / COLLAPSED))
-    sound &= (run.records[run.count - 1, 1] <= tol) & (run.gaps[1] < 0.01 * run.gaps[0])
-    return run.records.at[-1, 0].set(run.count * sound)
+    blank = jnp.zeros((MOST_STEPS + 1, size + 2, side))
+    return lax.while_loop(
+        lambda run: run.going, step, _Run(start, np.float64(np.inf), np.uint32(0), blank, np.eye(size + 1), np.True_)
+    )
+
+
+def _swept(matrix: Array) -> Array:
+    """[[H, g], [g, 0]] becomes [[-H^-1, s], [s, -g s]] with s = H^-1 g. LAPACK takes 0.1 s just to load."""
+    places = np.arange(len(matrix), dtype=np.uint32)
+
+    def pivot_on(place: Array, matrix: Array) -> Array:
+        here, row = places == place, lax.dynamic_index_in_dim(matrix, place, keepdims=False)
+        pivot, row = lax.dynamic_index_in_dim(row, place), jnp.where(here, -1, row)
+        return jnp.where(here | here[:, None], 0, matrix) - row[:, None] * row / pivot
+
+    return lax.fori_loop(np.uint32(0), np.uint32(len(matrix) - 1), pivot_on, matrix)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 
 from jaxgd.certificate import DENSE_LIMIT, stiffest
@@ -12,19 +11,16 @@ from jaxgd.design.frame import Frame
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.bad_cells import bad_start
-from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.second_order import looks_healthy, solve_by_newton
 from jaxgd.objective.base import Evaluable, Objective
 from jaxgd.objective.function import Packing
 from jaxgd.objective.over_rows import MiniBatches, Resident
 from jaxgd.objective.quadratic import Quadratic
-from jaxgd.observations import traced
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.gradient_descent import GradientDescent
 from jaxgd.solvers.optax_adapter import Optax, as_solver
-from jaxgd.tracing import Traced
 
 
 def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, dense: bool = True) -> Solution:
@@ -40,7 +36,7 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, de
 
     dense &= layout.size <= DENSE_LIMIT
     whole: Objective = problem.objective()
-    if dense and layout.size < spec.count and _is_quadratic(spec):
+    if dense and layout.size < spec.count and spec.is_quadratic():
         whole = Quadratic.of(whole, start)
     view: Evaluable = whole if whole.compiled else problem.in_a_loop()
     if isinstance(solver, Optax) and not view.compiled and spec.rows is None:  # its line searches call the objective
@@ -74,17 +70,3 @@ def _batch_rate(solver: GradientDescent, objective: Objective, start: np.ndarray
     """A batch's curvature exceeds the whole's by about the trace over the batch size."""
     curvature = stiffest(objective, start)[0] or 1.0
     return (1 - solver.momentum) / (2 * curvature * (1 + len(start) / solver.batch_size))  # type: ignore
-
-
-_QUADRATIC: dict[tuple, bool] = {}
-
-
-def _is_quadratic(spec: Spec) -> bool:
-    """Tracing takes longer than thousands of reduced steps, so a pure loss is traced once."""
-    function = spec.loss.function
-    if spec.layout.extras or isinstance(function, Traced):
-        return not spec.layout.extras and traced(spec.loss, spec.data.y, spec.extras).is_quadratic()
-    key = (jax.tree.structure(function), spec.loss.outputs)
-    if key not in _QUADRATIC:
-        _QUADRATIC[key] = traced(spec.loss, spec.data.y, spec.extras).is_quadratic()
-    return _QUADRATIC[key]

@@ -15,7 +15,7 @@ from jaxgd.errors import InputError, NoOptimumError
 from jaxgd.losses import Loss
 from jaxgd.objective.linear import Layout
 from jaxgd.objective.rowwise import RowLoss
-from jaxgd.observations import per_row, read_loss, read_targets, require_numbers, traced
+from jaxgd.observations import form_of, per_row, read_loss, read_targets, require_numbers
 from jaxgd.threads import on_accelerator
 from jaxgd.xp import Array, namespace
 
@@ -59,7 +59,10 @@ class Spec:
         return xp.where(positive, xp.exp(xp.where(positive, flat, 0)), flat)
 
     def may_kink(self) -> bool:
-        return not self.loss.smooth and traced(self.loss, self.data.y, self.extras).is_piecewise()
+        return not self.loss.smooth and form_of(self.loss, self.data.y, self.extras).piecewise
+
+    def is_quadratic(self) -> bool:
+        return form_of(self.loss, self.data.y, self.extras).quadratic
 
     def standardised(self, deviation: Array) -> "Spec":
         """With its penalties on the coefficients times `deviation`."""

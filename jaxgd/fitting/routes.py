@@ -8,7 +8,7 @@ import numpy as np
 from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Settings
 from jaxgd.errors import InputError
-from jaxgd.fitting import easy
+from jaxgd.fitting import easy, least_squares
 from jaxgd.fitting.first_order import solve_by_gradients
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution
@@ -67,8 +67,19 @@ def _by_size(problem: Problem, settings: Settings) -> Solution:
     count = spec.data.X.shape[0] if weights is None else np.count_nonzero(weights)
     if problem.model.goal.penalty:
         if layout.size > (NARROW if layout.width > count else 2 * NARROW):
+            quadratic = layout.width > count and spec.init is None and least_squares.applies(problem, settings)
+            if quadratic and (solution := least_squares.by_a_short_path(problem, settings.tol)):
+                return solution
             return by_working_sets(problem, settings, _with_all_columns)
     elif count < layout.width and count * layout.outputs <= DENSE_LIMIT and (layout.size > NARROW or spec.l2 is None):
+        if (
+            count * layout.outputs > 2 * NARROW
+            and _has_ridge(spec)
+            and (settings.solver, settings.max_steps) == (None, None)
+        ):
+            attempt = _by_lbfgs(problem, replace(settings, max_steps=100))
+            if attempt.outcome.converged:
+                return attempt
         return in_row_space(problem, settings)
     return _with_all_columns(problem, settings)
 
@@ -84,12 +95,20 @@ def _with_all_columns(problem: Problem, settings: Settings) -> Solution:
         )
     if needs_newton or size <= 3 * NARROW or (size <= DENSE_LIMIT and not problem.model.goal.penalty):
         return solve_by_newton(problem, settings)
-    # L-BFGS ends without Newton's last, very accurate step, so it aims lower. A ridge makes its certificate a proof.
-    strict = replace(settings, tol=settings.tol / (2 if problem.spec.l2 is not None and problem.spec.l2.all() else 100))
     if size > DENSE_LIMIT + problem.spec.layout.outputs or settings.max_steps is not None:
-        return solve_by_gradients(problem, LBFGS(), strict, dense=False)
+        return _by_lbfgs(problem, settings)
     # Each face of the penalty costs Newton a factorisation. Spend about as much on gradients first.
-    attempt = solve_by_gradients(problem, LBFGS(), replace(strict, max_steps=size // 8), dense=False)
+    attempt = _by_lbfgs(problem, replace(settings, max_steps=size // 8))
     if attempt.outcome.converged:
         return attempt
     return solve_by_newton(replace(problem, spec=replace(problem.spec, init=attempt.outcome.params)), settings)
+
+
+def _has_ridge(spec: Spec) -> bool:
+    return spec.l2 is not None and bool(spec.l2.all())
+
+
+def _by_lbfgs(problem: Problem, settings: Settings) -> Solution:
+    # It ends without Newton's last, very accurate step, so it aims lower. A ridge makes its certificate a proof.
+    strict = replace(settings, tol=settings.tol / (2 if _has_ridge(problem.spec) else 100))
+    return solve_by_gradients(problem, LBFGS(), strict, dense=False)

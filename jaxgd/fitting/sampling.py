@@ -21,6 +21,7 @@ from jaxgd.solvers.newton import Memory, Newton
 
 _LOOSE = Settings(None, None, tol=0.2, progress=False)  # the sample's own error dwarfs what is left
 _QUIET = ProgressBar(False, 0)
+_WORTH_SAMPLING = 1e7  # cells read, which take as long as the steps on the samples
 _FLOAT32_PAYS = 6  # for a Hessian that costs this many passes
 _RESOLVED = {True: 1e-4, False: 1e-7}  # the least pivot to trust, with float32 products and without
 
@@ -95,6 +96,10 @@ def _strides(problem: Problem) -> list[int]:
     if problem.spec.data.X.shape[0] < 16 * size or blocks < 4:
         return []
     cost = problem.model.goal.hessian_cost
+    # A quadratic needs one Hessian and one check, and any other loss about five Hessians; a sample, five passes.
+    saved = cost - 7 if problem.spec.is_quadratic() else 5 * cost - 5
+    if not problem.spec.total and saved * count * (size + 20) < _WORTH_SAMPLING:
+        return []
     options = np.arange(2, max(2, min(count // (10 * size), blocks // 4, 256)) + 1)
     error = 1.5 * size * (options - 1) / count  # about what a pass leaves of the gap
     passes = np.log(1e-11 / options) / np.log(np.minimum(error, 0.5))

@@ -44,9 +44,10 @@ def looks_healthy(problem: Problem, state: State, share: float = COLLAPSED) -> b
     return bool(sound.all() or sound[problem.spec.layout.per_column(smooth_columns(problem.spec), True)].all())
 
 
-def _repeats(before: np.ndarray, step: np.ndarray) -> bool:
+def _creeps(before: np.ndarray, step: np.ndarray, optimality: float) -> bool:
+    """Whether the steps stay long and keep their direction, though there is next to nothing left to gain."""
     lengths = np.linalg.norm(before), np.linalg.norm(step)
-    return bool(before @ step > 0.995 * lengths[0] * lengths[1] and lengths[1] > 0.4 * lengths[0])
+    return bool(optimality < 1e-4 and 0.2 < min(lengths) < np.inf and before @ step > 0.9 * lengths[0] * lengths[1])
 
 
 class _Search:
@@ -107,7 +108,7 @@ class _Search:
         return outcome
 
     def _watched(self, objective: Objective, state: State, evaluations: int) -> Outcome:
-        """Where passes are dear, end early at the first sign of a runaway: the same step, again and again."""
+        """Where passes are dear, end early at the first sign of a runaway."""
         if self.problem.rows.small or self.settings.max_steps is not None or self.crept:
             return self._run(objective, Newton(), state, evaluations)
         before = state.query.params - state.params
@@ -115,7 +116,7 @@ class _Search:
             outcome = self._run(objective, Newton(), state, 1)
             state = outcome.state
             step = state.query.params - state.params
-            self.crept = 0.2 < state.memory.gauges.rate < 0.8 and _repeats(before, step)
+            self.crept = _creeps(before, step, state.optimality)
             if outcome.status != Status.MAX_STEPS or self.crept:
                 break
             before = step

@@ -117,12 +117,10 @@ def in_row_space(problem: Problem, settings: Settings) -> Solution:
     features, bases, ridge = [], [], []
     for penalised in (False, True):
         if len(columns := np.flatnonzero((l2 > 0) == penalised)):
-            basis, values, scores = np.linalg.svd(centred[:, columns].T, full_matrices=False)
-            rank = int(np.sum(values > 1e-14 * values[0]))
-            rank = min(rank, len(centred) - layout.intercept)
-            features.append(scores[:rank].T * values[:rank])
-            bases.append((columns, basis[:, :rank]))
-            ridge += [float(penalised)] * rank
+            scores, basis = (_span if penalised else _independent_span)(centred[:, columns], layout.intercept)
+            features.append(scores)
+            bases.append((columns, basis, scores.shape[1]))
+            ridge += [float(penalised)] * scores.shape[1]
     reduced = np.zeros((X.shape[0], len(ridge)))
     reduced[live] = np.hstack(features)
     narrow = replace(
@@ -136,11 +134,31 @@ def in_row_space(problem: Problem, settings: Settings) -> Solution:
 
     intercept, rest, extras = narrow.layout.split(found.outcome.params)
     coef = np.zeros((layout.width, layout.outputs))
-    for columns, basis in bases:
-        coef[columns], rest = basis @ rest[: basis.shape[1]] / scale[columns, None], rest[basis.shape[1] :]
+    for columns, basis, rank in bases:
+        coef[columns], rest = basis(rest[:rank]) / scale[columns, None], rest[rank:]
     params = layout.join(intercept - centre @ coef, coef, extras)
     outcome: Outcome = found.outcome._replace(params=params, records=found.outcome.records[:, :2])
-    free, basis = bases[0] if not ridge or not ridge[0] else (np.zeros(0, int), np.zeros((0, 0)))
-    dependent: dict[int, list[int]] = {int(column): [] for column in free[basis.shape[1] :]}
+    free, _, rank = bases[0] if not ridge or not ridge[0] else (np.zeros(0, int), None, 0)
+    dependent: dict[int, list[int]] = {int(column): [] for column in free[rank:]}
     unbounded = np.flatnonzero(layout.per_column(l2 == 0)).tolist() if found.unbounded else []
     return Solution(outcome, dependent, unbounded)
+
+
+def _independent_span(matrix: np.ndarray, centred: bool) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """The rows on an orthonormal basis of their span, and the way back from that basis."""
+    basis, values, scores = np.linalg.svd(matrix.T, full_matrices=False)
+    rank = min(int(np.sum(values > 1e-14 * values[0])), len(matrix) - centred)
+    return scores[:rank].T * values[:rank], lambda coef: basis[:, :rank] @ coef
+
+
+def _span(matrix: np.ndarray, centred: bool) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """The same in a fifth of the time, for columns whose ridge makes a larger basis harmless."""
+    from scipy.linalg import lapack
+
+    rank = min(matrix.shape)
+    packed, blocks, _ = lapack.dgeqrt(min(32, rank), matrix.T)
+
+    def back(coef: np.ndarray) -> np.ndarray:
+        return lapack.dgemqrt(packed[:, :rank], blocks, np.pad(coef, ((0, len(packed) - rank), (0, 0))))[0]
+
+    return np.triu(packed[:rank]).T, back

@@ -9,7 +9,6 @@ from jaxgd.fitting.conditioning import untangle
 from jaxgd.fitting.problem import Problem
 from jaxgd.inference.inquiry import Errors, Inquiry
 from jaxgd.inference.moments import cluster_scores
-from jaxgd.observations import traced
 from jaxgd.solvers.cholesky import cholesky
 
 SINGULAR = 1e-12  # of a Hessian with a unit diagonal
@@ -52,7 +51,7 @@ def _middle(inquiry: Inquiry, matrices: dict[str, np.ndarray], rank: float) -> t
     """The variance of the mean loss's gradient, the degrees of freedom, and what to call them."""
     totals, rows, layout = inquiry.totals, inquiry.rows, inquiry.spec.layout
     weight, left, likelihood = totals["weight"], np.float64(inquiry.rows - rank), inquiry.loss.likelihood
-    quadratic = not layout.extras and traced(inquiry.spec.loss, inquiry.spec.data.y, inquiry.spec.extras).is_quadratic()
+    quadratic = inquiry.spec.is_quadratic()
     if inquiry.clusters is not None:
         count = int(inquiry.clusters.max()) + 1
         scores = cluster_scores(inquiry.problem, inquiry.x, inquiry.clusters) * count / (count - 1) * (rows - 1) / left

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import epsilon, pytree, static
@@ -179,7 +180,13 @@ class LinearModel:
     def with_quadratic(self, hessian: Array) -> Array:
         if self.frame.basis is None and self.gauge is None:
             return plus_diagonal(hessian, self.ridge)
-        return hessian + self.quadratic(namespace(hessian).eye(len(hessian), dtype=hessian.dtype))[1]
+        if namespace(hessian) is host:
+            return hessian + self._quadratic_matrix
+        return hessian + self.quadratic(jnp.eye(len(hessian), dtype=hessian.dtype))[1]
+
+    @cached_property
+    def _quadratic_matrix(self) -> np.ndarray:
+        return self.quadratic(np.eye(self.layout.size))[1]
 
     def _mean(self, sums: Sums, name: str) -> Array:
         """A per-row derivative carried to the flat parameters."""

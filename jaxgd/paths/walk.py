@@ -12,6 +12,7 @@ from jaxgd.descent import Settings, defaults, describe, require_success
 from jaxgd.design.blocks import Rows, Sums, add_up
 from jaxgd.design.host_rows import HostRows
 from jaxgd.errors import InputError
+from jaxgd.fitting import least_squares
 from jaxgd.fitting.bad_cells import bad_start
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution, enter
@@ -19,7 +20,6 @@ from jaxgd.fitting.routes import solve
 from jaxgd.fitting.wide import some_columns
 from jaxgd.objective.linear import Derivatives
 from jaxgd.objective.over_rows import evaluate
-from jaxgd.paths import least_squares
 from jaxgd.paths.folds import Fold, held_out_loss
 from jaxgd.result import Result
 from jaxgd.threads import one_blas_thread
@@ -97,7 +97,8 @@ class Walker:
         found = []
         for _, solution in trainer.walk(grid):
             outcome = solution.outcome
-            require_success(Result(None, outcome.value, outcome.status, describe(outcome), 0, None), self._settings)
+            if not outcome.converged:
+                require_success(Result(None, outcome.value, outcome.status, describe(outcome), 0, None), self._settings)
             found.append(outcome.params)
         return held_out_loss(held_out, spec, np.array(found))
 

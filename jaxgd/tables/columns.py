@@ -76,6 +76,9 @@ class Table:
         """The columns that are known to be numbers without being read."""
         if isinstance(self._frame, Mapping):
             return set()
+        if self.index is not None:  # narwhals would spell out the type of each of thousands of columns
+            types = zip(self.names, self._frame.to_native().dtypes.tolist(), strict=True)
+            return {name for name, dtype in types if getattr(dtype, "kind", "O") in "fiu"}
         return {name for name, dtype in self._frame.schema.items() if _is_plain(dtype)}
 
     def matrix(self, names: list) -> np.ndarray:

@@ -132,9 +132,8 @@ class Census:
         for owner, term in sorted(enumerate(self._plan.terms), key=lambda each: len(each[1])):
             factors = [source for source in term if source in self._factors]
             codings = [dict.fromkeys(factors, False)]
-            if factors and not penalised(owner):
+            if self._factors and not (factors and penalised(owner)):
                 shrunk -= set(factors)
-            if not (factors and penalised(owner)):
                 codings = _new_codings(frozenset(term) - set(factors), factors, spanned)
             for coding in codings:
                 used = [source for source in term if source in coding or source not in factors]

@@ -15,12 +15,11 @@ from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Outcome, Settings
 from jaxgd.design.blocks import Block
 from jaxgd.design.storage import is_sparse
+from jaxgd.fitting.inverse_factor import InverseFactor
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.objective.base import Evaluation
 from jaxgd.objective.linear import LinearModel
 from jaxgd.objective.rowwise import RowLoss
-from jaxgd.observations import traced
-from jaxgd.paths.inverse_factor import InverseFactor
 from jaxgd.result import Status
 from jaxgd.xp import Array
 
@@ -111,11 +110,24 @@ def applies(problem: Problem, settings: Settings) -> bool:
     plain = spec.groups is None and spec.bounds is None and spec.layout.outputs == 1 and not spec.layout.extras
     if not (plain and settings.solver is None and settings.max_steps is None and problem.traits.convex):
         return False
-    return traced(spec.loss, spec.data.y, spec.extras).is_quadratic()
+    return spec.l1 is not None and bool(spec.l1.all()) and spec.is_quadratic()
 
 
 def has_gram(problem: Problem) -> bool:
     return problem.spec.layout.width <= min(problem.spec.count, 2 * DENSE_LIMIT)
+
+
+def by_a_short_path(problem: Problem, tol: float) -> Solution | None:
+    """One wide fit. Coming down from the strength that uses no column keeps the columns in use few."""
+    start = np.zeros(problem.spec.layout.size)
+    start[: problem.spec.layout.coef.start] = problem.traits.level
+    with np.errstate(all="ignore"):
+        quadratic = ByColumns(problem, start)
+        strongest = np.max(np.abs(quadratic.pull) / problem.spec.l1 / problem.model.frame.unit)
+        if not 1 < strongest < np.inf:
+            return None
+        search = LeastSquares(problem, quadratic)
+        return [search.solve(each, tol) for each in np.geomspace(strongest, 1, 2 + int(3 * np.log(strongest)))[1:]][-1]
 
 
 class LeastSquares:
