@@ -5,6 +5,7 @@ import glob
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -16,6 +17,7 @@ import pyarrow as pa
 
 from jaxgd.cli.cells import Cells
 from jaxgd.errors import InputError, suggestion
+from jaxgd.threads import cores
 
 LARGE_BYTES = 1 << 28  # above this, the files are read a batch at a time
 BATCH_CELLS = 1 << 21
@@ -79,12 +81,14 @@ class Files:
                 header, first_row = self._headers.get(path), 0
                 if header is None:
                     quoted = ('"{}"'.format(name.replace('"', '""')) for name in names or self.names[:1])
+                    # Each thread holds a row group, and the fit needs cores too.
+                    database.execute(f"set threads = {cores() if whole else max(1, min(4, cores() // 2))}")
                     relation = database.read_parquet(_literal(path)).project(", ".join(quoted))
                 else:
                     cells.semicolons = header.separator == ";"
                     relation = _as_text(database, path, header, None if self.large else Path(folder))
                 reader = relation.to_arrow_reader(rows or max(2048, BATCH_CELLS // len(relation.columns)))
-                for table in [reader.read_all()] if whole else (pa.Table.from_batches([each]) for each in reader):
+                for table in [reader.read_all()] if whole else _read_ahead(reader):
                     if header is None:
                         yield _with_plain_numbers(table)
                     else:
@@ -92,6 +96,15 @@ class Files:
                             table.rename_columns(header.names), names or self.names[:1], str(path), first_row
                         )
                     first_row += len(table)
+
+
+def _read_ahead(reader: Any) -> Iterator[pa.Table]:
+    """The next batch is read while this one is used."""
+    with ThreadPoolExecutor(1) as thread:
+        following = thread.submit(next, reader, None)
+        while (batch := following.result()) is not None:
+            following = thread.submit(next, reader, None)
+            yield pa.Table.from_batches([batch])
 
 
 def _expand(pattern: Any) -> list[Path]:

@@ -1,6 +1,7 @@
 """Batches of any length as chunks of one length, with a checksum that ignores their order."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxgd.design.blocks import Data
 from jaxgd.design.coded import Coded, stack
 from jaxgd.design.storage import aligned_zeros, is_sparse
+from jaxgd.xp import Array
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -61,22 +63,32 @@ def _arrays(data: Data) -> list[np.ndarray]:
     return [X.data, X.indices, *others] if is_sparse(X) else [X, *others]
 
 
-def checksum(chunk: Data) -> int:
-    """The sum of a hash of each row, in exact arithmetic."""
-    total, X = np.zeros(chunk.X.shape[0], np.uint64), chunk.X
+def checksum(chunk: Data, count: int) -> int:
+    """The sum of a hash of each of the first `count` rows, in exact arithmetic."""
+    X, total = chunk.X, np.zeros(chunk.X.shape[0], np.uint64)
     if is_sparse(X) and not isinstance(X, Coded):
         cells = _stirred(_bits(X.data) + _odd(X.shape[1])[X.indices]) * (X.data != 0)
         total += np.diff(np.append(np.uint64(0), np.cumsum(cells))[X.indptr])
         chunk = chunk._replace(X=np.zeros((len(total), 0)))
-    for array in _arrays(chunk):
-        cells = _bits(array).reshape(len(total), -1)
-        odd, step = _odd(cells.shape[1]), max(2048, (1 << 15) // max(1, cells.shape[1]))
-        for rows in (slice(first, first + step) for first in range(0, len(total), step)):
-            folded = cells[rows] >> np.uint64(32)  # or two changes of sign would cancel
-            folded ^= cells[rows]
-            total[rows] += np.einsum("ij,j->i", folded, odd)
-        total = _stirred(total)
-    return int(total.sum())
+    for cells in map(_bits, _arrays(chunk)):
+        if cells.ndim == 2 and cells.size and not is_sparse(X):  # of a fixed shape, so compiled once
+            by_column = cells.strides[0] < cells.strides[1]
+            cells = np.asarray(_mixed(cells.T if by_column else cells, _odd(cells.shape[1]), by_column))
+        for column in np.atleast_2d(cells.T):
+            total = _stirred(total + column)
+    return int(total[:count].sum())
+
+
+@partial(jax.jit, static_argnums=2)
+def _mixed(cells: Array, odd: Array, by_column: bool) -> Array:
+    def folded(bits: Array) -> Array:  # or two changes of sign would cancel
+        return bits ^ (bits >> 32)
+
+    if by_column:  # XLA would sum down the columns a cell at a time
+        return jax.lax.fori_loop(
+            0, len(cells), lambda j, total: total + folded(cells[j]) * odd[j], np.zeros(cells.shape[1], np.uint64)
+        )
+    return (folded(cells) * odd).sum(1)
 
 
 def _bits(array: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ from jaxgd.design.storage import is_sparse
 from jaxgd.streams.chunks import row_bytes, stacked
 from jaxgd.streams.processes import Processes
 
-SAMPLE_BYTES = 1 << 27
+SAMPLE_BYTES = 96 << 20
 
 
 class Reservoir:

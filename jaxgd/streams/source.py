@@ -69,7 +69,7 @@ class Source:
     def _pass(self, work: Callable[[Data, int], Any]) -> Iterator:
         def with_checksum(item: tuple[Data, int]) -> tuple[Any, int, int]:
             chunk, count = item
-            return work(chunk, count), count, checksum(chunk if count == chunk.X.shape[0] else chunk.take(slice(count)))
+            return work(chunk, count), count, checksum(chunk, count)
 
         self._passes += 1
         rows = total = 0

@@ -87,6 +87,8 @@ class Table:
             native = self._frame.to_native()
             if hasattr(native, "iloc") and all(isinstance(dtype, np.dtype) for dtype in set(native.dtypes)):
                 self._matrix = names, (native if names == self.names else native[names]).to_numpy()
+            elif hasattr(native, "to_batches"):  # Arrow, for which narwhals takes longer than the copy
+                self._matrix = names, np.array([native.column(name).to_numpy() for name in names]).T
             else:
                 self._matrix = names, self._frame.select(names).to_numpy()
         return self._matrix[1]
