@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd.arrays import bucket
+from jaxgd.compiling import jit
 from jaxgd.objective.base import Evaluable, Evaluation, Goal, Query
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Status
@@ -100,12 +101,12 @@ def drive_many(
     return state, [np.concatenate(pieces) for pieces in records]
 
 
-@jax.jit
+@jit
 def _init_many(solver: Solver, starts: Array) -> State:
     return jax.vmap(solver.init)(starts)
 
 
-@jax.jit
+@jit
 def _scan_many(solver: Solver, objective: Evaluable, states: State, last: Array, thresholds: Array) -> tuple:
     return jax.vmap(_scan, (None, None, 0, None, 0))(solver, objective, states, last, thresholds)
 
@@ -134,10 +135,10 @@ def _single_step(
     return state, record[None], _summary(state, _going(state, threshold))
 
 
-_compiled_step = jax.jit(_single_step)
+_compiled_step = jit(_single_step)
 
 
-@jax.jit
+@jit
 def _scan(
     solver: Solver, objective: Evaluable, state: State, last: Array, threshold: Array
 ) -> tuple[State, Array, Array]:

@@ -46,7 +46,8 @@ def needs(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ImportError(f'{feature} needs {error.name or extra}: pip install "jaxgd[{extra}]"') from None
+        library = (error.name or extra).split(".")[0]
+        raise ImportError(f'{feature} needs {library}: pip install "jaxgd[{extra}]"') from None
 
 
 def listed(items: Iterable[str], most: int = 12) -> str:

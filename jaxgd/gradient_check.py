@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxgd.arrays import real_array
+from jaxgd.compiling import jit
 from jaxgd.errors import InputError
 from jaxgd.objective.function import Flat
 
@@ -61,18 +62,18 @@ def check_gradient(fun: Callable[..., Any], params: Any, *, args: tuple = (), re
     return GradientReport(report[0] <= tolerance, *report)
 
 
-@jax.jit
+@jit
 def _gradient(function: Flat, flat: jax.Array) -> jax.Array:
     return jax.grad(lambda flat: function(flat).sum())(flat)
 
 
-@jax.jit
+@jit
 def _term_size(function: Flat, flat: jax.Array) -> jax.Array:
     nearby = _gradient(function, flat * (1 + 1e-3 * np.cos(np.arange(len(flat)))))
     return 1e3 * abs(nearby - _gradient(function, flat))
 
 
-@jax.jit
+@jit
 def _values(function: Flat, flat: jax.Array, index: int, moves: jax.Array) -> jax.Array:
     return jax.lax.map(lambda move: function(flat.at[index].add(move)).sum(), moves)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgd import model_file
 from jaxgd.arrays import is_traced, real_array, reject
+from jaxgd.compiling import jit
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.losses import MEANS, Loss, mean_name
@@ -216,6 +217,6 @@ def _map_rows(function: Callable[[Array], Array], eta: np.ndarray) -> np.ndarray
     return np.concatenate(batches)[: len(eta)]
 
 
-@jax.jit
+@jit
 def _mapped(function: Callable[[Array], Array], batch: Array) -> Array:
     return jax.vmap(function)(batch)

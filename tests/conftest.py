@@ -3,6 +3,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxgd import compiling
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
@@ -14,8 +16,9 @@ def shared():
 
 
 @pytest.fixture
-def compilations():
+def compilations(monkeypatch):
     """A list that gains an entry each time XLA compiles."""
+    monkeypatch.setattr(compiling, "MOST_PROGRAMS", 10**6)
     seen = []
 
     def listen(event, duration, **details):

@@ -10,6 +10,7 @@ import oracle
 import pytest
 
 import jaxgd
+from jaxgd import compiling
 
 X, Y = oracle.problem("squared")
 
@@ -68,6 +69,45 @@ def test_an_array_that_float32_code_has_seen_keeps_its_digits():
     assert earlier(jnp.ones(2)).dtype == np.float32
 
 
+@pytest.mark.parametrize(
+    ("call", "most"),
+    [
+        (lambda X, y, loss: jaxgd.fit(X, y, loss).predict(X), 2),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss, l1=0.01), 2),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss).summary(), 3),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss).summary("bootstrap", replicates=30), 4),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss, solver=jaxgd.GradientDescent(0.1), max_steps=9), 4),
+        (lambda X, y, loss: jaxgd.fit({"x": X[:, 0], "kind": np.where(X[:, 1] > 0, "a", "b")}, y, loss), 2),
+        (lambda X, y, loss: jaxgd.fit(X.repeat(1000, 0), y.repeat(1000), loss), 3),
+        (lambda X, y, loss: jaxgd.fit_batches(lambda: [(X, y)], loss), 3),
+        (lambda X, y, loss: jaxgd.fit_path(X, y, loss, cv=3, count=5), 4),
+        (lambda X, y, loss: jaxgd.fit_curve(lambda p, x: p[0] + p[1] * x, X[:, 0], y, [0.0, 1.0], loss=loss), 2),
+        (lambda X, y, loss: jaxgd.minimize(lambda x: loss(x, 1.0), 0.0), 2),
+    ],
+    ids=["fit", "l1", "summary", "bootstrap", "descent", "table", "tall", "batches", "path", "curve", "minimize"],
+)
+def test_how_many_programs_each_entry_point_compiles(call, most, compilations):
+    def loss(eta, y):
+        return jnp.sqrt(1 + (eta - y) ** 2) + (eta - y) ** 2
+
+    jax.clear_caches()
+    call(X, Y, loss)
+    assert 0 < len(compilations) <= most, compilations
+    compilations.clear()
+    call(X + 1, Y, lambda eta, y: loss(eta, y))
+    assert compilations == []
+
+
+def test_old_programs_are_dropped_and_the_newest_is_kept(compilations, monkeypatch):
+    monkeypatch.setattr(compiling, "MOST_PROGRAMS", 3)
+    double = compiling.jit(lambda x: 2 * x)
+    for size in (1, 2, 3, 3, 4, 4, 4):
+        double(np.ones(size))
+    assert len(compilations) == 4
+    double(np.ones(1))
+    assert len(compilations) == 5
+
+
 def test_importing_changes_no_setting_and_needs_no_optax():
     script = (
         "import sys, jaxgd.cli.app; assert 'jax' not in sys.modules;"
@@ -76,3 +116,17 @@ def test_importing_changes_no_setting_and_needs_no_optax():
         "assert all(jax.config.values[name] == value for name, value in before.items())"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("module", "code", "extra"),
+    [
+        ("formulaic", "jaxgd.fit_formula('y ~ x', {'x': [1], 'y': [2]})", "formula"),
+        ("sklearn", "jaxgd.sklearn", "sklearn"),
+        ("matplotlib", "jaxgd.plot", "plot"),
+    ],
+)
+def test_a_missing_extra_is_named(module, code, extra):
+    script = f"import sys, jaxgd; sys.modules[{module!r}] = None; {code}"
+    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert f'pip install "jaxgd[{extra}]"' in errors.splitlines()[-1]

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgd.design.sparse import Sparse
+
 
 class Factor(NamedTuple):
     """One entry a row, in the column that the row's code names."""
@@ -55,7 +57,23 @@ class Coded:
             total += effects if values is None else effects * values
         return total.T
 
-    def slots(self, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+    def dense_columns(self) -> np.ndarray:
+        return np.array(list(self.numbers), int)
+
+    def entries(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(columns[codes], values) for codes, columns, values in self.factors if values is not None]
+
+    def block(self, rows: slice, size: int, places: np.ndarray, live: np.ndarray | None) -> tuple[Sparse, np.ndarray]:
+        part = self[rows]
+        columns, values = part._slots(size)
+        if values is not None and live is not None:
+            values[:, ~live] = 0
+        dense = np.zeros((len(places), size))
+        for row, numbers in zip(dense, part.numbers.values(), strict=True):
+            row[: len(numbers)] = numbers
+        return Sparse.of_slots(columns, values, self.shape[1]), dense
+
+    def _slots(self, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The factors' columns and values as (factors, rows), padded with entries in no column."""
         count, width = self.shape
         columns = np.full((len(self.factors), rows), width, np.int32)
@@ -80,7 +98,7 @@ class Coded:
 
         count, width = self.shape
         everywhere = [Factor(np.zeros(count, np.int8), np.array([key]), part) for key, part in self.numbers.items()]
-        columns, values = replace(self, factors=self.factors + everywhere).slots(count)
+        columns, values = replace(self, factors=self.factors + everywhere)._slots(count)
         values = np.ones(columns.shape) if values is None else values
         starts = np.arange(count + 1) * len(columns)
         return sparse.csr_array((values.T.ravel(), columns.T.ravel(), starts), (count, width + 1))[:, :width]

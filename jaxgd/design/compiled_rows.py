@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd.arrays import bucket, pytree, static
+from jaxgd.compiling import jit
 from jaxgd.design import storage
 from jaxgd.design.blocks import Block, Data, Kernel, Sums, add_up
 from jaxgd.design.frame import Frame
@@ -48,7 +49,7 @@ class Segment:
         weights = jnp.where(counted, jnp.ones((), dtype) if weights is None else weights, 0)
         return Block(frame.apply(X.read(start, self.size), int(X.by_column), live), y, weights, offset)
 
-    @partial(jax.jit, inline=True)
+    @partial(jit, inline=True)
     def total(self, kernel: Kernel, frame: Frame, first: Array, count: Array, stride: Array) -> Sums:
         """The kernel summed over `count` blocks, `stride` apart."""
         # A Gram matrix is bound by arithmetic, not memory, and gains from whole blocks.
@@ -118,7 +119,7 @@ class CompiledRows:
         return add_up([part for lane in in_parallel(run, range(lanes)) for part in lane])
 
 
-@jax.jit
+@jit
 def _of_block(segment: Segment, index: Array, kernel: Kernel, frame: Frame) -> Any:
     return kernel(segment.block(index, frame))
 

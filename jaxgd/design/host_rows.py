@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxgd.arrays import bucket
 from jaxgd.design.blocks import Block, Data, Dense, Design, Kernel, Overlay, Sums, add_up
-from jaxgd.design.coded import Coded
 from jaxgd.design.compiled_rows import is_small
 from jaxgd.design.frame import Frame
-from jaxgd.design.sparse import Framed, Sparse
+from jaxgd.design.sparse import Framed
 from jaxgd.design.storage import is_sparse, padded
+from jaxgd.design.thin import as_thin, dense_columns
 from jaxgd.threads import cores, in_parallel
 
 BLOCK_ROWS = 32_768  # enough to dwarf Python's share of a block
@@ -80,7 +80,7 @@ class HostRows:
             weights = padded(np.ones(rows.stop - first), size).array
         if not is_sparse(X):
             return lambda frame: Block(_framed_dense(np.asarray(X[rows]), size, frame, live), y, weights, offset)
-        thin, dense = (_split_codes if isinstance(X, Coded) else _split_entries)(X, rows, size, places, live)
+        thin, dense = as_thin(X).block(rows, size, places, live)
 
         def framed(frame: Frame) -> Block:
             centre = frame.centre.copy()
@@ -94,30 +94,6 @@ class HostRows:
             return Block(design, y, weights, offset)
 
         return framed
-
-
-def dense_columns(X: Any) -> np.ndarray:
-    """Those that are centred cell by cell, because their mean may dwarf their spread."""
-    if not is_sparse(X):
-        return np.arange(X.shape[1])
-    if isinstance(X, Coded):
-        return np.array(list(X.numbers), int)
-    some = X[:: -(-X.shape[0] // 64)]
-    return np.flatnonzero(np.bincount(some.indices, minlength=1) > 0.9 * some.shape[0])
-
-
-def entry_sizes(X: Any) -> np.ndarray:
-    """The mean size of each sparse column's entries; 0 where they are just ones, or there are none."""
-    if isinstance(X, Coded):
-        parts = [(each.columns[each.codes], each.values) for each in X.factors if each.values is not None]
-    else:
-        parts = [(X.indices, X.data)]
-    totals, counts = np.zeros((2, X.shape[1] + 1))
-    for columns, values in parts:
-        sizes = np.nan_to_num(np.abs(values, dtype=np.float64), copy=False, posinf=0)
-        totals += np.bincount(columns, sizes, len(totals))
-        counts += np.bincount(columns, sizes > 0, len(totals))
-    return (totals / np.maximum(counts, 1))[:-1]
 
 
 def _framed_dense(X: np.ndarray, size: int, frame: Frame, live: np.ndarray | None) -> Dense:
@@ -136,25 +112,3 @@ def _framed_dense(X: np.ndarray, size: int, frame: Frame, live: np.ndarray | Non
     if live is not None:
         values[~live] = 0
     return Dense(values, 0)
-
-
-def _split_codes(X: Coded, rows: slice, size: int, places: np.ndarray, live: Any) -> tuple[Sparse, np.ndarray]:
-    part = X[rows]
-    columns, values = part.slots(size)
-    if values is not None and live is not None:
-        values[:, ~live] = 0
-    dense = np.zeros((len(places), size))
-    for row, numbers in zip(dense, part.numbers.values(), strict=True):
-        row[: len(numbers)] = numbers
-    return Sparse.of_slots(columns, values, X.shape[1]), dense
-
-
-def _split_entries(X: Any, rows: slice, size: int, places: np.ndarray, live: Any) -> tuple[Sparse, Any]:
-    starts = X.indptr[rows.start : rows.stop + 1]
-    entries = slice(starts[0], starts[-1])
-    starts = np.pad(starts - starts[0], (0, size + 1 - len(starts)), "edge")
-    values = X.data[entries].astype(np.float64, copy=False)
-    if live is not None and not np.isfinite(values).all():
-        values = np.where(live.repeat(np.diff(starts)), values, 0)
-    dense = padded(X[rows][:, places].toarray(), size).array if len(places) else None
-    return Sparse(values, X.indices[entries], starts, X.shape[1]), dense

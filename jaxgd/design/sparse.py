@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd.design.blocks import Dense
+from jaxgd.design.blocks import Dense, Design
 
 _CELLS_AT_ONCE = 1 << 18
 _FLOPS_PER_PAIR = 150  # a dense product does about this many in the time that one pair of entries takes
@@ -95,7 +95,7 @@ def _row_numbers(slots: int, rows: int) -> np.ndarray:
 class Framed(NamedTuple):
     """(X - centre) * unit for a sparse X, by algebra. A mostly zero column loses no digits that way."""
 
-    raw: Sparse
+    raw: Design
     centre: np.ndarray
     unit: np.ndarray
 

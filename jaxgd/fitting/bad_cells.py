@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Data
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
@@ -66,7 +66,7 @@ def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
     return _at(model.loss, model.local(x, block), block.y, block.weights)
 
 
-@jax.jit
+@jit
 def _at(loss: RowLoss, local: Array, y: Any, weights: Array) -> Array:
     terms = loss.terms(local, y, curvature=False)
     return jnp.where(weights > 0, jnp.stack([local[0], terms.value, terms.slope.sum(0)]), 0)

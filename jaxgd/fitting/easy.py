@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd.arrays import bucket
+from jaxgd.compiling import jit
 from jaxgd.descent import Outcome, Settings
 from jaxgd.design.blocks import Dense
 from jaxgd.design.compiled_rows import SMALL_CELLS
@@ -44,8 +45,9 @@ def attempt(spec: Spec, level: float, tol: float) -> Solution | None:
     size, first = spec.layout.size, int(spec.layout.intercept)
     with np.errstate(all="ignore"):
         centre, *arrays = _laid_out(spec)
-        start, ridge = np.zeros((2, size))
-        start[:first], ridge[first:] = level, 0 if spec.l2 is None else spec.l2
+        padded_size = len(arrays[0]) - 1
+        start, ridge = np.zeros(padded_size), np.ones(padded_size)  # a ridge holds the padding at zero
+        start[:first], ridge[:first], ridge[first:size] = level, 0, 0 if spec.l2 is None else spec.l2
         run = _newton(spec.loss, *arrays, start, ridge, np.float64(tol))
         steps, swept = np.asarray(run.steps)[: int(np.asarray(run.count))], np.asarray(run.swept)
         points, (values, gaps, dispersions), hessians = steps[:, -1], steps[:, -2, :3].T, steps[:, :size, :size]
@@ -62,22 +64,22 @@ def attempt(spec: Spec, level: float, tol: float) -> Solution | None:
             return None
     records = np.column_stack([values, gaps / min(explained, dispersion), points[:, :size]])
     records[-1, 0] -= gap
-    records[-1, 2:] -= swept[size, :size]
+    records[-1, 2:] -= swept[-1, :size]
     records[:, 2 : 2 + first] -= records[:, 2 + first :] @ centre[:, None]
     return Solution(Outcome(records[-1, 2:].copy(), float(records[-1, 0]), Status.CONVERGED, records, None))
 
 
 def _laid_out(spec: Spec) -> tuple:
-    """The centre; the centred columns as rows, and a row of ones; y; weights that sum to 1; and the offset."""
+    """The centre; the centred columns as rows, padded, and a row of ones; y; weights that sum to 1; and the offset."""
     (X, y, weights, offset), count, first = spec.data, spec.count, int(spec.layout.intercept)
     X, rows = X.toarray() if is_sparse(X) else np.asarray(X), bucket(count, 256, per_doubling=4)
     live = range(count) if weights is None else np.flatnonzero(weights)
     # The median of three rows makes a constant column exactly zero, and no one wild value can set it.
     three = X[[live[len(live) // 6], live[len(live) // 2], live[-1 - len(live) // 6]]].astype(np.float64)
     centre = np.sort(three, axis=0)[1] * first
-    columns = aligned_zeros((spec.layout.size + 1, rows), np.float64)
+    columns = aligned_zeros((-(-(spec.layout.size + 1) // 4) * 4, rows), np.float64)
     columns[:first], columns[-1] = 1, 1
-    np.subtract(X.T, centre[:, None], out=columns[first:-1, :count])
+    np.subtract(X.T, centre[:, None], out=columns[first : spec.layout.size, :count])
     if len(live) < count:
         columns[:, :count][:, weights == 0] = 0
     shares = np.full(count, 1 / count) if weights is None else weights / weights.sum(dtype=float)
@@ -93,13 +95,12 @@ class _Run(NamedTuple):
     going: Array
 
 
-@jax.jit
+@jit
 def _newton(
     loss: RowLoss, columns: Array, y: Any, shares: Array, offset: Any, start: Array, ridge: Array, tol: Array
 ) -> _Run:
     """Compiling is most of a first call and costs by the operation, so one product takes every sum."""
     size, design = len(start), Dense(columns, 1)
-    side = max(size + 1, 3)
 
     def step(run: _Run) -> _Run:
         x, eta = run.x, design.times(jnp.append(run.x, 0)[:, None])
@@ -112,12 +113,12 @@ def _newton(
         swept = _swept(jnp.block([[hessian, gradient[:, None]], [gradient, 0]]))
         gap, value, dispersion = -swept[size, size] / 2, value + jnp.sum(ridge * x**2) / 2, spread / bend
         rows = (hessian, jnp.stack([value, gap, dispersion])[None], x[None])
-        record = jnp.concatenate([jnp.pad(part, ((0, 0), (0, side - part.shape[1]))) for part in rows])
+        record = jnp.concatenate([jnp.pad(part, ((0, 0), (0, size + 1 - part.shape[1]))) for part in rows])
         going = (gap > tol * dispersion) & (value <= run.value + 1e-14 * jnp.abs(value)) & (run.count < MOST_STEPS)
         steps = lax.dynamic_update_index_in_dim(run.steps, record, run.count, 0)
         return _Run(x - swept[size, :size], value, run.count + 1, steps, swept, going)
 
-    blank = jnp.zeros((MOST_STEPS + 1, size + 2, side))
+    blank = jnp.zeros((MOST_STEPS + 1, size + 2, size + 1))
     return lax.while_loop(
         lambda run: run.going, step, _Run(start, np.float64(np.inf), np.uint32(0), blank, np.eye(size + 1), np.True_)
     )

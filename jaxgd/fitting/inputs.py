@@ -9,8 +9,8 @@ import numpy as np
 from jaxgd import targets
 from jaxgd.arrays import real_array, reject
 from jaxgd.design.blocks import Data, Rows
-from jaxgd.design.coded import Coded
 from jaxgd.design.storage import is_sparse
+from jaxgd.design.thin import as_thin
 from jaxgd.errors import InputError, NoOptimumError
 from jaxgd.losses import Loss
 from jaxgd.objective.linear import Layout
@@ -131,7 +131,7 @@ def read_data(X: Any, y: Any, weights: Any, offset: Any, loss: Loss) -> tuple[Da
 
 
 def _matrix(X: Any) -> Any:
-    if isinstance(X, Coded):
+    if is_sparse(X) and as_thin(X) is X:
         return X
     if is_sparse(X):
         X = X.tocsr()

@@ -12,6 +12,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd.certificate import DENSE_LIMIT
+from jaxgd.compiling import jit
 from jaxgd.descent import Outcome, Settings
 from jaxgd.design.blocks import Block
 from jaxgd.design.storage import is_sparse
@@ -99,7 +100,7 @@ def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
     return _stacked(model.loss, model.local(x, block), block.y, block.weights)
 
 
-@jax.jit
+@jit
 def _stacked(loss: RowLoss, local: Array, y: Array, weights: Array) -> Array:
     terms = loss.terms(local, y, curvature=True)
     return jax.numpy.stack([weights, terms.value, terms.slope[0], terms.curvature[0, 0]])  # type: ignore

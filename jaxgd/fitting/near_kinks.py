@@ -7,11 +7,11 @@ answer is checked on all the rows before it is accepted.
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxgd.compiling import jit
 from jaxgd.descent import Settings, run_newton
 from jaxgd.design.blocks import Block
 from jaxgd.design.rows import arrange
@@ -60,7 +60,7 @@ def _turns(model: LinearModel, x: Array, distance: Array, block: Block) -> Array
     return _slopes_differ(model.loss, model.local(x, block), distance, block.y, block.weights)
 
 
-@jax.jit
+@jit
 def _slopes_differ(loss: RowLoss, local: Array, distance: Array, y: Any, weights: Array) -> Array:
     low, high = (loss.terms(local + side * distance, y, False).slope for side in (-1, 1))
     return jnp.any(low != high, axis=0) & (weights > 0)

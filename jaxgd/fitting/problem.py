@@ -12,9 +12,9 @@ from jaxgd.descent import Outcome
 from jaxgd.design.blocks import Block, Data, Rows, Sums
 from jaxgd.design.compiled_rows import compiled_rows
 from jaxgd.design.frame import Frame, power_of_two
-from jaxgd.design.host_rows import dense_columns, entry_sizes
 from jaxgd.design.rows import arrange
 from jaxgd.design.storage import is_sparse
+from jaxgd.design.thin import dense_columns, entry_sizes
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.survey import Traits, sample, survey
 from jaxgd.objective.linear import Curvature, LinearGoal, LinearModel

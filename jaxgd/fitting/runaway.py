@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Sums
 from jaxgd.errors import NoOptimumError
 from jaxgd.fitting.problem import Problem
@@ -87,7 +88,7 @@ def _follow(model: LinearModel, x: Array, direction: Array, block: Block) -> Sum
     return Sums((), like(local, _outlook(model.loss, local, move, abs(direction).sum(), block.y, block.weights)))
 
 
-@jax.jit
+@jit
 def _outlook(loss: RowLoss, local: Array, move: Array, length: Array, y: Any, weights: Array) -> Array:
     move, outputs = jnp.where(jnp.abs(move) > 1e-8 * length, move, 0), loss.outputs or 1
     slopes = jax.vmap(lambda far: loss.terms(local + far * move, y, False).slope)(_MULTIPLES)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.descent import Settings, run_newton
-from jaxgd.design.host_rows import dense_columns
+from jaxgd.design.thin import dense_columns
 from jaxgd.driver import drive
 from jaxgd.fitting.problem import Problem, smooth_columns
 from jaxgd.objective.base import Query

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Data
 from jaxgd.design.frame import Frame, power_of_two
-from jaxgd.design.host_rows import dense_columns
 from jaxgd.design.storage import is_sparse
+from jaxgd.design.thin import dense_columns
 from jaxgd.objective.linear import LinearModel
 from jaxgd.objective.rowwise import RowLoss, kink_width
 from jaxgd.xp import Array, like, namespace
@@ -110,7 +111,7 @@ def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits
     )
 
 
-@partial(jax.jit, inline=True)
+@partial(jit, inline=True)
 def _probe(loss: RowLoss, etas: Array, y: Any, extras: Array, direction: Array) -> tuple[Array, Array, Array]:
     """At each eta: every row's value, its slope, and the change in that along `direction`."""
 

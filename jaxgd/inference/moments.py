@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import pytree, static
+from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Sums
 from jaxgd.design.storage import is_sparse
 from jaxgd.fitting.problem import Problem
@@ -51,7 +52,7 @@ class Moments:
         return Sums({name: self.model.products(block.design, by_row[name]) for name in self.matrices}, by_row)
 
 
-@partial(jax.jit, static_argnums=(7, 8, 9))
+@partial(jit, static_argnums=(7, 8, 9))
 def _of_rows(
     loss: RowLoss, local: Array, y: Any, weights: Array, offset: Any, level: Array, counts: Array,
     matrices: tuple[str, ...], constant: Callable | None, expected: Callable | None,
@@ -98,7 +99,7 @@ def _slopes(model: LinearModel, x: Array, block: Block) -> Array:
     return _weighed_slopes(model.loss, model.local(x, block), block.y, block.weights)
 
 
-@jax.jit
+@jit
 def _weighed_slopes(loss: RowLoss, local: Array, y: Any, weights: Array) -> Array:
     return jnp.where(weights > 0, weights * loss.terms(local, y, False).slope, 0)
 
@@ -116,7 +117,7 @@ def _jumps(model: LinearModel, x: Array, width: Array, block: Block) -> Sums:
     return Sums((), like(local, _unexplained_turns(model.loss, local, block.y, block.weights, width)))
 
 
-@jax.jit
+@jit
 def _unexplained_turns(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array) -> Array:
     axis = (np.arange(len(local)) < (loss.outputs or 1))[:, None]
     near = jax.vmap(lambda side: loss.terms(local + side * width * axis, y, True))(np.linspace(-1, 1, 3))

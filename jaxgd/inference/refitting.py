@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.compiling import jit
 from jaxgd.descent import Settings
 from jaxgd.design.compiled_rows import compiled_rows
 from jaxgd.driver import drive_traced
@@ -70,7 +71,7 @@ def _refit_one(spec: Spec, weights: np.ndarray, settings: Settings) -> np.ndarra
     return params if solution.outcome.converged else failed
 
 
-@jax.jit
+@jit
 def _refit_batch(
     solver: Solver, objective: Resident, start: Array, weights: Array, watched: Array, limit: Array, tol: Array
 ) -> Array:

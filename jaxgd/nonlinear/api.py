@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import losses, transformed
+from jaxgd.compiling import jit
 from jaxgd.descent import Outcome, Settings, describe, require_success
 from jaxgd.errors import InputError
 from jaxgd.model import CurveFit
@@ -122,7 +123,7 @@ def fit_curve(
     return result
 
 
-@jax.jit
+@jit
 def _value(function: Flat, params: Array) -> Array:
     return function(params).reshape(())
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
+from jaxgd.compiling import jit
 from jaxgd.descent import Settings
 from jaxgd.design.blocks import Data
 from jaxgd.errors import JaxgdError
@@ -57,6 +58,6 @@ class CurveEvidence(Evidence):
             yield outcome.params if outcome and outcome.converged else start * math.nan
 
 
-@jax.jit
+@jit
 def _linearised(objective: CurveObjective, x: Array) -> tuple[Array, Array]:
     return objective.linearised(x)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxgd.certificate import DENSE_LIMIT
+from jaxgd.compiling import jit
 from jaxgd.descent import Outcome, Settings, explain_rate, run_first_order, run_newton
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Query
@@ -95,7 +96,7 @@ def smoothed(objective: CurveObjective, x: np.ndarray) -> tuple[CurveObjective, 
     return replace(objective, smoothing=True), Smoothing(width, np.float64(0))
 
 
-@jax.jit
+@jit
 def _kink_width(objective: CurveObjective, x: Array) -> Array:
     count = len(objective.predictions(x))
     chosen = np.linspace(0, count - 1, min(count, 256)).astype(int)
@@ -182,7 +183,7 @@ def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.nd
     return outcome, None
 
 
-@jax.jit
+@jit
 def values_at(objective: Nonlinear, points: Array) -> Array:
     return jax.lax.map(lambda x: objective.evaluate(Query.first(x), False).value, points)
 

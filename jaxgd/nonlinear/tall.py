@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxgd.compiling import jit
 from jaxgd.descent import Outcome, Settings, run_newton
 from jaxgd.design.blocks import Block, Data, Sums
 from jaxgd.design.compiled_rows import CompiledRows, compiled_rows
@@ -55,7 +56,7 @@ def _block_sums(objective: CurveObjective, params: Array, block: Block) -> Sums:
     return Sums(totals, by_row | {"weight": block.weights})
 
 
-@jax.jit
+@jit
 def _finish(objective: CurveObjective, params: Array, sums: Sums) -> Evaluation:
     return objective.finish(params, jax.tree.map(lambda total: total / sums.by_row["weight"], sums))
 

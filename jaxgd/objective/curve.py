@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import epsilon, pytree, static
+from jaxgd.compiling import jit
 from jaxgd.design.blocks import Dense, Sums
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.objective.function import Flat
@@ -110,7 +111,7 @@ class CurveObjective:
         noise += jnp.sqrt(spread) * resolution
         return Evaluation(value, mean["slope"], noise, mean["gram"], inexact=mean.get("error", 0.0), details=details)
 
-    @jax.jit
+    @jit
     def curve(self, params: Array, direction: Array) -> Array:
         return jax.jvp(lambda x: self.evaluate(Query.first(x), False).gradient, (params,), (direction,))[1]
 

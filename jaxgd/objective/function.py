@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import epsilon, irregular, is_traced, pytree, real_array, reject, static
+from jaxgd.compiling import jit
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.penalties import Penalty
@@ -157,7 +158,7 @@ class FunctionObjective:
         matrix, (value, gradient) = (jax.jacfwd(gradient_of, has_aux=True) if hessian else gradient_of)(x)
         return with_noise(x, value + self.goal.penalty.value(x), gradient, matrix if hessian else None)
 
-    @jax.jit
+    @jit
     def curve(self, params: Array, direction: Array) -> Array:
         return jax.jvp(jax.grad(self.smooth_value), (params,), (direction,))[1]
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd.arrays import pytree, static
+from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Data, Rows
 from jaxgd.design.compiled_rows import CompiledRows
 from jaxgd.objective.base import Evaluation, Objective, Query
@@ -39,7 +40,7 @@ class Resident:
         sums = self.rows.total(kernel, self.model.frame) if self.block is None else kernel(self.block).reduced()
         return self.model.finish(query.params, sums)[0]
 
-    @jax.jit
+    @jit
     def curve(self, params: Array, direction: Array) -> Array:
         kernel = Partial(LinearModel.block_curve, self.model, params, direction)
         return self.model.finish_curve(direction, self.rows.total(kernel, self.model.frame))
@@ -92,7 +93,7 @@ def evaluate(objective: Objective, params: Array, hessian: bool = False, width: 
     return to_host(found)
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jit, static_argnums=2)
 def _compiled(objective: Objective, query: Query, hessian: bool) -> Evaluation:
     return objective.evaluate(query, hessian)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import pytree, static
+from jaxgd.compiling import jit
 from jaxgd.objective.rowwise import RowLoss, Terms
 from jaxgd.xp import Array
 
@@ -63,14 +64,14 @@ def _places(shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> list[tuple[str, 
     ]
 
 
-@partial(jax.jit, static_argnums=5)
+@partial(jit, static_argnums=5)
 def _packed(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array | None, hessian: bool) -> tuple:
     factors, by_row = weigh(loss, local, y, weights, width, hessian)
     sums = jnp.concatenate([part.reshape(-1, len(weights)) for part in by_row.values()]) @ jnp.ones(len(weights))
     return factors, _Packed(sums, tuple((name, part.shape[:-1]) for name, part in by_row.items()))
 
 
-@partial(jax.jit, inline=True)
+@partial(jit, inline=True)
 def turn_of(loss: RowLoss, local: Array, move: Array, y: Any, weights: Array) -> Array:
     """How each row's weighted slope changes along `move`."""
     turn = jax.jvp(lambda local: loss.terms(local, y, False).slope, (local,), (move,))[1]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import pytree, static
+from jaxgd.compiling import jit
 from jaxgd.xp import Array
 
 
@@ -122,7 +123,7 @@ def _clipped(tilt: Array) -> Array:
     return jnp.clip(fixed, -1, 1) + (tilt - fixed)
 
 
-@jax.jit
+@jit
 def kink_width(loss: RowLoss, local: Array, y: Any, fallback: Array) -> Array:
     """How far a row is from its kink, on average; `fallback` if these rows all sit on theirs.
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Sums
 from jaxgd.design.frame import Frame
 from jaxgd.design.host_rows import HostRows
@@ -76,7 +77,7 @@ def _losses(loss: RowLoss, intercepts: Array, coefs: Array, extras: Array, block
     return Sums(np.asarray(_totals(loss, eta, extras, block.y, block.weights)), block.weights)
 
 
-@jax.jit
+@jit
 def _totals(loss: RowLoss, etas: Array, extras: Array, y: Any, weights: Array) -> Array:
     local = jnp.concatenate([etas, jnp.broadcast_to(extras[..., None], (*extras.shape, len(weights)))], axis=1)
     values = jax.vmap(jax.vmap(loss, -1), (0, None))(local, y)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd.compiling import jit
 from jaxgd.design.blocks import Data
 from jaxgd.design.coded import Coded, stack
 from jaxgd.design.storage import aligned_zeros, is_sparse
@@ -79,7 +80,7 @@ def checksum(chunk: Data, count: int) -> int:
     return int(total[:count].sum())
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jit, static_argnums=2)
 def _mixed(cells: Array, odd: Array, by_column: bool) -> Array:
     def folded(bits: Array) -> Array:  # or two changes of sign would cancel
         return bits ^ (bits >> 32)
