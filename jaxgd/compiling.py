@@ -23,7 +23,7 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
             raise _FullError
         return function(*args, **named)
 
-    compiled = jax.jit(counted, **options)
+    compiled: Any = jax.jit(counted, **options)
 
     @wraps(function)
     def call(*args: Any, **named: Any) -> Any:

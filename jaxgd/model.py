@@ -166,8 +166,9 @@ class Model(_Fitted):
 
 register(
     Model,
-    *("message", "minima", "runs", "evidence", "classes", "unbounded", "dependent"),
+    *("message", "minima", "runs", "classes", "unbounded", "dependent"),
     *("loss", "has_offset", "has_intercept", "encoding"),
+    dropped="evidence",
 )
 
 

@@ -1,5 +1,7 @@
 """Every point of a path is optimal, and cross-validation scores what a loop of fits would."""
 
+import pickle
+
 import jax.numpy as jnp
 import matplotlib
 import numpy as np
@@ -22,7 +24,7 @@ def test_every_point_is_optimal_and_the_first_is_the_last_at_zero(name):
     for l1, model in zip(path.l1, map(path.model, range(len(path.l1))), strict=True):
         assert oracle.violation(name, model, X, y, l1=l1, l2=0.01) < 1e-8
     assert not path.coef[0].any() and jaxgd.fit(X, y, oracle.LOSSES[name], l1=0.999 * path.l1[0]).coef.any()
-    assert path.best is None
+    assert path.best is None and pickle.loads(pickle.dumps(path)).model(3).value == path.model(3).value
 
 
 @pytest.mark.parametrize("seed", range(8))

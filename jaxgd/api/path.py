@@ -39,6 +39,10 @@ class Path:
     cv_loss: np.ndarray | None = field(default=None, repr=False)  # the mean loss of a held-out row
     cv_stderr: np.ndarray | None = field(default=None, repr=False)  # from its spread over the folds
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the data, as a pickled model is."""
+        return vars(self) | {"model": [self.model(index) for index in range(len(self.l1))].__getitem__}
+
     @property
     def columns(self) -> list | None:
         return self.model(0).columns

@@ -128,10 +128,10 @@ def is_small(shape: tuple[int, int]) -> bool:
     return shape[0] * max(shape[1], 4) <= SMALL_CELLS or shape[0] <= 64
 
 
-def compiled_rows(data: Data) -> CompiledRows:
+def compiled_rows(data: Data, one_block: bool = False) -> CompiledRows:
     """Lay the data out for the device that will read it."""
     count, width = data.X.shape
-    if is_small(data.X.shape):
+    if one_block or is_small(data.X.shape):
         if storage.is_sparse(data.X):
             data = data._replace(X=data.X.toarray())
         size = bucket(count, 256, per_doubling=4) if width <= SMALL_CELLS // 256 else count

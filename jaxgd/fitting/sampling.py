@@ -70,6 +70,12 @@ def _fit_sample(problem: Problem, x: np.ndarray, stride: int, rough: bool, move:
     prior = layout.per_column(prior)
     sample = Swept(replace(problem.model, ridge=problem.model.ridge + prior), problem.rows, stride, rough)
     outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, _QUIET)
+    # The last step is taken unseen. A long one, as for a rare level, can land far from the sample's answer.
+    for _ in range(10 * move):
+        state = outcome.state
+        if not outcome.converged or np.abs(state.query.params - state.params).max() < 1:
+            break
+        outcome = run_newton(sample, Newton(), state, int(state.query.count) + 6, _LOOSE, _QUIET)
     if move and not np.array_equal(x, start := problem.start()) and not outcome.value <= evaluate(sample, start).value:
         return _fit_sample(problem, start, stride, rough, move)  # the smaller sample misled
     if move and not outcome.converged:

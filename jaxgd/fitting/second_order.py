@@ -56,7 +56,8 @@ class _Search:
     def __init__(self, problem: Problem, settings: Settings, bar: ProgressBar) -> None:
         self.problem, self.settings, self.bar = problem, settings, bar
         self.records: list[np.ndarray] = []
-        self.untangled = self.smoothed = self.crept = False
+        self.untangled = self.smoothed = False
+        self.early_looks = 3
         self.unbounded: list[int] = []
         self.tangled = problem  # as it was before
         self.kept: list[int] = []  # columns not to set aside as redundant
@@ -109,15 +110,17 @@ class _Search:
 
     def _watched(self, objective: Objective, state: State, evaluations: int) -> Outcome:
         """Where passes are dear, end early at the first sign of a runaway."""
-        if self.problem.rows.small or self.settings.max_steps is not None or self.crept:
+        if self.problem.rows.small or self.settings.max_steps is not None or not self.early_looks:
             return self._run(objective, Newton(), state, evaluations)
         before = state.query.params - state.params
         for _ in range(evaluations):
             outcome = self._run(objective, Newton(), state, 1)
             state = outcome.state
             step = state.query.params - state.params
-            self.crept = _creeps(before, step, state.optimality)
-            if outcome.status != Status.MAX_STEPS or self.crept:
+            if outcome.status != Status.MAX_STEPS:
+                break
+            if _creeps(before, step, state.optimality):
+                self.early_looks -= 1
                 break
             before = step
         return outcome

@@ -26,6 +26,7 @@ from jaxgd.threads import cores, in_parallel, one_blas_thread
 from jaxgd.xp import Array
 
 BATCH = 25  # replicates in one compiled call
+MOST_PRODUCTS = 3e7  # in a Hessian; beyond, a fit that starts from a sample is quicker
 
 
 def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -37,11 +38,11 @@ def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndar
     settings = Settings(None, None, min(1e-6, 1e-3 / spec.count), progress=False)
     spec, weights = replace(spec, init=start), iter(weights)
     problem = Problem.of(spec)
-    if not problem.rows.small or spec.layout.size > NARROW:
+    if spec.count * spec.layout.size**2 > MOST_PRODUCTS or spec.count > 100_000 or spec.layout.size > NARROW:
         yield from (_refit_one(spec, each, settings) for each in weights)
         return
 
-    objective = Resident(replace(problem.model, smoothing=width > 0), compiled_rows(spec.data))
+    objective = Resident(replace(problem.model, smoothing=width > 0), compiled_rows(spec.data, one_block=True))
     solver = Smoothing(np.float64(width), np.float64(0)) if width else Newton()
     x, watched = enter(problem.model, start), spec.layout.per_column(smooth_columns(spec), True)
 

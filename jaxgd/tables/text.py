@@ -34,6 +34,10 @@ def mostly(levels: list, counts: np.ndarray, test: Any) -> bool:
     return bool(passed.any() and max(passed.mean(), np.average(passed, weights=counts[::step])) >= 0.5)
 
 
+def _plain_spelling(level: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", level).split()).rstrip(".\0").casefold()
+
+
 def require_category(name: Any, levels: list, counts: np.ndarray, dated: bool) -> None:
     """For a column of text that the user has not declared a category. `counts` are its levels'."""
     declare = "If it is a category, say so with the categorical option"
@@ -55,7 +59,7 @@ def require_category(name: Any, levels: list, counts: np.ndarray, dated: bool) -
             raise InputError(f"column {name!r} holds {cause}. {declare}")
     spellings: dict[str, str] = {}
     for level in (level for level in levels if len(levels) <= 1000 and isinstance(level, str) and len(level) > 2):
-        if (other := spellings.setdefault(unicodedata.normalize("NFC", level).strip().casefold(), level)) != level:
+        if (other := spellings.setdefault(_plain_spelling(level), level)) != level:
             raise InputError(
                 f"column {name!r} holds both {other!r} and {level!r}. If they are one level, spell it one way; "
                 "if not, name the column in the categorical option"
