@@ -16,7 +16,7 @@ from jaxgd.design.storage import is_sparse
 from jaxgd.threads import behind, on_accelerator
 
 PIECE_BYTES = 1 << 28  # of data too large for the device
-WIDE = 100  # columns. From here NumPy forms a Gram matrix faster than XLA, which does not use its symmetry
+WIDE = 100  # columns. From here NumPy forms a float64 Gram matrix faster than XLA, which does not use its symmetry
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class _WideRows:
         return self.compiled.blocks
 
     def sweep(self, kernel: Kernel, frame: Frame, stride: int = 1) -> Sums:
-        return (self.host if getattr(kernel, "forms_gram", False) else self.compiled).sweep(kernel, frame, stride)
+        exact_gram = getattr(kernel, "forms_gram", False) and not getattr(kernel, "rough", False)
+        return (self.host if exact_gram else self.compiled).sweep(kernel, frame, stride)
 
     def per_row(self, kernel: Kernel, frame: Frame) -> np.ndarray:
         return self.compiled.per_row(kernel, frame)

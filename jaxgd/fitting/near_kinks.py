@@ -14,10 +14,11 @@ from jax.tree_util import Partial
 from jaxgd.compiling import jit
 from jaxgd.descent import Settings, run_newton
 from jaxgd.design.blocks import Block
+from jaxgd.design.compiled_rows import compiled_rows
 from jaxgd.design.rows import arrange
 from jaxgd.fitting.problem import Problem
 from jaxgd.objective.linear import LinearModel, Rest
-from jaxgd.objective.over_rows import Swept, evaluate
+from jaxgd.objective.over_rows import Resident, Swept, evaluate
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.progress import ProgressBar
 from jaxgd.solvers.base import State
@@ -37,7 +38,7 @@ def shortcut(problem: Problem, rough: State, settings: Settings) -> State | None
     near = np.flatnonzero(problem.rows.per_row(Partial(_turns, model, x, MARGIN * width), model.frame))
     if model.layout.extras or not 2 * len(x) < len(near) < data.X.shape[0] / 5:
         return None
-    rows = arrange(data.take(near))
+    rows = arrange(nearby := data.take(near))
     weights = np.ones(data.X.shape[0]) if data.weights is None else data.weights.astype(float)
     others = weights.sum() - weights[near].sum()
     whole, part = (
@@ -49,7 +50,8 @@ def shortcut(problem: Problem, rough: State, settings: Settings) -> State | None
 
     solver = Smoothing(np.float64(width), np.float64(rough.memory.room))
     quiet, strict = ProgressBar(False, 0), replace(settings, tol=settings.tol / 2)
-    found = run_newton(Swept(narrow, rows), solver, solver.init(x), 200 + 20 * len(x), strict, quiet)
+    objective = Resident(narrow, compiled_rows(nearby)) if rows.small else Swept(narrow, rows)
+    found = run_newton(objective, solver, solver.init(x), 200 + 20 * len(x), strict, quiet)
     if not found.converged:
         return None
     return replace(solver, width=np.float64(found.state.query.width)).init(found.params)

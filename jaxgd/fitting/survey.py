@@ -77,7 +77,7 @@ def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits
     target = xp.atleast_2d(jax.tree.leaves(y)[0])[0]
     target = xp.where(xp.isfinite(target), target, 0)
     left = target - offset[0]
-    middle = xp.where((left[:, None] <= left).sum(0) > ROWS // 2, left, xp.inf).min()
+    middle = xp.sort(left)[ROWS // 2]
     mean, spread = target.mean(), xp.abs(left - middle).mean()
     # Guesses for the identity, log and logit links. The nudge keeps the first off any row's kink.
     linked = xp.log(xp.stack([xp.abs(mean), mean / (1 - mean)])) - offset[0].mean()
@@ -94,9 +94,9 @@ def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits
     best = best % len(levels) * intercept
 
     # A convex loss lies above each of its tangents.
-    rise = (slope[:, None] * (eta - eta[:, None])).sum(2)
-    excess = value[:, None] + rise - value
-    below = excess > 1e-6 * (xp.abs(value[:, None]) + xp.abs(rise) + xp.abs(value)) + 1e-6 * xp.abs(value[best]).mean()
+    rise = slope[:, None] * (eta - eta[:, None])
+    rise, margin = rise[:, :, 0] if outputs == 1 else rise.sum(2), 1e-6 * xp.abs(value)
+    below = rise - 1e-6 * xp.abs(rise) + (value - margin)[:, None] > value + margin + margin[best].mean()
     typical = xp.abs(curvature[best]).mean()
     bends_down = curvature < -1e-6 * (typical + xp.abs(slope[best]).mean() / spread)  # beyond rounding
     total, size = xp.abs(slope[best].sum(0)).sum(), xp.abs(slope[best]).sum()
