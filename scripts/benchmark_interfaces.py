@@ -71,6 +71,9 @@ def features(rows: int, width: int, folder: Path) -> dict[str, tuple[Call, ...]]
             for s in solvers
         ]
 
+    def glm(kind: Any, y: np.ndarray) -> list[Call]:
+        return [lambda s=s: kind(alpha=l2, solver=s).fit(X, y) for s in ("lbfgs", "newton-cholesky")]
+
     def ours(data: Call = lambda: X, y: np.ndarray = flag, loss: Any = "logistic", **options: Any) -> Call:
         return lambda: jaxgd.fit(data(), y, loss, **{"l2": l2} | options)
 
@@ -103,8 +106,8 @@ def features(rows: int, width: int, folder: Path) -> dict[str, tuple[Call, ...]]
         "Classifier": (lambda: Classifier(l2=l2).fit(X, flag), *logistic(lambda: X)),
         "LBFGS()": (ours(solver=jaxgd.LBFGS()), logistic(lambda: X)[0]),
         "multinomial": (ours(y=classes, loss="multinomial"), *logistic(lambda: X, classes)),
-        "Poisson": (ours(y=count, loss="poisson"), lambda: lm.PoissonRegressor(alpha=l2).fit(X, count)),
-        "gamma": (ours(y=size, loss="gamma"), lambda: lm.GammaRegressor(alpha=l2).fit(X, size)),
+        "Poisson": (ours(y=count, loss="poisson"), *glm(lm.PoissonRegressor, count)),
+        "gamma": (ours(y=size, loss="gamma"), *glm(lm.GammaRegressor, size)),
         "Huber": (ours(y=y, loss="huber(1.5)"), lambda: lm.HuberRegressor().fit(X, y)),
         "lasso": (ours(y=y, loss="squared", l1=0.03, l2=0), lambda: lm.Lasso(0.03).fit(X, y)),
         "L1 logistic": (
@@ -149,7 +152,7 @@ def features(rows: int, width: int, folder: Path) -> dict[str, tuple[Call, ...]]
 def later(call: Call) -> float:
     """The median of the calls after the first, which alone is timed if it takes over 5 s."""
     times: list[float] = []
-    while sum(times) < 5 and len(times) < 30 and (len(times) < 2 or sum(times[1:]) < 0.25):
+    while sum(times) < 5 and len(times) < 30 and (len(times) < 4 or sum(times[1:]) < 0.25):
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)

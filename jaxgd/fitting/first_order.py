@@ -37,7 +37,7 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, de
     dense &= layout.size <= DENSE_LIMIT
     whole: Objective = problem.objective()
     if dense and layout.size < spec.count and spec.is_quadratic():
-        whole = Quadratic.of(whole, start)
+        whole = Quadratic.of(problem.in_a_loop(), start)
     view: Evaluable = whole if whole.compiled else problem.in_a_loop()
     if isinstance(solver, Optax) and not view.compiled and spec.rows is None:  # its line searches call the objective
         view = Resident(problem.model, compiled_rows(spec.data))
