@@ -94,7 +94,7 @@ def invert(hessian: np.ndarray, free: np.ndarray, singular: float = SINGULAR) ->
         if not least > singular:
             values, vectors = np.linalg.eigh(scaled)
             kept, least = values > singular, 0.0
-            found, flat = vectors[:, kept] / values[kept] @ vectors[:, kept].T, np.zeros((np.sum(~kept), size))
+            found, flat = vectors[:, kept] / values[kept] @ vectors[:, kept].T, np.zeros((int(np.sum(~kept)), size))
             flat[:, free] = vectors[:, ~kept].T * unit
         inverse[np.ix_(free, free)] = found * unit * unit[:, None]
     return Inverse(inverse, flat, least)
