@@ -2,6 +2,7 @@
 
 import _thread
 import io
+import signal
 import sys
 import threading
 
@@ -92,7 +93,10 @@ def test_first_order_solvers_report_separation_too():
         jaxgd.fit(X, X[:, 0] > 0, "logistic", solver=GradientDescent(0.3))
 
 
-def test_ctrl_c_stops_a_run_that_would_take_hours():
+def test_ctrl_c_stops_a_run_that_would_take_hours(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def endless(max_steps):
         jaxgd.fit(X, Y, "logistic", solver=GradientDescent(0.3), max_steps=max_steps, tol=0)
 
