@@ -154,7 +154,7 @@ def _absent_mean(eta: Any) -> NoReturn:
 def _plain(value: Any) -> Any:
     """As JSON holds it, which has no NaN or infinity."""
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        array = np.asarray(value)
+        array: Any = np.asarray(value)
         value = array.tolist()
         if array.dtype.kind == "f" and np.isfinite(array).all():
             return value

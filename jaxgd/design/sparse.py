@@ -67,8 +67,8 @@ class Sparse:
             scatter.data = ones[: len(cells)] if values is None else (values[slot + 1 :] * values[slot]).ravel()
             scatter.coords = cells, rows[: len(cells)]
             half += scatter @ weights
-        half = half.reshape(side, side)[:-1, :-1]
-        return half + half.T + np.diag(self.weighted_squares(weights[None])[0])
+        pairs = half.reshape(side, side)[:-1, :-1]
+        return pairs + pairs.T + np.diag(self.weighted_squares(weights[None])[0])
 
     @cached_property
     def _slots(self) -> tuple[np.ndarray, np.ndarray | None]:

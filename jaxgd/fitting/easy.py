@@ -73,7 +73,7 @@ def _laid_out(spec: Spec) -> tuple:
     """The centre; the centred columns as rows, padded, and a row of ones; y; weights that sum to 1; and the offset."""
     (X, y, weights, offset), count, first = spec.data, spec.count, int(spec.layout.intercept)
     X, rows = X.toarray() if is_sparse(X) else np.asarray(X), bucket(count, 256, per_doubling=4)
-    live = range(count) if weights is None else np.flatnonzero(weights)
+    live: Any = range(count) if weights is None else np.flatnonzero(weights)
     # The median of three rows makes a constant column exactly zero, and no one wild value can set it.
     three = X[[live[len(live) // 6], live[len(live) // 2], live[-1 - len(live) // 6]]].astype(np.float64)
     centre = np.sort(three, axis=0)[1] * first
