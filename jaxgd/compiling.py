@@ -1,20 +1,32 @@
-"""`jax.jit`, with a bound on how many programs are kept. Each takes megabytes, and JAX would keep thousands."""
+"""`jax.jit`, tuned for the CPU, and with a bound on how many programs are kept: each takes megabytes."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import get_opaque_trace_state
 
 MOST_PROGRAMS = 80  # of one function
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 bits, even where the CPU has more
+_ELEMENTWISE = {"xla_cpu_experimental_ynn_fusion_type": ""}  # that library is slow to sum over a row's few outputs
+
+with jax.core.eval_context():
+    _OUTSIDE = get_opaque_trace_state()
+
+
+def inside_transformation() -> bool:
+    return get_opaque_trace_state() != _OUTSIDE
 
 
 class _FullError(Exception):
     """A new program is needed, and there is no room for it."""
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Any:
-    kept = 0
+def jit(function: Callable[..., Any], elementwise: bool = False, **options: Any) -> Any:
+    kept, tuning = 0, _CPU_OPTIONS | (_ELEMENTWISE if elementwise else {})
 
     @wraps(function)
     def counted(*args: Any, **named: Any) -> Any:  # this runs only to trace a new program
@@ -23,14 +35,35 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
             raise _FullError
         return function(*args, **named)
 
-    compiled: Any = jax.jit(counted, **options)
+    @cache
+    def compiled(nested: bool) -> Any:
+        tuned = not nested and jax.default_backend() == "cpu"  # only a whole program takes options
+        return jax.jit(counted, compiler_options=tuning if tuned else None, **options)
 
     @wraps(function)
     def call(*args: Any, **named: Any) -> Any:
         try:
-            return compiled(*args, **named)
+            return compiled(inside_transformation())(*args, **named)
         except _FullError:
-            compiled.clear_cache()
-        return compiled(*args, **named)
+            for nested in (False, True):
+                compiled(nested).clear_cache()
+        except jax.errors.JaxRuntimeError as error:
+            if not any(name in str(error) for name in tuning):  # XLA promises to keep none of its options
+                raise
+            tuning.clear()
+            compiled.cache_clear()
+        return call(*args, **named)
 
     return call
+
+
+def on_this_thread(array: Any, never: Any) -> Any:
+    """`array`, in a program that then runs on its caller's thread. `never` is a traced value that is false.
+
+    XLA hands a program to another thread unless it may call back into Python. Waking that thread takes 40
+    microseconds, which is three times as long as the loss of a few hundred rows.
+    """
+    if jax.default_backend() != "cpu":
+        return array
+    zero = np.zeros((), array.dtype)
+    return array + lax.cond(never, lambda: jax.pure_callback(zero.copy, zero), lambda: zero)

@@ -109,7 +109,10 @@ def _logistic(eta: Array, y: Array) -> Array:
 
 
 def _probit(eta: Array, y: Array) -> Array:
-    return -y * special.log_ndtr(eta) - (1 - y) * special.log_ndtr(-eta)
+    # The rarer outcome's probability is the dear one, and gives the other's with no loss of digits.
+    upper = eta >= 0
+    rare, share = special.log_ndtr(jnp.where(upper, -eta, eta)), jnp.where(upper, 1 - y, y)
+    return -share * rare - (1 - share) * jnp.log1p(-jnp.exp(rare))
 
 
 def _hinge(eta: Array, y: Array) -> Array:

@@ -1,6 +1,5 @@
 """Targets, weights and the loss of one row, checked the same way for every kind of fit."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from jaxgd.losses import Loss, Positive
 from jaxgd.objective.function import is_number_list
 from jaxgd.objective.rowwise import Extra, RowLoss, name_extras
 from jaxgd.targets import Target, numbers
-from jaxgd.tracing import Traced, trace
+from jaxgd.tracing import Traced, mismatch, trace
 
 
 def read_targets(y: Any, weights: Any, rows: int, loss: Loss) -> tuple[Target, Any, np.ndarray | None]:
@@ -102,9 +101,9 @@ def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
     eta = np.zeros(() if loss.outputs is None else loss.outputs)
     y = jax.tree.map(lambda array: np.zeros(array.shape[1:]), targets)
     named = name_extras(loss.extras, extras, np.exp)
-    kinds = jax.tree.map(lambda array: {"i": int, "u": int, "b": bool}.get(array.dtype.kind, float), targets)
 
     def with_given_types(eta: Any, y: Any, **named: Any) -> Any:
+        kinds = jax.tree.map(lambda array: {"i": int, "u": int, "b": bool}.get(array.dtype.kind, float), targets)
         return loss.function(eta, jax.tree.map(lambda value, kind: value.astype(kind), y, kinds), **named)
 
     try:
@@ -115,11 +114,9 @@ def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
     except InputError:
         raise
     except (TypeError, IndexError, ValueError) as error:
-        try:
-            inspect.signature(loss.function).bind(eta, y, **named)
-        except TypeError as mismatch:
+        if wrong := mismatch(loss.function, eta, y, **named):
             raise InputError(
-                f"the loss is called as loss({', '.join(['eta', 'y', *named])}): {mismatch}. "
+                f"the loss is called as loss({', '.join(['eta', 'y', *named])}): {wrong}. "
                 "Name each parameter to be fitted in extra={...}"
             ) from None
         raise InputError(

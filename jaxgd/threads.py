@@ -1,10 +1,12 @@
 """Where work runs: on which device, and on how many of a CPU's cores."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -68,34 +70,34 @@ def on_accelerator(array: Any) -> bool:
     return getattr(default, "platform", default) != "cpu"
 
 
-class _OneBlasThread:
-    """BLAS's idle threads spin for some 20 ms after each product, on the cores that a pass over the rows needs.
+class _BlasLimit:
+    """The setting belongs to the process, so the last fit to end restores it."""
 
-    The setting belongs to the process, so the last fit to end restores it.
-    """
+    lock, users = threading.Lock(), 0
+    limit: Any = None
 
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._limit: Any = None
 
-    def __enter__(self) -> None:
-        with self._lock:
-            self._limit = self._limit if self._users else _blas().limit(limits=1)
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.restore_original_limits()
+@contextmanager
+def one_blas_thread(with_scipy: bool = False) -> Iterator[None]:
+    """BLAS's idle threads spin for some 20 ms after each product, on the cores that a pass over the rows needs."""
+    if with_scipy:
+        import scipy.linalg  # noqa: F401  (it brings a BLAS of its own)
+    with _BlasLimit.lock:
+        if not _BlasLimit.users:
+            _BlasLimit.limit = _blas("scipy.linalg" in sys.modules).limit(limits=1)
+        _BlasLimit.users += 1
+    try:
+        yield
+    finally:
+        with _BlasLimit.lock:
+            _BlasLimit.users -= 1
+            if not _BlasLimit.users:
+                _BlasLimit.limit.restore_original_limits()
 
 
 @cache
-def _blas() -> Any:
-    import scipy.linalg  # noqa: F401  (it brings a BLAS of its own)
+def _blas(with_scipy: bool) -> Any:
+    """The libraries that are loaded. Looking for them takes milliseconds."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
-
-
-one_blas_thread = _OneBlasThread()

@@ -2,13 +2,14 @@
 
 JAX keys its cache on a function's identity. A fresh lambda would then compile again, and a
 function whose closed-over value has changed would silently give the old answer. So the function
-is traced on every call, and the trace's content is the key.
+is traced on every call, unless its fingerprint has been seen, and the trace's content is the key.
 """
 
 import hashlib
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -17,7 +18,9 @@ import numpy as np
 from jax.extend import core
 
 from jaxgd.arrays import pytree, static
+from jaxgd.compiling import inside_transformation
 from jaxgd.errors import InputError
+from jaxgd.fingerprint import fingerprint
 from jaxgd.xp import Array
 
 _ADVICE = {
@@ -39,6 +42,13 @@ _ADVICE = {
 class _Program:
     jaxpr: Any = field(compare=False)
     key: tuple
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:  # each compiled call asks for it
+        return hash(self.key)
 
 
 @pytree
@@ -75,9 +85,29 @@ def _chooses(jaxpr: Any) -> bool:
     )
 
 
-def trace(name: str, function: Callable[..., Any], *args: Any, **named: Any) -> Traced:
-    """Trace `function` at arguments of these shapes."""
+_TRACES: dict[Any, Traced] = {}
+MOST_TRACES = 256
+MOST_KEPT = 1 << 16  # bytes of constants in one
 
+
+def trace(name: str, function: Callable[..., Any], /, *args: Any, **named: Any) -> Traced:
+    """Trace `function` at arrays of these shapes. That takes longer than a small fit, so it is not repeated."""
+    if inside_transformation() or (known := fingerprint(function)) is None:
+        return _trace(name, function, args, named)
+    leaves, structure = jax.tree.flatten((args, named))
+    shapes = tuple((leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)) for leaf in leaves)
+    key = known, structure, shapes, jax.enable_x64.value, jax.default_matmul_precision.value
+    if (found := _TRACES.get(key)) is None:
+        found = _trace(name, function, args, named)
+        if sum(np.size(each) * 8 for each in found.constants) <= MOST_KEPT:
+            if len(_TRACES) >= MOST_TRACES:
+                _TRACES.clear()
+            copies = [np.array(each) if isinstance(each, np.ndarray) else each for each in found.constants]
+            _TRACES[key] = found = Traced(copies, found.program)
+    return found
+
+
+def _trace(name: str, function: Callable[..., Any], args: tuple, named: dict) -> Traced:
     def fresh(args: tuple, named: dict) -> Array:  # a new object each time, or JAX reuses a stale trace
         result = function(*args, **named)
         if result is None or isinstance(result, tuple | list | dict):
@@ -95,6 +125,15 @@ def trace(name: str, function: Callable[..., Any], *args: Any, **named: Any) -> 
     jaxpr = closed.jaxpr.replace(constvars=closed.jaxpr.constvars)
     constants = [np.asarray(c).view() if isinstance(c, np.ndarray) else c for c in closed.consts]
     return Traced(constants, _Program(jaxpr, _key(jaxpr, with_rules=True)))
+
+
+def mismatch(function: Callable[..., Any], /, *args: Any, **named: Any) -> str:
+    """Why these arguments do not suit the function's signature; empty if they do, or if it has none."""
+    try:
+        inspect.signature(function).bind(*args, **named)
+    except (TypeError, ValueError) as error:
+        return str(error) if isinstance(error, TypeError) else ""
+    return ""
 
 
 def _key(jaxpr: Any, with_rules: bool) -> tuple:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import get_opaque_trace_state
 from jax.scipy.sparse.linalg import cg
 
 from jaxgd.arrays import epsilon
@@ -21,12 +20,6 @@ from jaxgd.solvers.newton import Newton
 from jaxgd.xp import Array, matmul
 
 MESSAGE = "Run inside a JAX transformation; see `status`."
-
-
-def inside_transformation() -> bool:
-    here = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return here != get_opaque_trace_state()
 
 
 class Found(NamedTuple):

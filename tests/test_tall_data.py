@@ -11,10 +11,16 @@ from scipy import sparse
 
 import jaxgd
 from jaxgd.design import compiled_rows, storage
+from jaxgd.fitting import brisk
 
 ROWS = 70_001
 X, COUNTS = oracle.problem("poisson", rows=ROWS, columns=6)
 RARE = np.isin(np.arange(ROWS), np.random.default_rng(0).choice(ROWS, 9))
+
+
+@pytest.fixture(autouse=True)
+def as_if_too_large_to_copy(monkeypatch):
+    monkeypatch.setattr(brisk, "MOST_CELLS", 0)
 
 
 def assert_optimal(X, y, loss="poisson", weights=None):

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgd.api.report import solved
 from jaxgd.api.request import Request
+from jaxgd.compiling import inside_transformation
 from jaxgd.descent import Settings
 from jaxgd.design.blocks import Data, Rows
 from jaxgd.design.rows import arrange
@@ -23,7 +24,6 @@ from jaxgd.streams.packing import digest
 from jaxgd.streams.processes import Joined, Processes
 from jaxgd.streams.source import Source
 from jaxgd.tables.reading import Dropped
-from jaxgd.transformed import inside_transformation
 
 
 def fit_source(

@@ -12,6 +12,7 @@ from jaxgd import losses
 from jaxgd.api.beyond import fit_source, mesh_of, own_rows
 from jaxgd.api.report import parameters, solved
 from jaxgd.api.request import Request
+from jaxgd.compiling import inside_transformation
 from jaxgd.descent import Settings
 from jaxgd.design.blocks import Data
 from jaxgd.design.rows import spread
@@ -20,7 +21,7 @@ from jaxgd.fitting import transformed
 from jaxgd.model import Model
 from jaxgd.result import Status
 from jaxgd.streams.processes import Processes
-from jaxgd.transformed import MESSAGE, inside_transformation
+from jaxgd.transformed import MESSAGE
 from jaxgd.xp import select
 
 DEFAULT_TOL = 1e-10

@@ -13,6 +13,7 @@ from jaxgd.api.fit import DEFAULT_TOL
 from jaxgd.api.report import model_of, notes
 from jaxgd.api.request import Request
 from jaxgd.arrays import real_array, reject
+from jaxgd.compiling import inside_transformation
 from jaxgd.descent import Settings, require_success
 from jaxgd.design.blocks import Data
 from jaxgd.errors import InputError, JaxgdError
@@ -21,7 +22,6 @@ from jaxgd.paths.folds import make_folds
 from jaxgd.paths.walk import Walker
 from jaxgd.progress import ProgressBar
 from jaxgd.tables.reading import read_clusters
-from jaxgd.transformed import inside_transformation
 
 LONGEST_GRID = 10_000
 

@@ -41,7 +41,7 @@ def model_of(request: Request, spec: Spec, target: Target, solution: Solution) -
         request.loss,
         outcome._replace(params=outcome.params.copy(), state=None),
         remarks,
-        spec=replace(spec, init=None),
+        spec=spec if spec.init is None else replace(spec, init=None),
         dependent=solution.dependent,
         unbounded=solution.unbounded,
         encoding=request.encoding,
@@ -86,7 +86,7 @@ def notes(spec: Spec, solution: Solution) -> str:
 
 
 def solved(request: Request, spec: Spec, target: Target, standardize: bool, settings: Settings) -> Model:
-    spec, solution = solve_spec(spec, request.loss, standardize, settings)
+    spec, solution = solve_spec(spec, standardize, settings)
     model = model_of(request, spec, target, solution)
     require_success(model, settings)
     request.warn(notes(spec, solution) if model.converged else "")

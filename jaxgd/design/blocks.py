@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from jaxgd.design.frame import Frame
 
 _SYMMETRY_PAYS = 32  # columns
+_CACHED_ROWS = 4096
+_UNPACKED_PRODUCTS = 1_000_000  # up to here OpenBLAS multiplies without copying, three times as fast
 
 
 class Design(Protocol):
@@ -49,15 +51,19 @@ class Dense:
     def gram(self, weights: Array, rough: bool = False) -> Array:
         if namespace(self.values, weights) is host:
             columns = self.values if self.row_axis else self.values.T
-            grams = [_gram(columns, row, np.float32 if rough else np.float64) for row in weights]
+            grams = [gram(columns, row, np.float32 if rough else np.float64) for row in weights]
             return np.asarray(grams[0][None] if len(grams) == 1 else grams, np.float64)
         values, weights = (part.astype(np.float32 if rough else part.dtype) for part in (self.values, weights))
         return contract(jnp.expand_dims(weights, 2 - self.row_axis) * values, values, 1 + self.row_axis, self.row_axis)
 
 
-def _gram(columns: np.ndarray, weights: np.ndarray, dtype: type) -> np.ndarray:
+def gram(columns: np.ndarray, weights: np.ndarray, dtype: type = np.float64) -> Any:
+    """In NumPy, of columns that lie as rows."""
     if len(columns) < _SYMMETRY_PAYS or not weights.min() >= 0:
-        return (columns * weights) @ columns.T
+        step = max(1024, min(_CACHED_ROWS, _UNPACKED_PRODUCTS // max(1, len(columns)) ** 2))
+        if len(weights) <= step:
+            return (columns * weights) @ columns.T
+        return sum(gram(columns[:, i : i + step], weights[i : i + step], dtype) for i in range(0, len(weights), step))
     # NumPy sees the one array twice, and does half the work.
     counted = np.count_nonzero(weights)
     if dtype is np.float64 and weights[0] and (weights[:counted] == weights[0]).all():
@@ -90,9 +96,9 @@ class Overlay(NamedTuple):
 
     def gram(self, weights: Array, rough: bool = False) -> Array:
         grams = self.under.gram(weights)
-        for gram, row in zip(grams, weights, strict=True):
-            gram[self.places] = cross = self.weighted_sum(self.over.values * row)
-            gram[:, self.places] = cross.T
+        for one, row in zip(grams, weights, strict=True):
+            one[self.places] = cross = self.weighted_sum(self.over.values * row)
+            one[:, self.places] = cross.T
         return grams
 
 

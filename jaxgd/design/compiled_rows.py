@@ -135,7 +135,7 @@ def compiled_rows(data: Data, one_block: bool = False) -> CompiledRows:
         if storage.is_sparse(data.X):
             data = data._replace(X=data.X.toarray())
         size = bucket(count, 256, per_doubling=4) if width <= SMALL_CELLS // 256 else count
-        stored = jax.tree.map(lambda array: storage.padded(np.asarray(array), size), data)
+        stored = jax.tree.map(lambda array: storage.Whole(storage.padded(array, size), by_column=True), data)
         return CompiledRows((Segment(stored, np.int64(count), np.int64(size), size),), (0, 1), single_block=True)
 
     remote = on_accelerator(data.X)

@@ -74,10 +74,12 @@ class HostRows:
         """A block but for its frame, padded to the size that the loss is compiled for."""
         (X, *others), size, places = self._data, self._size, self._dense
         rows = slice(first, min(first + self._share, self._count))
-        y, weights, offset = jax.tree.map(lambda array: padded(np.asarray(array[rows]), size).array, others)
+        y, weights, offset = padded(tuple(jax.tree.map(lambda array: array[rows], others)), size)
         live = None if weights is None or weights[: rows.stop - first].all() else weights > 0
+        if live is not None and offset is not None:
+            offset[..., ~live] = 0
         if weights is None:
-            weights = padded(np.ones(rows.stop - first), size).array
+            weights = padded(np.ones(rows.stop - first), size)
         if not is_sparse(X):
             return lambda frame: Block(_framed_dense(np.asarray(X[rows]), size, frame, live), y, weights, offset)
         thin, dense = as_thin(X).block(rows, size, places, live)

@@ -1,5 +1,7 @@
 """Per-row arrays in a form that compiled code can read a block at a time, without a copy."""
 
+import ctypes
+import math
 from typing import Any, Protocol
 
 import jax
@@ -83,18 +85,21 @@ def is_sparse(matrix: Any) -> bool:
     return hasattr(matrix, "tocsr")
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = shape[0] * (shape[1] if len(shape) > 1 else 1) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + LINE, np.uint8)
-    skip = -_address(raw) % LINE
-    return raw[skip : skip + size].view(dtype).reshape(shape)
+def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    raw = np.zeros(math.prod(shape) + LINE // 8)
+    return np.ndarray(shape, raw.dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % LINE)
 
 
-def padded(array: np.ndarray, rows: int) -> Whole:
-    """A float64 copy with `rows` rows, so that neither the row count nor the type is compiled in."""
-    copy = aligned_zeros((*array.shape[1:], rows), np.float64)
-    copy[..., : len(array)] = array.T
-    return Whole(copy, by_column=True)
+def padded(array: Any, rows: int) -> Any:
+    """A float64 copy with `rows` rows along its last axis, so that neither their count nor the type is compiled in.
+
+    It also takes a tuple of arrays, or None.
+    """
+    if array is None or isinstance(array, tuple):
+        return array and tuple(padded(each, rows) for each in array)
+    copy = aligned_zeros((*array.shape[1:], rows))
+    copy[..., : len(array)] = np.asarray(array).T
+    return copy
 
 
 def shareable(array: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ class _Compressed(NamedTuple):
         values = X.data[entries].astype(np.float64, copy=False)
         if live is not None and not np.isfinite(values).all():
             values = np.where(live.repeat(np.diff(starts)), values, 0)
-        dense = padded(X[rows][:, places].toarray(), size).array if len(places) else None
+        dense = padded(X[rows][:, places].toarray(), size) if len(places) else None
         return Sparse(values, X.indices[entries], starts, X.shape[1]), dense
 
 

@@ -1,20 +1,17 @@
 """Finding the row at fault, once a pass over the data has come back NaN or infinite."""
 
 from collections.abc import Callable
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Data
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.problem import Problem
 from jaxgd.objective.linear import LinearModel
-from jaxgd.objective.rowwise import RowLoss
-from jaxgd.xp import Array
+from jaxgd.objective.row_sums import row_terms
+from jaxgd.xp import Array, namespace
 
 _CHUNK_CELLS = 1 << 20
 
@@ -46,7 +43,7 @@ def require_finite(data: Data, name: Callable[[int], str]) -> None:
 
 def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None:
     """Raise if some row's loss has no usable gradient at `x`, or (with `value_too`) no finite value."""
-    eta, value, slope = problem.rows.per_row(Partial(_row_terms, problem.model, x), problem.model.frame)
+    eta, value, slope = problem.rows.per_row(Partial(_at_each_row, problem.model, x), problem.model.frame)
     finite = np.isfinite(value)
     for row in np.flatnonzero(~(finite & np.isfinite(slope)) if value_too else finite & np.isnan(slope))[:1]:
         where = f"at {'a row' if problem.spec.total else f'row {row}'}, where eta is {eta[row]:.6g}"
@@ -62,14 +59,10 @@ def require_sound_loss(problem: Problem, x: np.ndarray, value_too: bool) -> None
         )
 
 
-def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
-    return _at(model.loss, model.local(x, block), block.y, block.weights)
-
-
-@jit
-def _at(loss: RowLoss, local: Array, y: Any, weights: Array) -> Array:
-    terms = loss.terms(local, y, curvature=False)
-    return jnp.where(weights > 0, jnp.stack([local[0], terms.value, terms.slope.sum(0)]), 0)
+def _at_each_row(model: LinearModel, x: Array, block: Block) -> Array:
+    local = model.local(x, block)
+    terms = row_terms(model.loss, local, block.y, block.weights, curvature=False)
+    return namespace(local).stack([local[0], terms.value, terms.slope.sum(0)])
 
 
 def bad_start(problem: Problem, x: np.ndarray) -> InputError:

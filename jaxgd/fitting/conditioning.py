@@ -6,7 +6,6 @@ Gram matrix is taken again. That reaches the accuracy of QR with nothing but sum
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from jax.tree_util import Partial
@@ -74,7 +73,7 @@ def untangle(problem: Problem, tolerated: float, first: Sequence[int] = ()) -> P
     pins = np.zeros(spec.layout.width)
     pins[list(dependent)] = problem.traits.curvature * np.maximum(length[1:][list(dependent)] ** 2, 1)
     ridge = problem.model.ridge + spec.layout.per_column(pins)
-    return replace(problem.with_model(frame=frame._replace(basis=basis), ridge=ridge), dependent=dependent)
+    return problem.with_model(frame=frame._replace(basis=basis), ridge=ridge).changed(dependent=dependent)
 
 
 def _basis(mix: np.ndarray) -> Basis | None:

@@ -13,7 +13,7 @@ from jaxgd.design.storage import is_sparse
 from jaxgd.design.thin import as_thin
 from jaxgd.errors import InputError, NoOptimumError
 from jaxgd.losses import Loss
-from jaxgd.objective.linear import Layout
+from jaxgd.objective.layout import Layout
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.observations import form_of, per_row, read_loss, read_targets, require_numbers
 from jaxgd.threads import on_accelerator
@@ -28,6 +28,8 @@ class Spec:
     loss: RowLoss
     layout: Layout
     extras: np.ndarray  # their starting values, as the solver sees them
+    mean: Any = None  # the loss's, if it has one
+    convex: bool = False  # the loss is said to be
     l1: np.ndarray | None = None
     l2: np.ndarray | None = None
     groups: np.ndarray | None = None  # numbered from 0
@@ -53,10 +55,15 @@ class Spec:
 
     def natural(self, flat: Array) -> Array:
         """Flat parameters with the positive extras as themselves, not their logarithms."""
-        if not (positive := self.positive).any():
+        if not self.loss.extras:
             return flat
-        xp = namespace(flat)
+        xp, positive = namespace(flat), self.positive
         return xp.where(positive, xp.exp(xp.where(positive, flat, 0)), flat)
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether no penalty has a kink or a bound."""
+        return self.l1 is None and self.bounds is None
 
     def may_kink(self) -> bool:
         return not self.loss.smooth and form_of(self.loss, self.data.y, self.extras).piecewise
@@ -110,6 +117,8 @@ def read_spec(
         row_loss,
         layout,
         extras,
+        loss.mean,
+        loss.convex,
         l1=read_strength("l1", l1, width),
         l2=read_strength("l2", l2, width),
         groups=read_groups(groups, width),
@@ -165,6 +174,8 @@ def read_outputs(loss: Loss, data: Data, target: targets.Target, init: Any) -> i
 def read_strength(name: str, value: Any, width: int) -> np.ndarray | None:
     if value is None or (isinstance(value, int | float) and value == 0):
         return None
+    if isinstance(value, float) and 0 < value < np.inf:
+        return np.full(width, value) if width else None
     strength = real_array(name, value).astype(np.float64)
     if strength.shape not in ((), (width,)):
         raise InputError(f"{name} has shape {strength.shape}; give one number, or one for each of {width} columns")

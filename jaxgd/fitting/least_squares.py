@@ -7,12 +7,10 @@ would factor afresh for each face. An answer is given only once it meets the opt
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd.certificate import DENSE_LIMIT
-from jaxgd.compiling import jit
 from jaxgd.descent import Outcome, Settings
 from jaxgd.design.blocks import Block
 from jaxgd.design.storage import is_sparse
@@ -20,9 +18,8 @@ from jaxgd.fitting.inverse_factor import InverseFactor
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.objective.base import Evaluation
 from jaxgd.objective.linear import LinearModel
-from jaxgd.objective.rowwise import RowLoss
 from jaxgd.result import Status
-from jaxgd.xp import Array
+from jaxgd.xp import Array, namespace
 
 MOST_COPIED = 1 << 27  # cells, for the columns in use
 
@@ -97,13 +94,8 @@ class ByColumns:
 
 
 def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
-    return _stacked(model.loss, model.local(x, block), block.y, block.weights)
-
-
-@jit
-def _stacked(loss: RowLoss, local: Array, y: Array, weights: Array) -> Array:
-    terms = loss.terms(local, y, curvature=True)
-    return jax.numpy.stack([weights, terms.value, terms.slope[0], terms.curvature[0, 0]])  # type: ignore
+    terms = model.terms(x, block, curvature=True)
+    return namespace(terms.value).stack([block.weights, terms.value, terms.slope[0], terms.curvature[0, 0]])  # type: ignore
 
 
 def applies(problem: Problem, settings: Settings) -> bool:

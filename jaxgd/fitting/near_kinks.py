@@ -5,13 +5,10 @@ answer is checked on all the rows before it is accepted.
 """
 
 from dataclasses import replace
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.compiling import jit
 from jaxgd.descent import Settings, run_newton
 from jaxgd.design.blocks import Block
 from jaxgd.design.compiled_rows import compiled_rows
@@ -19,7 +16,7 @@ from jaxgd.design.rows import arrange
 from jaxgd.fitting.problem import Problem
 from jaxgd.objective.linear import LinearModel, Rest
 from jaxgd.objective.over_rows import Resident, Swept, evaluate
-from jaxgd.objective.rowwise import RowLoss
+from jaxgd.objective.row_sums import row_terms
 from jaxgd.progress import ProgressBar
 from jaxgd.solvers.base import State
 from jaxgd.solvers.smoothing import Smoothing
@@ -59,10 +56,6 @@ def shortcut(problem: Problem, rough: State, settings: Settings) -> State | None
 
 def _turns(model: LinearModel, x: Array, distance: Array, block: Block) -> Array:
     """Whether each row's slope changes within `distance` of its eta."""
-    return _slopes_differ(model.loss, model.local(x, block), distance, block.y, block.weights)
-
-
-@jit
-def _slopes_differ(loss: RowLoss, local: Array, distance: Array, y: Any, weights: Array) -> Array:
-    low, high = (loss.terms(local + side * distance, y, False).slope for side in (-1, 1))
-    return jnp.any(low != high, axis=0) & (weights > 0)
+    local = model.local(x, block)
+    low, high = (row_terms(model.loss, local + side * distance, block.y, block.weights, False) for side in (-1, 1))
+    return (low.slope != high.slope).any(axis=0)

@@ -1,6 +1,8 @@
 """A `Spec` in the solver's coordinates, and the way back."""
 
-from dataclasses import dataclass, field, replace
+import copy
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from jaxgd.design.rows import arrange
 from jaxgd.design.storage import is_sparse
 from jaxgd.design.thin import dense_columns, entry_sizes
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.survey import Traits, sample, survey
+from jaxgd.fitting.survey import Traits, frame_of, sample, traits_of
 from jaxgd.objective.linear import Curvature, LinearGoal, LinearModel
 from jaxgd.objective.over_rows import Resident, Swept
 from jaxgd.penalties import L1, Bounds, GroupLasso, Penalty, Term
@@ -47,34 +49,64 @@ class Lender:
         return self._held if frame is self._frame and self._left >= 0 else None
 
 
-@dataclass(frozen=True)
 class Problem:
-    spec: Spec
-    rows: Rows
-    sample: Data
-    traits: Traits
-    model: LinearModel
-    dependent: dict[int, list[int]] = field(default_factory=dict)
-    lender: Lender = field(default_factory=Lender)
+    """Its parts are worked out when first asked for, because a survey takes longer than some fits."""
 
-    @classmethod
-    def of(cls, spec: Spec) -> "Problem":
-        rows = sample(spec.data)
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.lender, self.dependent = spec, Lender(), dict[int, list[int]]()
+
+    @cached_property
+    def rows(self) -> Rows:
+        return self.spec.rows or arrange(self.spec.data)
+
+    @cached_property
+    def dense_columns(self) -> np.ndarray:
+        return dense_columns(self.spec.data.X)
+
+    @cached_property
+    def sample(self) -> Data:
+        """Of the dense columns."""
+        return sample(self.spec.data, self.dense_columns)
+
+    @cached_property
+    def traits(self) -> Traits:
         with np.errstate(all="ignore"):
-            frame, traits = survey(rows, spec.loss, spec.extras, spec.layout.intercept)
+            return traits_of(self.sample, self.spec)
+
+    @cached_property
+    def model(self) -> LinearModel:
+        spec = self.spec
+        with np.errstate(all="ignore"):
+            frame = frame_of(self.sample.X, spec.layout.intercept)
         if is_sparse(spec.data.X):
-            frame = _thin_frame(frame, spec.data.X)
-        problem = cls(spec, spec.rows or arrange(spec.data), rows, traits, linear_model(spec, frame, traits))
-        if traits.shift_free and len(unseen := dense_columns(spec.data.X)[~rows.X.any(axis=0)]):
+            frame = _thin_frame(frame, spec.data.X, self.dense_columns)
+        if self.shift_free and len(unseen := self.dense_columns[~self.sample.X.any(axis=0)]):
             # The gauge must be on the scale of each column, even one that the sample saw no entry of.
-            unit, deviation = frame.unit.copy(), np.nan_to_num(problem.deviations()[unseen], posinf=1)
-            unit[unseen] = 1 / power_of_two(deviation)
-            problem = problem.reframed(frame._replace(unit=unit))
-        return problem
+            unit, deviation = frame.unit.copy(), np.nan_to_num(self.moments(frame)[1][unseen], posinf=1)
+            unit[unseen] = 1 / power_of_two(np.where(deviation > 0, deviation, 1))
+            frame = frame._replace(unit=unit)
+        return self.model_in(frame, spec)
+
+    @property
+    def shift_free(self) -> bool:
+        return self.spec.layout.outputs > 1 and bool(self.traits.shift_free)
+
+    def model_in(self, frame: Frame, spec: Spec) -> LinearModel:
+        matter = spec.layout.outputs > 1 or (spec.l2 is not None and not spec.convex)
+        return linear_model(spec, frame, self.traits if matter else Traits())
+
+    def changed(self, **parts: Any) -> "Problem":
+        """On the same rows."""
+        other = copy.copy(self)
+        vars(other).update(rows=self.rows, **parts)
+        return other
 
     def reframed(self, frame: Frame, spec: Spec | None = None) -> "Problem":
         spec = spec or self.spec
-        return replace(self, spec=spec, model=linear_model(spec, frame, self.traits))
+        return self.changed(spec=spec, model=self.model_in(frame, spec))
+
+    def started(self, init: np.ndarray) -> "Problem":
+        return self.changed(spec=replace(self.spec, init=init), model=self.model)
 
     def objective(self, **changes: Any) -> Swept:
         """With these changes to the model."""
@@ -85,15 +117,15 @@ class Problem:
         swept = self.objective(**changes)
         return Resident(swept.model, compiled_rows(self.spec.data)) if self.rows.small else swept
 
-    def with_model(self, **changes: object) -> "Problem":
-        return replace(self, model=replace(self.model, **changes))  # type: ignore
+    def with_model(self, **changes: Any) -> "Problem":
+        return self.changed(model=replace(self.model, **changes))
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, frame: Frame | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Each column's weighted mean and standard deviation, over all the rows."""
-        frame = self.model.frame
+        frame = frame or self.model.frame
         if not self.spec.layout.intercept:
             frame = frame._replace(centre=np.zeros_like(frame.centre))
-            frame.centre[dense_columns(self.spec.data.X)] = self.sample.X[0]
+            frame.centre[self.dense_columns] = self.sample.X[0]
         (first, second), weight = self.rows.sweep(Partial(_moments), frame)
         with np.errstate(invalid="ignore"):
             mean = first[0] / weight
@@ -123,14 +155,7 @@ class Problem:
         return first_point(self.spec, self.model, self.traits.level if level is None else level)
 
     def leave(self, x: np.ndarray) -> np.ndarray:
-        """The solver's flat parameters as the user's. Leading axes are kept."""
-        layout, frame = self.spec.layout, self.model.frame
-        if frame.basis is None and not frame.centre.any() and (frame.unit == 1).all():
-            return x
-        # A basis cancels heavily on the way out.
-        intercept, coef, extras = layout.split(x if frame.basis is None else x.astype(np.longdouble))
-        with np.errstate(invalid="ignore", over="ignore"):
-            return layout.join(*frame.restore(intercept, coef), extras).astype(np.float64, copy=False)
+        return leave(self.model, x)
 
     def restore(self, outcome: Outcome) -> Outcome:
         """The outcome in the user's coordinates."""
@@ -142,9 +167,9 @@ class Problem:
         return outcome._replace(params=records[-1, 2:].copy())
 
 
-def _thin_frame(frame: Frame, X: Any) -> Frame:
+def _thin_frame(frame: Frame, X: Any, places: np.ndarray) -> Frame:
     """From that of the dense columns alone. The others stay uncentred, and so exactly zero where they are."""
-    whole, places = Frame.identity(X.shape[1]), dense_columns(X)
+    whole = Frame.identity(X.shape[1])
     if X.shape[1] <= 4 * DENSE_LIMIT:  # a wider problem is standardised anyway
         sizes = entry_sizes(X)
         whole.unit[:] = 1 / power_of_two(np.where((sizes > 0) & (sizes < np.inf), sizes, 1))
@@ -169,6 +194,17 @@ def enter(model: LinearModel, params: Array) -> Array:
     return model.layout.join(*model.frame.enter(intercept, coef), extras)
 
 
+def leave(model: LinearModel, x: np.ndarray) -> np.ndarray:
+    """The solver's flat parameters as the user's. Leading axes are kept."""
+    layout, frame = model.layout, model.frame
+    if frame.basis is None and not frame.centre.any() and (frame.unit == 1).all():
+        return x
+    # A basis cancels heavily on the way out.
+    intercept, coef, extras = layout.split(x if frame.basis is None else x.astype(np.longdouble))
+    with np.errstate(invalid="ignore", over="ignore"):
+        return layout.join(*frame.restore(intercept, coef), extras).astype(np.float64, copy=False)
+
+
 def _moments(block: Block) -> Sums:
     weights = block.weights[None]
     return Sums([block.design.weighted_sum(weights), block.design.weighted_squares(weights)], block.weights)
@@ -180,7 +216,7 @@ def linear_model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
     gauge = None
     if layout.outputs > 1:
         strength = traits.shift_free * traits.curvature / layout.outputs
-        gauge = np.r_[True, smooth_columns(spec, groups_too=True)] * strength
+        gauge = np.append(True, smooth_columns(spec, groups_too=True)) * strength
     # Measured: a Hessian costs three passes at 50 columns and twenty at 500.
     cost = np.float64(1.5 + layout.size**2 / (27 * max(layout.width, 16) * layout.outputs**0.75))
     cost /= 4 if spec.total else 1  # reading is then most of a pass

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.descent import Settings, run_newton
-from jaxgd.design.thin import dense_columns
 from jaxgd.driver import drive
 from jaxgd.fitting.problem import Problem, smooth_columns
 from jaxgd.objective.base import Query
@@ -66,7 +65,7 @@ def _fit_sample(problem: Problem, x: np.ndarray, stride: int, rough: bool, move:
     strength = 1e-3 * problem.traits.curvature * stride / problem.spec.count
     # Rare levels are what sparse columns are made of, so each of those gets a whole row's worth.
     prior = np.full(layout.width, 1e3 * strength)
-    prior[dense_columns(problem.spec.data.X)] = strength
+    prior[problem.dense_columns] = strength
     prior = layout.per_column(prior)
     sample = Swept(replace(problem.model, ridge=problem.model.ridge + prior), problem.rows, stride, rough)
     outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, _QUIET)

@@ -222,7 +222,7 @@ class _Search:
         self.smoothed, problem = True, self.problem
         target = jax.tree.leaves(problem.spec.data.y)[0]
         spread = float(np.std(target, dtype=float, where=np.isfinite(target)))
-        rows = sample(problem.spec.data, every_column=True)
+        rows = sample(problem.spec.data)
         with np.errstate(all="ignore"):
             width = float(smoothing_width(problem.model, rows, problem.start() if x is None else x, spread))
         if not 0 < width < np.inf:
@@ -249,12 +249,11 @@ class _Search:
         if isinstance(spec.data.y, tuple) or spec.data.y.size != spec.data.X.shape[0] * spec.layout.outputs:
             return
         loss = RowLoss(losses.absolute.function, spec.loss.outputs)
-        robust = replace(
-            spec.in_memory(), loss=loss, layout=replace(spec.layout, extras=0), extras=spec.extras[:0], l1=None, l2=None
-        )
+        plain = {"layout": replace(spec.layout, extras=0), "extras": spec.extras[:0], "l1": None, "l2": None}
+        robust = replace(spec.in_memory(), loss=loss, convex=True, **plain)  # type: ignore
         rough = replace(defaults(self.settings), tol=1e-4, max_steps=200, progress=False)
-        init = np.r_[solve_by_newton(Problem.of(robust), rough).outcome.params, spec.extras]
-        started = replace(problem, spec=replace(spec, init=init))
+        init = np.r_[solve_by_newton(Problem(robust), rough).outcome.params, spec.extras]
+        started = problem.started(init)
         values = [evaluate(problem.objective(), each.start()).value for each in (started, problem)]
         if values[0] < values[1]:
             self.problem = started

@@ -14,26 +14,35 @@ from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Data
 from jaxgd.design.frame import Frame, power_of_two
 from jaxgd.design.storage import is_sparse
-from jaxgd.design.thin import dense_columns
+from jaxgd.fitting.inputs import Spec
+from jaxgd.losses import MEANS
 from jaxgd.objective.linear import LinearModel
 from jaxgd.objective.rowwise import RowLoss, kink_width
-from jaxgd.xp import Array, like, namespace
+from jaxgd.xp import Array, cond, like, namespace
 
 ROWS = 128
+# The eta whose mean is a given one.
+_LINKS = {
+    None: lambda mean: mean,
+    MEANS["exp"]: lambda mean: namespace(mean).log(abs(mean)),
+    MEANS["sigmoid"]: lambda mean: namespace(mean).log(mean / (1 - mean)),
+}
 
 
 class Traits(NamedTuple):
-    level: Array  # the best constant eta among a few guesses
-    curvature: Array  # the mean size of a row's, there
-    flat: Array  # almost no row has curvature there
-    lost: Array  # many rows lie where the loss bends down or has levelled off
-    inert: Array  # the loss has a value but no slope, wherever it was tried
-    convex: Array  # as far as was seen
-    shift_free: Array  # adding a constant to all outputs changes nothing
+    """The defaults are those of a smooth, convex loss of one output."""
+
+    level: Array = 0.0  # the best constant eta among a few guesses
+    curvature: Array = 1.0  # the mean size of a row's, there
+    flat: Array = False  # almost no row has curvature there
+    shift_free: Array = False  # adding a constant to all outputs changes nothing
+    convex: Array = True  # as far as was seen
+    lost: Array = False  # many rows lie where the loss bends down or has levelled off
+    inert: Array = False  # the loss has a value but no slope, wherever it was tried
 
 
-def sample(data: Data, every_column: bool = False) -> Data:
-    """Rows that count, spread over the data, as float64. Of a sparse X, the dense columns unless asked."""
+def sample(data: Data, columns: np.ndarray | None = None) -> Data:
+    """Rows that count, spread over the data, as float64. Of a sparse X, `columns` alone if given."""
     weights = data.weights
     if weights is None or weights.all():
         chosen = (_positions() * data.X.shape[0]).astype(int)
@@ -41,10 +50,13 @@ def sample(data: Data, every_column: bool = False) -> Data:
         live = np.flatnonzero(weights)
         chosen = live[(_positions() * len(live)).astype(int)]
 
-    X, y, _, offset = data.take(chosen)
-    if is_sparse(X):
-        X = (X if every_column else X[:, dense_columns(data.X)]).toarray()
-    return jax.tree.map(lambda array: np.asarray(array, np.float64), Data(X, y, None, offset))
+    def picked(array: Any) -> np.ndarray:
+        array = array[chosen]
+        if is_sparse(array):
+            array = (array if columns is None else array[:, columns]).toarray()
+        return np.asarray(array, np.float64)
+
+    return jax.tree.map(picked, Data(data.X, data.y, None, data.offset))
 
 
 @cache
@@ -53,67 +65,96 @@ def _positions() -> np.ndarray:
     return (np.arange(ROWS) + np.arange(ROWS) ** 2 * (5**0.5 - 1) / 2 % 1) / ROWS
 
 
-def survey(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> tuple[Frame, Traits]:
-    xp = namespace(rows.X)
-    X = rows.X
+def frame_of(X: Array, intercept: bool) -> Frame:
+    xp = namespace(X)
     # A median of three makes a constant column exactly zero. Wild values must not set the centre
     # or the scale, or the other rows would lose their digits.
     a, b, c = X[ROWS // 6], X[ROWS // 2], X[-ROWS // 6]
     typical = xp.minimum(xp.maximum(a, xp.minimum(b, c)), xp.maximum(b, c)) * intercept
-    distance = xp.abs(X - typical)
-    tame = xp.where(distance <= 8 * distance.mean(0), X - typical, 0)
-    centre = typical + tame.mean(0) * intercept
+    distance = abs(away := X - typical)
+    tame = xp.where(distance <= xp.sum(distance, 0) * (8 / ROWS), away, 0)
+    centre = typical + xp.sum(tame, 0) * (intercept / ROWS)
     spread = xp.abs(tame).max(0) / 2
     for fallback in (distance.max(0), xp.abs(centre)):
         spread = xp.where(spread > 0, spread, fallback)
     unit = 1 / power_of_two(xp.where(spread > 0, spread, 1))
-    return Frame(centre, unit), _traits(rows, loss, extras, intercept)
+    return Frame(centre, unit)
 
 
-def _traits(rows: Data, loss: RowLoss, extras: Array, intercept: bool) -> Traits:
-    xp = namespace(rows.X)
-    outputs, y = loss.outputs or 1, jax.tree.map(lambda array: array.T, rows.y)
-    offset = xp.zeros((1, ROWS), rows.X.dtype) if rows.offset is None else xp.atleast_2d(rows.offset.T)
-    target = xp.atleast_2d(jax.tree.leaves(y)[0])[0]
+def rough_frame(spec: Spec) -> Frame:
+    """Centred by three rows and not scaled, which is enough for well-conditioned columns."""
+    X, weights = spec.data.X, spec.data.weights
+    live: Any = range(spec.count) if weights is None else np.flatnonzero(weights)
+    three = X[np.array([live[len(live) // 6], live[len(live) // 2], live[-1 - len(live) // 6]])]
+    three = np.sort(three.toarray() if is_sparse(three) else three, axis=0)
+    return Frame(np.multiply(three[1], spec.layout.intercept, dtype=float), np.ones(X.shape[1]))
+
+
+def declared_traits(spec: Spec) -> Traits | None:
+    """With no survey, for a loss that says enough about itself."""
+    (_, y, weights, offset), layout = spec.data, spec.layout
+    if not (spec.convex and spec.loss.smooth and layout.outputs == 1):
+        return None
+    linked = spec.is_quadratic() if spec.mean is None else spec.mean in _LINKS
+    if not (linked and layout.intercept) or isinstance(y, tuple):
+        return Traits()
+    y, offset = (part if weights is None or part is None else part[weights > 0] for part in (y, offset))
+    level = _LINKS[spec.mean](np.add.reduce(y, None, float) / y.size)
+    return Traits(level if offset is None else level - offset.mean())
+
+
+def traits_of(rows: Data, spec: Spec) -> Traits:
+    xp, outputs = namespace(rows.X), spec.layout.outputs
+    y = tuple(part.T for part in rows.y) if isinstance(rows.y, tuple) else rows.y.T
+    offset = xp.zeros((1, ROWS), rows.X.dtype) if rows.offset is None else rows.offset.T.reshape(-1, ROWS)
+    target = (y[0] if isinstance(y, tuple) else y).reshape(-1, ROWS)[0]
     target = xp.where(xp.isfinite(target), target, 0)
     left = target - offset[0]
     middle = xp.sort(left)[ROWS // 2]
-    mean, spread = target.mean(), xp.abs(left - middle).mean()
+    mean, spread, shift = xp.sum(xp.array([target, abs(left - middle), offset[0]]), 1) / ROWS
     # Guesses for the identity, log and logit links. The nudge keeps the first off any row's kink.
-    linked = xp.log(xp.stack([xp.abs(mean), mean / (1 - mean)])) - offset[0].mean()
-    levels = xp.concatenate([xp.array([0, 1, middle + spread / 7919]), linked]).astype(target.dtype)
-    probes = xp.append(levels, middle + 20 * spread * xp.array([-1, 1]))[:, None, None] + offset
-    probes = xp.concatenate([probes, xp.broadcast_to(target, (1, *offset.shape))])
-    eta = xp.broadcast_to(probes, (len(probes), outputs, ROWS))
-    direction = np.cos(np.arange(outputs) ** 2.0).astype(target.dtype)[:, None]
+    levels = [0, 1, middle + spread / 7919, *(link(mean) - shift for kind, link in _LINKS.items() if kind)]
+    probes = xp.array([*levels, middle - 20 * spread, middle + 20 * spread], target.dtype)
+    eta = xp.concatenate([probes[:, None, None] + offset, target + 0 * offset[None]])
+    eta = eta if eta.shape[1] == outputs else eta.repeat(outputs, 1)
 
-    value, slope, turn = (like(eta, part) for part in _probe(loss, eta, y, extras, direction))
-    curvature = (turn * direction).sum(1) / np.sum(direction**2)
-    scores = xp.where(xp.isfinite(value), value, xp.inf)[: len(levels)].sum(1)
-    best = xp.where(scores <= scores.min() + 1e-12 * xp.abs(scores.min()), xp.arange(len(levels)), len(levels)).min()
-    best = best % len(levels) * intercept
+    found = _probe(spec.loss, eta, y, xp.asarray(spec.extras, target.dtype))
+    value, slope, curvature = (like(eta, part) for part in found)
+    scores = xp.sum(value[: len(levels)], 1)
+    scores = xp.where(xp.isfinite(scores), scores, xp.inf)
+    least = scores.min()
+    best = xp.where(scores <= least + 1e-12 * abs(least), xp.arange(len(levels)), len(levels)).min()
+    best = best % len(levels) * spec.layout.intercept
+    typical, pull = xp.sum(abs(curvature[best])) / ROWS, xp.sum(abs(slope[best]))
+    traits = Traits(
+        level=probes[best],
+        curvature=xp.where(typical > 0, typical, 1),
+        flat=xp.sum(curvature[best] > 0) < 0.05 * ROWS,
+        shift_free=outputs > 1 and (xp.sum(abs(slope[best].sum(0))) <= 1e-6 * pull) & (pull > 0),
+    )
+    if spec.convex:
+        return traits
 
     # A convex loss lies above each of its tangents.
     rise = slope[:, None] * (eta - eta[:, None])
-    rise, margin = rise[:, :, 0] if outputs == 1 else rise.sum(2), 1e-6 * xp.abs(value)
-    below = rise - 1e-6 * xp.abs(rise) + (value - margin)[:, None] > value + margin + margin[best].mean()
-    typical = xp.abs(curvature[best]).mean()
-    bends_down = curvature < -1e-6 * (typical + xp.abs(slope[best]).mean() / spread)  # beyond rounding
-    total, size = xp.abs(slope[best].sum(0)).sum(), xp.abs(slope[best]).sum()
-    return Traits(
-        level=levels[best],
-        curvature=xp.where(typical > 0, typical, 1),
-        flat=(curvature[best] > 0).mean() < 0.05,
-        lost=(bends_down[best] | (below[best].any(0) & (curvature[best] == 0))).mean() > 0.1,
-        inert=(slope == 0).all() & (curvature == 0).all() & (value != 0).any() & xp.isfinite(value).all(),
+    rise, margin = rise[:, :, 0] if outputs == 1 else rise.sum(2), 1e-6 * abs(value)
+    below = rise - 1e-6 * abs(rise) + (value - margin)[:, None] > value + margin + xp.sum(margin[best]) / ROWS
+    bends_down = curvature < -1e-6 * (typical + pull / (ROWS * outputs * spread))  # beyond rounding
+    return traits._replace(
         convex=~(below.any() | bends_down.any()),
-        shift_free=(total <= 1e-6 * size) & (size > 0) & (outputs > 1),
+        lost=xp.sum(bends_down[best] | (below[best].any(0) & (curvature[best] == 0))) > 0.1 * ROWS,
+        inert=cond(
+            pull == 0,
+            lambda: ~(slope.any() | curvature.any()) & value.any() & xp.isfinite(value).all(),
+            lambda: np.False_,
+        ),
     )
 
 
-@partial(jit, inline=True)
-def _probe(loss: RowLoss, etas: Array, y: Any, extras: Array, direction: Array) -> tuple[Array, Array, Array]:
-    """At each eta: every row's value, its slope, and the change in that along `direction`."""
+@partial(jit, inline=True, elementwise=True)
+def _probe(loss: RowLoss, etas: Array, y: Any, extras: Array) -> tuple[Array, Array, Array]:
+    """At each eta: every row's value, its slope, and its curvature along one direction."""
+    direction = np.cos(np.arange(etas.shape[1]) ** 2.0).astype(etas.dtype)[:, None]
 
     def terms_at(eta: Array) -> tuple[Array, Array]:
         local = jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), ROWS))])
@@ -121,7 +162,7 @@ def _probe(loss: RowLoss, etas: Array, y: Any, extras: Array, direction: Array) 
         return terms.value, terms.slope[: len(eta)]
 
     (value, slope), (_, turn) = jax.jvp(jax.vmap(terms_at), (etas,), (jnp.broadcast_to(direction, etas.shape),))
-    return value, slope, turn
+    return value, slope, (turn * direction).sum(1) / np.sum(direction**2)
 
 
 def smoothing_width(model: LinearModel, rows: Data, x: Array, fallback: Array) -> Array:

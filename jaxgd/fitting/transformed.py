@@ -18,7 +18,7 @@ from jaxgd.design.storage import Whole, is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import first_point, linear_model
-from jaxgd.fitting.survey import ROWS, Traits, smoothing_width, survey
+from jaxgd.fitting.survey import ROWS, Traits, frame_of, smoothing_width, traits_of
 from jaxgd.losses import Loss
 from jaxgd.objective.base import Query
 from jaxgd.objective.function import Packing
@@ -127,7 +127,8 @@ def _survey(spec: Spec, standardize: bool, rescale: bool) -> tuple[Resident, Dat
     counted = jnp.cumsum(weights > 0)
     chosen = jnp.searchsorted(counted, (jnp.arange(ROWS) + 0.5) / ROWS * counted[-1], method="compare_all")
     sample, loss = transformed.frozen((jax.tree.map(lambda array: array[chosen], spec.data), spec.loss))
-    frame, traits = survey(sample, loss, jnp.asarray(spec.extras, float), spec.layout.intercept)
+    frame = frame_of(sample.X, spec.layout.intercept)
+    traits = traits_of(sample, replace(spec, loss=loss))
     if not rescale:
         frame = Frame(jnp.zeros_like(frame.centre), jnp.ones_like(frame.unit))
         traits = traits._replace(level=0.0, shift_free=False)

@@ -68,7 +68,7 @@ class Evidence:
             raise InputError(f"level must be between 0 and 1, as in 0.95, not {options.level!r}")
         if not isinstance(options.replicates, numbers.Integral) or options.replicates < 10:
             raise InputError(f"replicates must be a whole number, 10 or more, not {options.replicates!r}")
-        with jax.enable_x64(True), np.errstate(all="ignore"), one_blas_thread:
+        with jax.enable_x64(True), np.errstate(all="ignore"), one_blas_thread(with_scipy=True):
             self.latest = _summary(Inquiry(self, options))
         return self.latest
 

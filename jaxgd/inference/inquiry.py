@@ -53,10 +53,10 @@ class Inquiry:
                 f"a covariance of {size:,} parameters would take {8 * size**2 / 1e9:,.1f} GB, several times over; "
                 f'the limit is {MOST_PARAMETERS:,} parameters. cov="none" gives the estimates alone'
             )
-        self.problem = Problem.of(spec)
+        self.problem = Problem(spec)
         self.penalised = spec.l1 is not None or spec.l2 is not None
         # Only differences between classes can be estimated, and it is usual to give them from the first.
-        self.contrasts = bool(self.problem.traits.shift_free) and not self.penalised and spec.bounds is None
+        self.contrasts = self.problem.shift_free and not self.penalised and spec.bounds is None
         self.names, self.notes, self.width = evidence.names(self.contrasts), list[str](), 0.0
         self.clusters = None
         if options.clusters is not None:
@@ -74,7 +74,7 @@ class Inquiry:
 
     def _obstacle(self) -> str | None:
         if self.spec.may_kink():
-            rows, x = sample(self.spec.data, every_column=True), enter(self.problem.model, self.flat)
+            rows, x = sample(self.spec.data), enter(self.problem.model, self.flat)
             width = float(smoothing_width(self.problem.model, rows, x, jax.tree.leaves(rows.y)[0].std()))
             if 0 < width < np.inf and has_kink(self.problem, x, width / 8):
                 self.width = width / 2

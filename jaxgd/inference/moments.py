@@ -49,7 +49,7 @@ class Moments:
         inputs = self.model.loss, local, block.y, block.weights, block.offset, self.level, self.counts
         by_row = _of_rows(*inputs, self.matrices, self.constant, self.expected)
         by_row = {name: like(local, values) for name, values in by_row.items()}
-        return Sums({name: self.model.products(block.design, by_row[name]) for name in self.matrices}, by_row)
+        return Sums({name: self.model.layout.products(block.design, by_row[name]) for name in self.matrices}, by_row)
 
 
 @partial(jit, static_argnums=(7, 8, 9))
@@ -96,12 +96,7 @@ def cluster_scores(problem: Problem, x: np.ndarray, clusters: np.ndarray) -> np.
 
 
 def _slopes(model: LinearModel, x: Array, block: Block) -> Array:
-    return _weighed_slopes(model.loss, model.local(x, block), block.y, block.weights)
-
-
-@jit
-def _weighed_slopes(loss: RowLoss, local: Array, y: Any, weights: Array) -> Array:
-    return jnp.where(weights > 0, weights * loss.terms(local, y, False).slope, 0)
+    return block.weights * model.terms(x, block, curvature=False).slope
 
 
 def has_kink(problem: Problem, x: np.ndarray, width: float) -> bool:

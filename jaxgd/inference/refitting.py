@@ -37,7 +37,7 @@ def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndar
     # Newton's last step squares this, and sampling noise is a million times as large.
     settings = Settings(None, None, min(1e-6, 1e-3 / spec.count), progress=False)
     spec, weights = replace(spec, init=start), iter(weights)
-    problem = Problem.of(spec)
+    problem = Problem(spec)
     if spec.count * spec.layout.size**2 > MOST_PRODUCTS or spec.count > 100_000 or spec.layout.size > NARROW:
         yield from (_refit_one(spec, each, settings) for each in weights)
         return
@@ -54,7 +54,7 @@ def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndar
         return problem.leave(np.asarray(found)[: len(batch)])
 
     while some := list(itertools.islice(weights, 2 * cores() * BATCH)):
-        with one_blas_thread:
+        with one_blas_thread(with_scipy=True):  # XLA calls its LAPACK
             found = np.concatenate(in_parallel(quickly, [some[i : i + BATCH] for i in range(0, len(some), BATCH)]))
         for each, params in zip(some, found, strict=True):
             yield _refit_one(spec, each, settings) if np.isnan(params).any() else params
@@ -63,7 +63,7 @@ def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndar
 def _refit_one(spec: Spec, weights: np.ndarray, settings: Settings) -> np.ndarray:
     failed = np.full(spec.layout.size, np.nan)
     try:
-        solution = solve(Problem.of(spec.in_memory(weights=weights)), settings)
+        solution = solve(Problem(spec.in_memory(weights=weights)), settings)
     except JaxgdError:
         return failed
     params = solution.outcome.params.copy()

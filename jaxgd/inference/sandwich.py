@@ -16,16 +16,10 @@ SINGULAR = 1e-12  # of a Hessian with a unit diagonal
 
 def by_formula(inquiry: Inquiry, untangled: bool = False) -> Errors:
     problem, layout, weight = inquiry.problem, inquiry.spec.layout, inquiry.totals["weight"]
-    model, matrices = (
-        problem.model,
-        {
-            name: problem.model.matrix(inquiry.products[name], inquiry.totals[name]) / weight
-            for name in inquiry.products
-        },
-    )
+    matrices = {name: layout.matrix(part, inquiry.totals[name]) / weight for name, part in inquiry.products.items()}
     held, unknown = inquiry.set_aside(problem.dependent or inquiry.evidence.dependent)
     singular = 1e-9 if inquiry.evidence.unbounded else SINGULAR
-    inverse = invert(model.with_quadratic(matrices["information"]), ~held, singular)
+    inverse = invert(problem.model.with_quadratic(matrices["information"]), ~held, singular)
     if inverse.least < 1e-7 and not untangled and not inquiry.evidence.unbounded:
         first = [column for column in range(layout.width) if column not in inquiry.evidence.dependent]
         if better := untangle(problem, 1, first):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import losses, transformed
-from jaxgd.compiling import jit
+from jaxgd.compiling import inside_transformation, jit
 from jaxgd.descent import Outcome, Settings, describe, require_success
 from jaxgd.errors import InputError
 from jaxgd.model import CurveFit
@@ -56,7 +56,7 @@ def minimize(
     >>> round(float(run.params["b"]), 9), run.converged
     (1.0, True)
     """
-    settings, inside = (Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), transformed.inside_transformation())
+    settings, inside = (Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), inside_transformation())
     with nullcontext() if inside else jax.enable_x64(True):
         function, start = Flat.of("fun", fun, init, args)
         function.require_scalar()
@@ -98,7 +98,7 @@ def fit_curve(
     0.5
     """
     settings, definition = Settings.of(solver, max_steps, tol, progress, CURVE_TOL), losses.resolve(loss)
-    if transformed.inside_transformation():
+    if inside_transformation():
         raise InputError("fit_curve does not run inside a JAX transformation; minimize does")
     with jax.enable_x64(True):
         x = read_x(x)

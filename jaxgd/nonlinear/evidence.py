@@ -15,7 +15,7 @@ from jaxgd.fitting.inputs import Spec
 from jaxgd.inference.evidence import Evidence
 from jaxgd.nonlinear.local import descend
 from jaxgd.objective.curve import CurveObjective
-from jaxgd.objective.linear import Layout
+from jaxgd.objective.layout import Layout
 from jaxgd.xp import Array
 
 

@@ -1,6 +1,5 @@
 """Any function of a pytree, as an objective of one flat vector."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from jaxgd.compiling import jit
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation, Query
 from jaxgd.penalties import Penalty
-from jaxgd.tracing import Traced, trace
+from jaxgd.tracing import Traced, mismatch, trace
 from jaxgd.xp import Array
 
 
@@ -84,26 +83,25 @@ class Flat:
         """Arrays and floats in `args` are passed as data; the rest (sizes, flags, text) is compiled in."""
         if not callable(fun):
             raise InputError(f"{name} must be a function, not {type(fun).__name__}")
-        try:
-            inspect.signature(fun).bind(params, *(args if isinstance(args, tuple) else (args,)))
-        except TypeError as mismatch:
-            raise InputError(
-                f"{name} must take all the parameters as its first argument, then the data: {mismatch}"
-            ) from None
-        except ValueError:  # it has no signature to check
-            pass
         flat, packing = flatten("the starting point", params)
         leaves, structure = jax.tree.flatten(args if isinstance(args, tuple) else (args,))
         rebuild: Any = structure
         leaves = [_as_data(leaf) for leaf in leaves]
         slots = [index for index, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | jax.Array)]
+        arrays, others = [leaves[slot] for slot in slots], [None if i in slots else x for i, x in enumerate(leaves)]
 
         def call(params: Any, arrays: list[Array]) -> Array:
-            given = dict(zip(slots, arrays, strict=True))
-            return fun(params, *rebuild.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+            given = [arrays[slots.index(i)] if i in slots else leaf for i, leaf in enumerate(others)]
+            return fun(params, *rebuild.unflatten(given))
 
-        arrays = [leaves[slot] for slot in slots]
-        return cls(trace(name, call, packing.unpack(flat), arrays), arrays, packing), flat
+        try:
+            return cls(trace(name, call, packing.unpack(flat), arrays), arrays, packing), flat
+        except TypeError:
+            if wrong := mismatch(fun, params, *rebuild.unflatten(leaves)):
+                raise InputError(
+                    f"{name} must take all the parameters as its first argument, then the data: {wrong}"
+                ) from None
+            raise
 
     def __call__(self, flat: Array) -> Array:
         return self.traced(self.packing.unpack(flat), self.arrays).astype(flat.dtype)

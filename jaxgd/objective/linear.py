@@ -1,7 +1,6 @@
 """The objective of a linear model, as what one block of rows adds and what the totals mean."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,55 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import epsilon, pytree, static
-from jaxgd.design.blocks import Block, Design, Sums
+from jaxgd.design.blocks import Block, Sums
 from jaxgd.design.frame import Frame
 from jaxgd.objective.base import Evaluation
-from jaxgd.objective.row_sums import turn_of, weigh, weigh_from_host
-from jaxgd.objective.rowwise import RowLoss
+from jaxgd.objective.layout import Layout
+from jaxgd.objective.row_sums import row_terms, turn_of, weigh
+from jaxgd.objective.rowwise import RowLoss, Terms
 from jaxgd.penalties import Penalty
 from jaxgd.xp import Array, host, like, namespace, plus_diagonal
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The flat parameters: the intercepts if any, the (width, outputs) coefficients, the extras."""
-
-    width: int
-    outputs: int
-    extras: int
-    intercept: bool
-
-    @cached_property
-    def coef(self) -> slice:
-        return slice(self.intercept * self.outputs, (self.intercept + self.width) * self.outputs)
-
-    @cached_property
-    def is_coef(self) -> np.ndarray:
-        return self.per_column(np.ones(self.width, bool))
-
-    @cached_property
-    def size(self) -> int:
-        return self.coef.stop + self.extras
-
-    def split(self, x: Array) -> tuple[Array, Array, Array]:
-        """Intercepts, coefficients and extras. Leading axes are kept."""
-        lead = x.shape[:-1]
-        intercept = x[..., : self.outputs] if self.intercept else np.zeros((*lead, self.outputs), x.dtype)
-        return intercept, x[..., self.coef].reshape(*lead, self.width, self.outputs), x[..., self.coef.stop :]
-
-    def join(self, intercept: Array, coef: Array, extras: Array) -> Array:
-        parts = [intercept, coef.reshape(*coef.shape[:-2], self.width * self.outputs), extras]
-        return namespace(*parts).concatenate(parts[not self.intercept :], axis=-1)
-
-    def columns(self, parameters: list[int]) -> list[int]:
-        """The columns that these flat parameters belong to."""
-        coef = self.coef
-        return sorted({(i - coef.start) // self.outputs for i in parameters if coef.start <= i < coef.stop})
-
-    def per_column(self, values: Array, elsewhere: Array = 0) -> Array:
-        """A flat vector with one value for all the coefficients of each column."""
-        rest = (np.full(count, elsewhere, values.dtype) for count in (self.outputs, self.extras))
-        return self.join(next(rest), values[:, None].repeat(self.outputs, 1), next(rest))
 
 
 class Curvature(NamedTuple):
@@ -135,24 +93,20 @@ class LinearModel:
         xp = namespace(eta)
         return xp.concatenate([eta, xp.broadcast_to(extras[:, None], (len(extras), eta.shape[1]))])
 
+    def terms(self, x: Array, block: Block, curvature: bool) -> Terms:
+        return row_terms(self.loss, self.local(x, block), block.y, block.weights, curvature)
+
     def block_sums(self, x: Array, width: Array, block: Block, hessian: bool, rough: bool = False) -> Sums:
         outputs, design = self.layout.outputs, block.design
         local = self.local(x, block)
-        xp, inputs = namespace(local), (self.loss, local, block.y, block.weights, width if self.smoothing else None)
-        (slope, curvature, drift), by_row = (weigh_from_host if xp is host else weigh)(*inputs, hessian)
+        width = width if self.smoothing else None
+        (slope, curvature, drift), by_row = weigh(self.loss, local, block.y, block.weights, width, hessian)
         totals = {"slope": design.weighted_sum(slope[:outputs])}
         if drift is not None:
             totals["drift"] = design.weighted_sum(drift[:outputs])
         if curvature is not None:
-            totals |= self.products(design, curvature, rough)
+            totals |= self.layout.products(design, curvature, rough)
         return Sums(totals, by_row)
-
-    def products(self, design: Design, matrices: Array, rough: bool = False) -> dict[str, Array]:
-        """What a symmetric matrix per row, in the arguments of its loss, adds to `matrix`."""
-        outputs = self.layout.outputs
-        pairs = namespace(matrices).concatenate([matrices[k, k:outputs] for k in range(outputs)])
-        cross = design.weighted_sum(matrices[:outputs].reshape(-1, matrices.shape[-1]))
-        return {"gram": design.gram(pairs, rough), "cross": cross}
 
     def block_curve(self, x: Array, direction: Array, block: Block) -> Sums:
         local, move = self.local(x, block), self.local(direction, block._replace(offset=None))
@@ -193,27 +147,8 @@ class LinearModel:
         local, outputs = sums.by_row[name], self.layout.outputs
         return self.layout.join(local[:outputs], sums.totals[name].T, local[outputs:]) / sums.by_row["weight"]
 
-    def matrix(self, products: dict[str, Array], local: Array) -> Array:
-        """The rows' matrices carried to the flat parameters and summed. `local` is their plain sum."""
-        xp = namespace(products["gram"])
-        width, outputs = self.layout.width, self.layout.outputs
-        gram = products["gram"]
-        if outputs > 1:
-            pair = np.zeros((outputs, outputs), int)
-            pair[np.triu_indices(outputs)] = np.arange(outputs * (outputs + 1) // 2)
-            gram = gram[np.maximum(pair, pair.T)].transpose(2, 0, 3, 1)
-        gram = gram.reshape(width * outputs, width * outputs)
-        cross = products["cross"].T.reshape(width * outputs, len(local))
-        first, last = slice(outputs * self.layout.intercept), slice(outputs, None)
-        bands = [
-            [local[first, first], cross[:, first].T, local[first, last]],
-            [cross[:, first], gram, cross[:, last]],
-            [local[first, last].T, cross[:, last].T, local[last, last]],
-        ]
-        return xp.concatenate([xp.concatenate(band, 1) for band in bands])
-
     def curvature(self, sums: Sums) -> Curvature:
-        hessian, weight = self.matrix(sums.totals, sums.by_row["curvature"]), sums.by_row["weight"]
+        hessian, weight = self.layout.matrix(sums.totals, sums.by_row["curvature"]), sums.by_row["weight"]
         return Curvature(hessian / weight, sums.by_row["bend"] / weight, weight)
 
     def finish(self, x: Array, sums: Sums, held: Curvature | None = None) -> tuple[Evaluation, Curvature | None]:

@@ -1,74 +1,57 @@
-"""Each row's share of an evaluation. For data on the host, this is all that is compiled."""
+"""Each row's share of an evaluation. For data on the host, the loss's terms are all that is compiled."""
 
-import math
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import pytree, static
-from jaxgd.compiling import jit
+from jaxgd.compiling import jit, on_this_thread
 from jaxgd.objective.rowwise import RowLoss, Terms
-from jaxgd.xp import Array
+from jaxgd.xp import Array, host, namespace
 
 # The slope, curvature and drift that X multiplies; and what is summed as it is, by name.
 Weighed: TypeAlias = tuple[tuple[Array, Array | None, Array | None], dict[str, Array]]
 
 
+def row_terms(loss: RowLoss, local: Array, y: Any, weights: Array, curvature: bool, width: Array = None) -> Terms:
+    """Unweighted, but zero for rows that do not count. They are NumPy's arrays if `local` is one."""
+    if namespace(local) is not host:
+        return jax.tree.map(lambda term: jnp.where(weights > 0, term, 0), loss.terms(local, y, curvature, width))
+    terms = _now(loss, local, y, weights, curvature, width)
+    return Terms._make([part if part is None else np.asarray(part) for part in terms])
+
+
+@partial(jit, static_argnums=4, elementwise=True)
+def _now(loss: RowLoss, local: Array, y: Any, weights: Array, curvature: bool, width: Array) -> Terms:
+    return row_terms(loss, on_this_thread(local, never=weights[0] < 0), y, weights, curvature, width)
+
+
 def weigh(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array | None, hessian: bool) -> Weighed:
-    outputs, plain = loss.outputs or 1, loss.terms(local, y, hessian, width)
-
-    def weighed(term: Array) -> Array:
-        return jnp.where(weights > 0, weights * term, 0)
-
-    terms: Terms = jax.tree.map(weighed, plain)
+    outputs, plain = loss.outputs or 1, row_terms(loss, local, y, weights, hessian, width)
+    slope, curvature, drift = (term if term is None else weights * term for term in (*plain[1:3], plain.drift))
     by_row = {
         "weight": weights,
-        "value": terms.value,
-        "slope": terms.slope,
-        "size": weighed(jnp.abs(plain.value) + jnp.abs(plain.slope * local).sum(0)),
-        "spread": weighed((plain.slope[:outputs] ** 2).sum(0)),
+        "value": _product(weights, plain.value),
+        "slope": slope,
+        "size": _product(weights, abs(plain.value)) + _product(abs(slope), abs(local)),
+        "spread": _product(slope[:outputs], plain.slope[:outputs]),
     }
-    if terms.drift is not None:
-        by_row |= {"drift": terms.drift, "bias": terms.bias, "error": terms.error}
-    if plain.curvature is not None:
-        by_row["curvature"] = terms.curvature
-        by_row["bend"] = weighed(sum(jnp.abs(plain.curvature[k, k]) for k in range(outputs)))
-        by_row["reach"] = weighed((local[:outputs] ** 2).sum(0))
-    return (terms.slope, terms.curvature, terms.drift), by_row
+    if drift is not None:
+        by_row |= {"drift": drift, "bias": _product(weights, plain.bias), "error": _product(weights, plain.error)}
+    if curvature is not None:
+        by_row["curvature"] = curvature
+        by_row["bend"] = sum(abs(curvature[k, k]) for k in range(outputs))
+        by_row["reach"] = _product(weights, local[:outputs] ** 2)
+    return (slope, curvature, drift), by_row
 
 
-def weigh_from_host(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array | None, hessian: bool) -> Weighed:
-    """With NumPy arrays for results, and the sums over the rows already taken."""
-    factors, packed = _packed(loss, local, y, weights, width, hessian)
-    sums = np.asarray(packed.sums)
-    by_row = {name: sums[place].reshape(shape) for name, place, shape in _places(packed.shapes)}
-    return tuple(None if factor is None else np.asarray(factor) for factor in factors), by_row  # type: ignore
-
-
-@pytree
-class _Packed:
-    """Sums as one array, since each array that leaves compiled code costs microseconds."""
-
-    sums: Array
-    shapes: tuple[tuple[str, tuple[int, ...]], ...] = static()
-
-
-@cache
-def _places(shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> list[tuple[str, slice, tuple[int, ...]]]:
-    ends = np.cumsum([math.prod(shape) for _, shape in shapes]).tolist()
-    return [
-        (name, slice(end - math.prod(shape), end), (*shape, 1)) for (name, shape), end in zip(shapes, ends, strict=True)
-    ]
-
-
-@partial(jit, static_argnums=5)
-def _packed(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array | None, hessian: bool) -> tuple:
-    factors, by_row = weigh(loss, local, y, weights, width, hessian)
-    sums = jnp.concatenate([part.reshape(-1, len(weights)) for part in by_row.values()]) @ jnp.ones(len(weights))
-    return factors, _Packed(sums, tuple((name, part.shape[:-1]) for name, part in by_row.items()))
+def _product(weighed: Array, other: Array) -> Array:
+    """Summed over all axes but the rows'. NumPy sums those too, in one call; XLA is quicker if that waits."""
+    if namespace(weighed, other) is host:
+        return np.vecdot(weighed, other).sum()[None]
+    return jnp.where(weighed == 0, 0, weighed * other).reshape(-1, other.shape[-1]).sum(0)
 
 
 @partial(jit, inline=True)

@@ -17,7 +17,7 @@ from jaxgd.fitting.bad_cells import bad_start
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution, enter
 from jaxgd.fitting.routes import solve
-from jaxgd.fitting.wide import some_columns
+from jaxgd.fitting.working_sets import some_columns
 from jaxgd.objective.linear import Derivatives
 from jaxgd.objective.over_rows import evaluate
 from jaxgd.paths.folds import Fold, held_out_loss
@@ -30,7 +30,7 @@ class Walker:
 
     def __init__(self, spec: Spec, standardize: bool, settings: Settings, whole: "Walker | None" = None) -> None:
         self._spec, self._standardize, self._settings = spec, standardize, settings
-        problem = Problem.of(spec)
+        problem = Problem(spec)
         if whole is not None:  # in one frame, so that their sums can be subtracted
             problem = problem.reframed(whole._problem.model.frame)
         self._problem: Problem = problem.with_spec(spec.standardised(problem.deviations())) if standardize else problem
@@ -60,7 +60,7 @@ class Walker:
             params, width = np.zeros(layout.size), 0.0
             if layout.intercept or layout.extras:
                 bare = replace(some_columns(spec, np.zeros(0, int), None), l1=None, l2=None, groups=None, bounds=None)
-                solution = solve(Problem.of(bare), defaults(self._settings))
+                solution = solve(Problem(bare), defaults(self._settings))
                 params[~layout.is_coef], width = solution.outcome.params, solution.width
             x = enter(problem.model, params)
             gradient = layout.split(evaluate(problem.objective(smoothing=width > 0), x, width=width).gradient)[1]
@@ -104,7 +104,7 @@ class Walker:
 
     def _hessian_sums(self, rows: Rows) -> Sums:
         model = self._problem.model
-        with one_blas_thread:
+        with one_blas_thread():
             return rows.sweep(Derivatives(model, self._origin, np.float64(0), forms_gram=True), model.frame)
 
     @cached_property

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgd.arrays import epsilon
 from jaxgd.penalties import Penalty
-from jaxgd.solvers.cholesky import Factor, cholesky
+from jaxgd.solvers.cholesky import NUMPY_SIZE, Factor, cholesky, solver
 from jaxgd.xp import Array, matmul, namespace, while_loop
 
 
@@ -83,3 +83,21 @@ def minimise_on_faces(
     start = _Search(x, gradient, zero, every, np.True_, zero, np.int32(0), np.False_, Factor(scaled, every))
     found = while_loop(xp, lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
     return found.point, found.gain, found.factor
+
+
+def by_whole_steps(
+    x: np.ndarray, gradient: np.ndarray, scaled: np.ndarray, unit: np.ndarray, penalty: Penalty
+) -> tuple[np.ndarray, float] | None:
+    """The same with no search, in NumPy. That usually finds the face in a round or two, but may cycle; then None."""
+    if len(x) > NUMPY_SIZE or np.ndim(penalty.hessian(x)):
+        return None
+    z, slope, pinned = x, penalty.slope(x, gradient), penalty.pinned(x)
+    for _ in range(6):
+        free = ~pinned | (slope != 0)
+        step = solver(np.where(free & free[:, None], scaled, np.eye(len(x))))(unit * slope) * -unit
+        ahead, z = z + step, penalty.move(z, step, slope)
+        smooth = gradient + (z - x) / unit @ scaled / unit
+        slope, pinned = penalty.slope(z, smooth), penalty.pinned(z)
+        if not ((z != ahead) | (pinned & (slope != 0))).any():
+            return z, max(-((z - x) @ (gradient + smooth)) / 2 - penalty.change(x, z), 0.0)
+    return None

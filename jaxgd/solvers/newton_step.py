@@ -7,7 +7,7 @@ import numpy as np
 from jaxgd.arrays import epsilon, irregular
 from jaxgd.penalties import Penalty
 from jaxgd.solvers.active_set import minimise_on_faces
-from jaxgd.solvers.cholesky import Factor, cholesky
+from jaxgd.solvers.cholesky import Factor, cholesky, rounding_floor
 from jaxgd.xp import Array, cond, matmul, namespace, plus_diagonal, select, while_loop
 
 
@@ -47,7 +47,7 @@ def propose(
     """`metric` is about the Hessian's diagonal. The Hessian is made positive definite if need be."""
     xp = namespace(gradient)
     unit, zero = 1 / xp.sqrt(metric), x.dtype.type(0)
-    floor = epsilon(x) * (8 + len(x))  # the rounding in a singular matrix
+    floor = rounding_floor(x)
     scaled = plus_diagonal(hessian * unit * unit[:, None], floor)
     factor = cholesky(scaled)
     definite = xp.isfinite(factor.lower[-1, -1])

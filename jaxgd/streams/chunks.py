@@ -53,8 +53,8 @@ def stacked(parts: list[Data]) -> Data:
 
 def _buffer_like(array: np.ndarray, rows: int) -> np.ndarray:
     if array.ndim == 2 and array.strides[0] < array.strides[1]:
-        return aligned_zeros((array.shape[1], rows), np.float64).T
-    return aligned_zeros((rows, *array.shape[1:]), np.float64)
+        return aligned_zeros((array.shape[1], rows)).T
+    return aligned_zeros((rows, *array.shape[1:]))
 
 
 def _arrays(data: Data) -> list[np.ndarray]:

@@ -75,7 +75,7 @@ class Source:
         rows = total = 0
         with (
             ProgressBar(self._progress, self.seen and self.seen[0], f"rows, pass {self._passes}") as bar,
-            one_blas_thread,
+            one_blas_thread(),
         ):
             for found, count, summed in behind(with_checksum, self._chunks(self._batches.checked(self.seen is None))):
                 rows, total = rows + count, (total + summed) % 2**64

@@ -1,0 +1,146 @@
+"""The usual small fit: whole Newton steps on a convex loss, with nothing else to handle.
+
+On small data, the general solver spends its time on being ready for anything. This answers only after
+fast convergence to a well-conditioned minimum, and leaves every other case to that one.
+"""
+
+from contextlib import suppress
+
+import numpy as np
+
+from jaxgd.descent import Outcome, Settings
+from jaxgd.design.compiled_rows import SMALL_CELLS
+from jaxgd.design.storage import is_sparse
+from jaxgd.driver import RECORDED_PARAMS
+from jaxgd.fitting.inputs import Spec
+from jaxgd.fitting.problem import Problem, Solution, first_point, leave, linear_model
+from jaxgd.fitting.second_order import COLLAPSED
+from jaxgd.fitting.survey import declared_traits, rough_frame
+from jaxgd.objective.compact import Compact
+from jaxgd.objective.linear import LinearModel
+from jaxgd.objective.rowwise import Terms
+from jaxgd.penalties import Penalty
+from jaxgd.result import Status
+from jaxgd.solvers.active_set import by_whole_steps, minimise_on_faces
+from jaxgd.solvers.cholesky import cholesky, rounding_floor, solver
+from jaxgd.xp import plus_diagonal
+
+MOST_HESSIANS = 14
+MOST_CELLS = 1_000_000  # beyond, two cores and a sample's head start save more than Python costs
+MOST_PRODUCTS = 2e8  # in a Hessian
+DEAR = 3e6  # products, from which a Hessian is used again while that is quicker
+DRIFT = 4  # how many times its own curvature a row may have in the last Hessian
+
+
+def attempt(problem: Problem, settings: Settings) -> Solution | None:
+    spec, layout = problem.spec, problem.spec.layout
+    cells = spec.count * max(layout.width, 6) * (layout.outputs + layout.extras) ** 1.5
+    if (
+        (settings.solver, settings.max_steps, bool(settings.progress), spec.rows) != (None, None, False, None)
+        or cells > (SMALL_CELLS if is_sparse(spec.data.X) else MOST_CELLS)
+        or spec.count * layout.size**2 > MOST_PRODUCTS
+        or (layout.width + layout.intercept >= spec.count and spec.l1 is None and spec.l2 is None)
+    ):
+        return None
+    with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+        traits = declared_traits(spec) or problem.traits
+        if traits.flat or traits.lost or not traits.convex:
+            return None
+        # The gauge must be on the scale of the columns.
+        model = problem.model if traits.shift_free else linear_model(spec, rough_frame(spec), traits)
+        records = _descend(spec, model, first_point(spec, model, traits.level), settings.tol)
+        if records is not None:
+            records[:, 2:] = leave(model, records[:, 2:])
+            kept = records if layout.size <= RECORDED_PARAMS else records[:, :2]
+            return Solution(Outcome(records[-1, 2:].copy(), float(records[-1, 0]), Status.CONVERGED, kept, None))
+    return None
+
+
+class _Held:
+    """A Hessian, scaled to a unit diagonal at its peak, and the rows' curvatures that it was taken with."""
+
+    def __init__(self, hessian: np.ndarray, terms: Terms, before: "_Held | None") -> None:
+        self.hessian, self._curvature, self._solve = hessian, terms.curvature, None
+        self._peak: np.ndarray = hessian.diagonal() if before is None else np.maximum(hessian.diagonal(), before._peak)
+        self._unit = self._peak**-0.5
+        self._scaled = hessian * self._unit
+        self._scaled *= self._unit[:, None]
+
+    def step(self, x: np.ndarray, gradient: np.ndarray, penalty: Penalty) -> tuple[np.ndarray, float]:
+        """The minimum of the quadratic model, and how much lower that is."""
+        if penalty:
+            if found := by_whole_steps(x, gradient, self._scaled, self._unit, penalty):
+                return found
+            definite = plus_diagonal(self._scaled, rounding_floor(x))
+            return minimise_on_faces(x, gradient, definite, self._unit, penalty, 0.0)[:2]
+        solve = self._solve = self._solve or solver(self._scaled)  # type: ignore
+        step = self._unit * solve(self._unit * gradient)
+        return x - step, gradient @ step / 2
+
+    def serves(self, terms: Terms) -> bool:
+        """Whether the gap that it predicts is at least 1 / DRIFT of the true one."""
+        return bool((abs(self._curvature) <= DRIFT * abs(terms.curvature)).all())  # type: ignore
+
+    def proves(self, x: np.ndarray, gradient: np.ndarray, target: np.ndarray, penalty: Penalty, allowed: float) -> bool:
+        """Whether each free direction has curvature, and the model at `target` is within `allowed` of its least."""
+        free = None
+        if penalty:
+            slope = penalty.slope(target, gradient + self.hessian @ (target - x)) * self._unit
+            if not slope @ slope <= allowed * COLLAPSED:
+                return False
+            free = ~penalty.pinned(target) | (slope != 0)
+        return bool(np.isfinite(cholesky(self._scaled, -COLLAPSED, free).lower[-1:, -1:]).all())
+
+
+def _descend(spec: Spec, model: LinearModel, x: np.ndarray, tol: float) -> np.ndarray | None:
+    """Each evaluation's value, relative gap and parameters."""
+    rows, penalty, quadratic = Compact(model, spec.data), model.goal.penalty, spec.is_quadratic()
+    products = spec.count * spec.layout.size**2
+    price = 1 + products / (DEAR + 20 * spec.count * spec.layout.size)  # of a Hessian, in steps
+    trail: list[tuple[float, float, np.ndarray]] = []
+    held, spent, dispersion = None, 0, np.inf
+
+    while spent < MOST_HESSIANS and len(trail) < 3 * MOST_HESSIANS:
+        terms, value, gradient = rows.evaluate(x)
+        best, before, last = trail[-1] if trail else (np.inf, np.inf, x)
+        if not value < best + 1e-13 * (abs(best) + dispersion):
+            if not trail:
+                return None
+            x, spent = penalty.feasible((x + last) / 2), spent + 1
+            trail.append(trail[-1])
+            continue
+
+        stale = held is not None and (quadratic or products > DEAR)
+        if held is not None and stale:
+            target, gap = held.step(x, gradient, penalty)
+            left = np.log(DRIFT * gap / (tol * dispersion)) / np.log(before / gap)
+            stale = quadratic or (gap < before / 5 and (held.serves(terms) if left <= 0 else left < price))
+        if held is None or not stale:
+            held, spent = _Held(rows.hessian(terms), terms, held), spent + 1
+            target, gap = held.step(x, gradient, penalty)
+        if not 0 <= gap < np.inf:
+            return None
+        trail.append((value, gap, x))
+        here, x = x, target
+        if quadratic and len(trail) == 1 and gap < 0.999 * value:  # one step solves it, and few digits cancel
+            trail.append((value - gap, 0.0, x))
+            before, gap = gap, 0.0
+        if len(trail) == 1 or gap <= 1e3 * tol * dispersion:
+            dispersion = rows.dispersion(terms)
+        doubt = DRIFT if stale and not quadratic else 1
+        if len(trail) > 1 and doubt * gap <= tol * dispersion and gap <= before / (5 if doubt > 1 else 100):
+            room = min(dispersion, max(_explained(spec, held.hessian, x), 1e-8 * dispersion))
+            # The last step is short, so it is taken unseen. An exact Hessian leaves about the square of the gap.
+            if (doubt * gap if doubt > 1 else min(gap, 1e3 * gap**2 / dispersion)) <= tol * room:
+                if not (room > 0 and held.proves(here, gradient, x, penalty, tol * room)):
+                    return None
+                trail[-1] = trail[-1][0] - gap, gap, x
+                return np.array([np.concatenate([(value, gap / room), point]) for value, gap, point in trail])
+    return None
+
+
+def _explained(spec: Spec, hessian: np.ndarray, x: np.ndarray) -> float:
+    """About f(intercept alone) - f."""
+    coef = spec.layout.coef
+    turn = hessian[:, coef] @ x[coef]
+    return (x[coef] @ turn[coef] - turn[: coef.start] ** 2 @ (1 / hessian.diagonal()[: coef.start])) / 2
