@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import get_opaque_trace_state
 
 MOST_PROGRAMS = 80  # of one function
+SMALL_BYTES = 512
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 bits, even where the CPU has more
 _ELEMENTWISE = {"xla_cpu_experimental_ynn_fusion_type": ""}  # that library is slow to sum over a row's few outputs
 
@@ -67,3 +69,18 @@ def on_this_thread(array: Any, never: Any) -> Any:
         return array
     zero = np.zeros((), array.dtype)
     return array + lax.cond(never, lambda: jax.pure_callback(zero.copy, zero), lambda: zero)
+
+
+def apart(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` in traced code, as one step of the program around it.
+
+    On a CPU, XLA runs a sequence of over eight steps through a scheduler that takes 0.7 microseconds, unless all its
+    arrays are within SMALL_BYTES. A loop over a few rows at a time must stay clear of that.
+    """
+
+    def inner(*args: Any) -> Any:
+        with set_xla_metadata(inlineable="true"):  # or the calls within would not fuse
+            return function(*args)
+
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(inner)(*args)

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import pytree, static
+from jaxgd.compiling import SMALL_BYTES
 from jaxgd.xp import Array, contract, host, namespace
 
 if TYPE_CHECKING:
     from jaxgd.design.frame import Frame
 
+TIGHT_ROWS = SMALL_BYTES // 8  # of a piece that stays in the fastest cache while the next is fetched
 _SYMMETRY_PAYS = 32  # columns
 _CACHED_ROWS = 4096
 _UNPACKED_PRODUCTS = 1_000_000  # up to here OpenBLAS multiplies without copying, three times as fast

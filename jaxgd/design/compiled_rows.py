@@ -10,15 +10,18 @@ import numpy as np
 from jax import lax
 
 from jaxgd.arrays import bucket, pytree, static
-from jaxgd.compiling import jit
+from jaxgd.compiling import apart, jit, on_this_thread
 from jaxgd.design import storage
-from jaxgd.design.blocks import Block, Data, Kernel, Sums, add_up
+from jaxgd.design.blocks import TIGHT_ROWS, Block, Data, Kernel, Sums, add_up
 from jaxgd.design.frame import Frame
+from jaxgd.packing import Packing
 from jaxgd.threads import cores, in_parallel, on_accelerator
-from jaxgd.xp import Array, to_host
+from jaxgd.xp import Array
 
 SMALL_CELLS = 150_000  # up to here X is copied into one block
 HOST_BLOCK_CELLS = 32_768  # a block stays in a core's cache between its products
+NARROW = 200 if jax.__version_info__ >= (0, 12) else 0  # columns; older versions gain nothing from a tight loop
+LANE_BLOCKS = 12  # it takes as long to read these as to wake a thread
 DEVICE_BLOCK_CELLS = 1 << 25
 
 
@@ -31,6 +34,7 @@ class Segment:
     readable: Array  # and with padding
     size: int = static()
     pieces: int = static(default=1)  # a wide block is read in this many, to fit the cache
+    narrow: bool = static(default=False)  # a light kernel is quicker still on TIGHT_ROWS at a time
 
     def block(self, index: Array, frame: Frame) -> Block:
         # The last block starts early, overlapping its neighbour, to stay in bounds.
@@ -49,20 +53,24 @@ class Segment:
         weights = jnp.where(counted, jnp.ones((), dtype) if weights is None else weights, 0)
         return Block(frame.apply(X.read(start, self.size), int(X.by_column), live), y, weights, offset)
 
-    @partial(jit, inline=True)
     def total(self, kernel: Kernel, frame: Frame, first: Array, count: Array, stride: Array) -> Sums:
         """The kernel summed over `count` blocks, `stride` apart."""
         # A Gram matrix is bound by arithmetic, not memory, and gains from whole blocks.
         pieces = 1 if getattr(kernel, "forms_gram", False) else self.pieces
+        if self.narrow and getattr(kernel, "is_light", False):
+            pieces = self.size // TIGHT_ROWS
         finer = replace(self, size=self.size // pieces)
+        call = apart if finer.size == TIGHT_ROWS else lambda function, *args: function(*args)
+
+        def read(step: Array) -> Block:
+            return finer.block((first + lax.div(step, pieces) * stride) * pieces + lax.rem(step, pieces), frame)
 
         @jax.jit  # traced once, for its shapes and for the loop
-        def term(index: Array) -> Sums:
-            return kernel(finer.block(index, frame))
+        def term(step: Array) -> Sums:
+            return call(kernel, call(read, step))
 
         def add(step: Array, sums: Sums) -> Sums:
-            index = (first + lax.div(step, pieces) * stride) * pieces + lax.rem(step, pieces)
-            return jax.tree.map(jnp.add, sums, term(index))
+            return call(partial(jax.tree.map, jnp.add), sums, term(step))
 
         zero = jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), term.eval_shape(first))
         return lax.fori_loop(0, count * pieces, add, zero).reduced()
@@ -104,19 +112,35 @@ class CompiledRows:
 
     def sweep(self, kernel: Kernel, frame: Frame, stride: int = 1) -> Sums:
         chosen = range(stride // 2, self.blocks, stride)
-        lanes = min(self.lanes, len(chosen))
+        lanes = min(self.lanes, len(chosen), 1 + len(chosen) // LANE_BLOCKS)
 
-        def run(lane: int) -> list[Sums]:
+        def run(lane: int) -> list[_Packed]:
             mine = chosen[lane * len(chosen) // lanes : (lane + 1) * len(chosen) // lanes]
             parts = []
             for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False):
                 before, through = (len(range(mine.start, edge, stride)) for edge in (first, stop))
                 if span := mine[before:through]:
-                    part = segment.total(kernel, frame, *np.array([span.start, len(span), stride]))
-                    parts.append(to_host(part))
+                    parts.append(_total(segment, kernel, frame, np.array([span.start, len(span), stride])))
             return parts
 
-        return add_up([part for lane in in_parallel(run, range(lanes)) for part in lane])
+        parts = [part for lane in in_parallel(run, range(lanes)) for part in lane]
+        with np.errstate(invalid="ignore", over="ignore"):
+            return parts[0].packing.unpack(sum(np.asarray(part.flat) for part in parts))
+
+
+@pytree
+class _Packed:
+    """Sums as one array, since each array that leaves compiled code costs microseconds."""
+
+    flat: Array
+    packing: Packing = static()
+
+
+@jit
+def _total(segment: Segment, kernel: Kernel, frame: Frame, span: Array) -> _Packed:
+    first, count, stride = on_this_thread(span, never=span[0] < 0)
+    sums = segment.total(kernel, frame, first, count, stride)
+    return _Packed(Packing.of(sums).pack(sums), Packing.of(sums))
 
 
 @jit
@@ -145,8 +169,11 @@ def compiled_rows(data: Data, one_block: bool = False) -> CompiledRows:
 
     def segment(stored: Data) -> Segment:
         shortest = 128 if stored.X.by_column else 8  # columns are read in strips, which must not be short
-        pieces = 1 if size == count else max(1, min(size // shortest, bucket(size * width // cells)))
-        return Segment(stored, np.int64(count), np.int64(count), size, 1 if storage.is_sparse(data.X) else pieces)
+        segment = Segment(stored, np.int64(count), np.int64(count), size)
+        if size == count or storage.is_sparse(data.X):
+            return segment
+        pieces = max(1, min(size // shortest, bucket(size * width // cells)))
+        return replace(segment, pieces=pieces, narrow=width <= NARROW and not remote)
 
     if remote or storage.is_sparse(data.X):
 

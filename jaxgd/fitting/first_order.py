@@ -14,9 +14,9 @@ from jaxgd.fitting.bad_cells import bad_start
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.second_order import looks_healthy, solve_by_newton
 from jaxgd.objective.base import Evaluable, Objective
-from jaxgd.objective.function import Packing
 from jaxgd.objective.over_rows import MiniBatches, Resident
 from jaxgd.objective.quadratic import Quadratic
+from jaxgd.packing import Packing
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver
 from jaxgd.solvers.gradient_descent import GradientDescent

@@ -21,8 +21,8 @@ from jaxgd.fitting.problem import first_point, linear_model
 from jaxgd.fitting.survey import ROWS, Traits, frame_of, smoothing_width, traits_of
 from jaxgd.losses import Loss
 from jaxgd.objective.base import Query
-from jaxgd.objective.function import Packing
 from jaxgd.objective.over_rows import Resident
+from jaxgd.packing import Packing
 from jaxgd.result import Status
 from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton

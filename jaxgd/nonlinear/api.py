@@ -22,8 +22,9 @@ from jaxgd.nonlinear.local import FEW, Nonlinear, choose_solver, descend
 from jaxgd.nonlinear.tall import fit_in_blocks
 from jaxgd.objective.base import Query
 from jaxgd.objective.curve import CurveGoal, CurveObjective
-from jaxgd.objective.function import Flat, FunctionGoal, FunctionObjective, Packing
+from jaxgd.objective.function import Flat, FunctionGoal, FunctionObjective
 from jaxgd.observations import read_x
+from jaxgd.packing import Packing
 from jaxgd.result import History, Minimum, Result, Status
 from jaxgd.xp import Array
 

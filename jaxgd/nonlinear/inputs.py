@@ -10,9 +10,9 @@ import numpy as np
 from jaxgd.arrays import is_traced, real_array
 from jaxgd.errors import InputError
 from jaxgd.losses import Loss
-from jaxgd.objective.function import Packing
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.observations import read_loss, read_targets
+from jaxgd.packing import Packing
 from jaxgd.penalties import Bounds, Penalty
 from jaxgd.xp import Array
 

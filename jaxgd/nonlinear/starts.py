@@ -13,8 +13,9 @@ from jaxgd.driver import drive_many
 from jaxgd.errors import InputError
 from jaxgd.nonlinear.local import FEW, Nonlinear, choose_solver, is_flat, smoothed, with_exact_hessian
 from jaxgd.objective.curve import CurveObjective
-from jaxgd.objective.function import Packing, flatten
+from jaxgd.objective.function import flatten
 from jaxgd.objective.over_rows import evaluate
+from jaxgd.packing import Packing
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Status
 

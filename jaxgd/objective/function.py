@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,40 +12,10 @@ from jaxgd.arrays import epsilon, irregular, is_traced, pytree, real_array, reje
 from jaxgd.compiling import jit
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation, Query
+from jaxgd.packing import Packing
 from jaxgd.penalties import Penalty
 from jaxgd.tracing import Traced, mismatch, trace
 from jaxgd.xp import Array
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How the leaves of a pytree lie in a flat vector."""
-
-    structure: Any
-    shapes: tuple[tuple[int, ...], ...]
-
-    @classmethod
-    def of_vector(cls, size: int) -> "Packing":
-        return cls(jax.tree.structure(0), ((size,),))
-
-    def unpack(self, flat: Array) -> Any:
-        """The pytree. Leading axes of `flat` become leading axes of every leaf."""
-        leaves, start = [], 0
-        for shape in self.shapes:
-            stop = start + math.prod(shape)
-            leaves.append(flat[..., start:stop].reshape((*flat.shape[:-1], *shape))[()])
-            start = stop
-        return self.structure.unflatten(leaves)
-
-    def pack(self, tree: Any) -> Array:
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in self.structure.flatten_up_to(tree)])
-
-    def name(self, index: int | np.integer) -> str:
-        """The Python expression for one entry of the flat vector."""
-        for path, places in jax.tree.leaves_with_path(self.unpack(np.arange(sum(map(math.prod, self.shapes))))):
-            for place in np.argwhere(places == index):
-                return f"params{jax.tree_util.keystr(path)}{place.tolist() or ''}"
-        raise IndexError(index)
 
 
 def is_number_list(node: Any) -> bool:

@@ -1,14 +1,15 @@
 """The objective of a linear model, as what one block of rows adds and what the totals mean."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import epsilon, pytree, static
-from jaxgd.design.blocks import Block, Sums
+from jaxgd.arrays import epsilon, is_traced, pytree, static
+from jaxgd.compiling import apart
+from jaxgd.design.blocks import TIGHT_ROWS, Block, Sums
 from jaxgd.design.frame import Frame
 from jaxgd.objective.base import Evaluation
 from jaxgd.objective.layout import Layout
@@ -98,9 +99,10 @@ class LinearModel:
 
     def block_sums(self, x: Array, width: Array, block: Block, hessian: bool, rough: bool = False) -> Sums:
         outputs, design = self.layout.outputs, block.design
-        local = self.local(x, block)
-        width = width if self.smoothing else None
-        (slope, curvature, drift), by_row = weigh(self.loss, local, block.y, block.weights, width, hessian)
+        inputs = self.loss, self.local(x, block), block.y, block.weights, width if self.smoothing else None
+        in_a_tight_loop = block.weights.size == TIGHT_ROWS and is_traced(block.weights)
+        weighed = partial(weigh, hessian=hessian)
+        (slope, curvature, drift), by_row = apart(weighed, *inputs) if in_a_tight_loop else weighed(*inputs)
         totals = {"slope": design.weighted_sum(slope[:outputs])}
         if drift is not None:
             totals["drift"] = design.weighted_sum(drift[:outputs])
@@ -196,6 +198,12 @@ class Derivatives:
     width: Array
     forms_gram: bool = static()
     rough: bool = static(default=False)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it keeps just one number for each row and sum."""
+        layout = self.model.layout
+        return not self.forms_gram and layout.outputs + layout.extras == 1
 
     def __call__(self, block: Block) -> Sums:
         return self.model.block_sums(self.x, self.width, block, self.forms_gram, self.rough)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxgd.arrays import pytree, static
 from jaxgd.errors import InputError
 from jaxgd.objective.base import Evaluation
-from jaxgd.objective.function import Packing
+from jaxgd.packing import Packing
 from jaxgd.solvers.base import Solver, State, Task, take_blindly
 from jaxgd.xp import Array
 
