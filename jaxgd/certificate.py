@@ -13,6 +13,7 @@ from jaxgd.solvers.newton import Newton
 from jaxgd.xp import Array
 
 DENSE_LIMIT = 2048  # the most parameters for which a Hessian is formed unasked
+NARROW = 256  # up to this many, a Hessian costs too little to be worth avoiding
 _CG_STEPS = 40
 
 
@@ -60,8 +61,10 @@ def _by_products(objective: Objective, params: np.ndarray, tol: float, scales: n
         gap, direction = 0.0, scales * residual
         size = initial = np.sum(residual * direction)
         for _ in range(_CG_STEPS):
-            if not size > 1e-8 * initial or gap > enough:
+            if not size > 1e-8 * initial:
                 return gap, None
+            if gap > enough:
+                break
             if most is not None and (bound := gap + np.sum(most * residual**2) / 2) <= tol * room:
                 return bound, None
             turn = curve(direction) * free
@@ -77,7 +80,7 @@ def _by_products(objective: Objective, params: np.ndarray, tol: float, scales: n
         return 10 * gap, None  # unfinished, so the bound may be well short
 
     room = float(objective.goal.room(params, evaluation, curve))
-    gap, downward = explore(slope, 1e3 * tol * room)
+    gap, downward = explore(slope, (1e3 if most is None else 1) * max(tol * room, evaluation.noise))
     if downward is None and gap <= max(tol * room, evaluation.noise) and not objective.goal.convex:
         # The gradient may have no part along the way off a saddle; a random vector has.
         downward = explore(np.random.default_rng(0).standard_normal(len(params)) * free / scales**0.5, np.inf)[1]

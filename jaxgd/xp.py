@@ -66,6 +66,18 @@ def cond(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) 
     return lax.cond(condition, if_true, if_false)
 
 
+def rarely(condition: Array, replacement: Callable[[T], T], usual: T) -> T:
+    """A `cond` whose dear branch `vmap` skips too, unless some member of the batch needs it.
+
+    XLA lifts out of the branch whatever does not depend on its argument.
+    """
+    if namespace(condition) is host:
+        return replacement(usual) if condition else usual
+    return lax.while_loop(lambda carry: carry[0], lambda carry: (np.False_, replacement(carry[1])), (condition, usual))[
+        1
+    ]
+
+
 def while_loop(xp: Any, going: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
     if xp is not host:
         return lax.while_loop(going, body, state)

@@ -17,9 +17,10 @@ from jaxgd.compiling import inside_transformation
 from jaxgd.descent import Settings, require_success
 from jaxgd.design.blocks import Data
 from jaxgd.errors import InputError, JaxgdError
+from jaxgd.fitting.problem import Solution
 from jaxgd.model import Model
 from jaxgd.paths.folds import make_folds
-from jaxgd.paths.walk import Walker
+from jaxgd.paths.walk import Walker, at_strength
 from jaxgd.progress import ProgressBar
 from jaxgd.tables.reading import read_clusters
 
@@ -114,12 +115,16 @@ def fit_path(
         if grid is None:
             ratio = ratio or (1e-2 if spec.layout.width > spec.count else 1e-3)
             grid = walker.strongest() * np.geomspace(1, ratio, count)
+        applied, strengths, fits, scores = walker.spec, grid.copy(), list[Solution](), []
+
+        def model(index: int) -> Model:
+            return model_of(request, at_strength(applied, strengths[index]), target, fits[index])
+
         with ProgressBar(progress, len(grid) * (1 + len(folds)), "fits") as bar:
-            fits, scores = [], []
-            for found, solution in walker.walk(grid):
-                fits.append((found, solution._replace(outcome=solution.outcome._replace(state=None))))
+            for solution in walker.walk(grid):
+                fits.append(solution)
                 if not solution.outcome.converged:
-                    require_success(model_of(request, found, target, solution), settings)
+                    require_success(model(len(fits) - 1), settings)
                 bar.update(len(fits))
             for index, fold in enumerate(folds):
                 try:
@@ -129,10 +134,7 @@ def fit_path(
                     raise
                 bar.update(len(grid) * (index + 2))
 
-    def model(index: int) -> Model:
-        return model_of(request, fits[index][0], target, fits[index][1])
-
-    intercepts, coefs, _ = spec.layout.split(np.array([solution.outcome.params for _, solution in fits]))
+    intercepts, coefs, _ = spec.layout.split(np.array([solution.outcome.params for solution in fits]))
     only: Any = 0 if spec.loss.outputs is None else slice(None)
     path = Path(grid, coefs[..., only], intercepts[..., only], model)
     chosen = -1
@@ -143,7 +145,7 @@ def fit_path(
             stderr = np.sqrt(np.average((means - pooled) ** 2, axis=0, weights=sizes) / (len(folds) - 1))
         chosen = int(np.nan_to_num(pooled, nan=np.inf).argmin())
         path = replace(path, best=model(chosen), best_l1=float(grid[chosen]), cv_loss=pooled, cv_stderr=stderr)
-    request.warn(notes(spec, fits[chosen][1]))
+    request.warn(notes(spec, fits[chosen]))
     return path
 
 

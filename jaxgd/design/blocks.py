@@ -1,6 +1,8 @@
 """A block of rows, with X as four products; and what a block adds to a sum."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import iadd, imul
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -16,7 +18,8 @@ if TYPE_CHECKING:
 
 TIGHT_ROWS = SMALL_BYTES // 8  # of a piece that stays in the fastest cache while the next is fetched
 _SYMMETRY_PAYS = 32  # columns
-_CACHED_ROWS = 4096
+_SLIM = 4  # columns, which XLA multiplies up to seven times as fast one by one
+_CACHED_ROWS = 640  # of a wide product
 _UNPACKED_PRODUCTS = 1_000_000  # up to here OpenBLAS multiplies without copying, three times as fast
 
 
@@ -55,23 +58,49 @@ class Dense:
             columns = self.values if self.row_axis else self.values.T
             grams = [gram(columns, row, np.float32 if rough else np.float64) for row in weights]
             return np.asarray(grams[0][None] if len(grams) == 1 else grams, np.float64)
+        if len(weights) == 1 and self.values.shape[1 - self.row_axis] <= _SLIM and jax.default_backend() == "cpu":
+            columns = self.values if self.row_axis else self.values.T
+            return jax.lax.map(lambda column: self.weighted_sum(weights * column)[0], columns)[None]
         values, weights = (part.astype(np.float32 if rough else part.dtype) for part in (self.values, weights))
         return contract(jnp.expand_dims(weights, 2 - self.row_axis) * values, values, 1 + self.row_axis, self.row_axis)
 
 
 def gram(columns: np.ndarray, weights: np.ndarray, dtype: type = np.float64) -> Any:
     """In NumPy, of columns that lie as rows."""
-    if len(columns) < _SYMMETRY_PAYS or not weights.min() >= 0:
-        step = max(1024, min(_CACHED_ROWS, _UNPACKED_PRODUCTS // max(1, len(columns)) ** 2))
-        if len(weights) <= step:
-            return (columns * weights) @ columns.T
-        return sum(gram(columns[:, i : i + step], weights[i : i + step], dtype) for i in range(0, len(weights), step))
+    count, plain = len(weights), len(columns) < _SYMMETRY_PAYS or not weights.min() >= 0
+    step = max(_CACHED_ROWS, min(4096, _UNPACKED_PRODUCTS // max(1, len(columns)) ** 2))
+    if count > 1.5 * step:
+        pieces = (slice(first, first + step) for first in range(0, count, step))
+        return reduce(iadd, (gram(columns[:, rows], weights[rows], dtype) for rows in pieces))
+    if plain:
+        return (columns * weights) @ columns.T
     # NumPy sees the one array twice, and does half the work.
     counted = np.count_nonzero(weights)
     if dtype is np.float64 and weights[0] and (weights[:counted] == weights[0]).all():
-        return columns[:, :counted] @ columns[:, :counted].T * weights[0]
+        return imul(columns[:, :counted] @ columns[:, :counted].T, weights[0])
     scaled = np.multiply(columns, np.sqrt(weights), dtype=dtype)
     return scaled @ scaled.T
+
+
+class Short(NamedTuple):
+    """Dense rows on the host, as they lie, standing for a block that is padded to `size`."""
+
+    values: np.ndarray
+    size: int
+
+    def times(self, coef: np.ndarray) -> np.ndarray:
+        eta = np.zeros((coef.shape[1], self.size))
+        eta[:, : len(self.values)] = Dense(self.values, 0).times(coef)
+        return eta
+
+    def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
+        return Dense(self.values, 0).weighted_sum(weights[:, : len(self.values)])
+
+    def weighted_squares(self, weights: np.ndarray) -> np.ndarray:
+        return Dense(self.values, 0).weighted_squares(weights[:, : len(self.values)])
+
+    def gram(self, weights: np.ndarray, rough: bool = False) -> np.ndarray:
+        return Dense(self.values, 0).gram(weights[:, : len(self.values)])
 
 
 class Overlay(NamedTuple):

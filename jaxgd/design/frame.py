@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.arrays import limits
-from jaxgd.design.blocks import Dense
+from jaxgd.design.blocks import Dense, Design
 from jaxgd.xp import Array, contract, host, namespace, put
 
 _LEADING_BITS = 21  # two factors this long, summed over 2,048 columns, multiply exactly in float64
@@ -49,6 +49,12 @@ class Frame(NamedTuple):
             values = xp.where(live[None] if row_axis else live[:, None], values, 0)
         return Dense(values, row_axis)
 
+    @property
+    def is_mild(self) -> bool:
+        """Whether products of the raw columns, with this applied afterwards, are as good."""
+        moderate = (self.unit > 1e-50) & (self.unit < 1e50) & (abs(self.centre * self.unit) <= 4)
+        return self.basis is None and bool(moderate.all())
+
     def enter(self, intercept: Array, coef: Array) -> tuple[Array, Array]:
         """A model on the user's columns as one on these."""
         intercept, coef = intercept + (self.centre[:, None] * coef).sum(0), coef / self.unit[:, None]
@@ -79,6 +85,41 @@ class Frame(NamedTuple):
         intercept, coef = self.unmix(intercept, coef)
         coef = coef * self.unit[:, None]
         return intercept - (self.centre[:, None] * coef).sum(-2), coef
+
+
+class Framed(NamedTuple):
+    """(X - centre) * unit by algebra, with no copy. A column whose mean is not far from zero loses no digits."""
+
+    raw: Design
+    centre: np.ndarray
+    unit: np.ndarray
+
+    def times(self, coef: np.ndarray) -> np.ndarray:
+        coef = coef * self.unit[:, None]
+        eta = self.raw.times(coef)
+        eta -= np.einsum("j,jk->k", self.centre, coef)[:, None]
+        return eta
+
+    def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
+        return (self.raw.weighted_sum(weights) - weights.sum(1)[:, None] * self.centre) * self.unit
+
+    def weighted_squares(self, weights: np.ndarray) -> np.ndarray:
+        squares = self.raw.weighted_squares(weights)
+        if self.centre.any():
+            squares -= 2 * self.centre * self._shared(weights)
+        return squares * self.unit**2
+
+    def gram(self, weights: np.ndarray, rough: bool = False) -> np.ndarray:
+        grams = self.raw.gram(weights, rough and not self.centre.any())
+        if self.centre.any():
+            for gram, shared in zip(grams, self._shared(weights), strict=True):
+                gram -= np.transpose([shared, self.centre]) @ [self.centre, shared]
+        grams *= self.unit
+        grams *= self.unit[:, None]
+        return grams
+
+    def _shared(self, weights: np.ndarray) -> np.ndarray:
+        return self.raw.weighted_sum(weights) - weights.sum(1)[:, None] * self.centre / 2
 
 
 def _precise_product(values: Array, lost: Array, basis: Basis) -> Array:

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from jaxgd.arrays import bucket
-from jaxgd.design.blocks import Block, Data, Dense, Design, Kernel, Overlay, Sums, add_up
+from jaxgd.design.blocks import Block, Data, Dense, Design, Kernel, Overlay, Short, Sums, add_up
 from jaxgd.design.compiled_rows import is_small
-from jaxgd.design.frame import Frame
-from jaxgd.design.sparse import Framed
+from jaxgd.design.frame import Frame, Framed
 from jaxgd.design.storage import is_sparse, padded
 from jaxgd.design.thin import as_thin, dense_columns
 from jaxgd.threads import cores, in_parallel
@@ -81,7 +80,15 @@ class HostRows:
         if weights is None:
             weights = padded(np.ones(rows.stop - first), size)
         if not is_sparse(X):
-            return lambda frame: Block(_framed_dense(np.asarray(X[rows]), size, frame, live), y, weights, offset)
+            cells = np.asarray(X[rows])
+            in_place = not self._keeps and live is None and cells.dtype == np.float64 and 8 in cells.strides
+
+            def dense_block(frame: Frame) -> Block:
+                if in_place and frame.is_mild:
+                    return Block(Framed(Short(cells, size), frame.centre, frame.unit), y, weights, offset)
+                return Block(_framed_dense(cells, size, frame, live), y, weights, offset)
+
+            return dense_block
         thin, dense = as_thin(X).block(rows, size, places, live)
 
         def framed(frame: Frame) -> Block:

@@ -1,14 +1,14 @@
 """A block of sparse rows, multiplied by SciPy: its kernels take less than half the time of XLA's."""
 
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxgd.design.blocks import Dense, Design
+from jaxgd.design.blocks import Dense
 
 _CELLS_AT_ONCE = 1 << 18
-_FLOPS_PER_PAIR = 150  # a dense product does about this many in the time that one pair of entries takes
+FLOPS_PER_PAIR = 150  # a dense product does about this many in the time that one pair of entries takes
 
 
 class Sparse:
@@ -47,14 +47,14 @@ class Sparse:
         return Sparse(matrix.data**2, matrix.indices, matrix.indptr, self.width).weighted_sum(weights)
 
     def gram(self, weights: np.ndarray, rough: bool = False) -> np.ndarray:
-        if np.diff(self._by_row.indptr).max() ** 2 * _FLOPS_PER_PAIR / 2 > self.width * (self.width + 100):
-            return self._dense_gram(weights)
+        if np.diff(self._by_row.indptr).max() ** 2 * FLOPS_PER_PAIR / 2 > self.width * (self.width + 100):
+            return self._dense_gram(weights, rough)
         return np.array([self._gram_by_pairs(row) for row in weights])
 
-    def _dense_gram(self, weights: np.ndarray) -> Any:
+    def _dense_gram(self, weights: np.ndarray, rough: bool) -> Any:
         step = max(256, _CELLS_AT_ONCE // self.width)
         pieces = (slice(first, first + step) for first in range(0, self.rows, step))
-        return sum(Dense(self._by_row[rows].toarray()[:, :-1], 0).gram(weights[:, rows]) for rows in pieces)
+        return sum(Dense(self._by_row[rows].toarray()[:, :-1], 0).gram(weights[:, rows], rough) for rows in pieces)
 
     def _gram_by_pairs(self, weights: np.ndarray) -> np.ndarray:
         from scipy import sparse
@@ -90,36 +90,3 @@ def _uniform(slots: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
 @lru_cache(maxsize=2)
 def _row_numbers(slots: int, rows: int) -> np.ndarray:
     return np.tile(np.arange(rows, dtype=np.int32), slots)
-
-
-class Framed(NamedTuple):
-    """(X - centre) * unit for a sparse X, by algebra. A mostly zero column loses no digits that way."""
-
-    raw: Design
-    centre: np.ndarray
-    unit: np.ndarray
-
-    def times(self, coef: np.ndarray) -> np.ndarray:
-        coef = coef * self.unit[:, None]
-        eta = self.raw.times(coef)
-        eta -= np.einsum("j,jk->k", self.centre, coef)[:, None]
-        return eta
-
-    def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
-        return (self.raw.weighted_sum(weights) - weights.sum(1)[:, None] * self.centre) * self.unit
-
-    def weighted_squares(self, weights: np.ndarray) -> np.ndarray:
-        squares = self.raw.weighted_squares(weights)
-        if self.centre.any():
-            squares -= 2 * self.centre * self._shared(weights)
-        return squares * self.unit**2
-
-    def gram(self, weights: np.ndarray, rough: bool = False) -> np.ndarray:
-        grams = self.raw.gram(weights)
-        if self.centre.any():
-            half = self._shared(weights)[:, :, None] * self.centre
-            grams -= half + half.swapaxes(1, 2)
-        return grams * self.unit * self.unit[:, None]
-
-    def _shared(self, weights: np.ndarray) -> np.ndarray:
-        return self.raw.weighted_sum(weights) - weights.sum(1)[:, None] * self.centre / 2

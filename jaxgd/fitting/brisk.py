@@ -69,10 +69,8 @@ class _Held:
     def step(self, x: np.ndarray, gradient: np.ndarray, penalty: Penalty) -> tuple[np.ndarray, float]:
         """The minimum of the quadratic model, and how much lower that is."""
         if penalty:
-            if found := by_whole_steps(x, gradient, self._scaled, self._unit, penalty):
-                return found
-            definite = plus_diagonal(self._scaled, rounding_floor(x))
-            return minimise_on_faces(x, gradient, definite, self._unit, penalty, 0.0)[:2]
+            model = x, gradient, plus_diagonal(self._scaled, rounding_floor(x)), self._unit, penalty
+            return by_whole_steps(*model) or minimise_on_faces(*model, 0.0)[:2]
         solve = self._solve = self._solve or solver(self._scaled)  # type: ignore
         step = self._unit * solve(self._unit * gradient)
         return x - step, gradient @ step / 2

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgd.certificate import DENSE_LIMIT, stiffest
+from jaxgd.certificate import DENSE_LIMIT, NARROW, stiffest
 from jaxgd.descent import Settings, defaults, explain_rate, run_first_order
 from jaxgd.design.compiled_rows import compiled_rows
 from jaxgd.design.frame import Frame
@@ -22,6 +22,8 @@ from jaxgd.solvers.base import Solver
 from jaxgd.solvers.gradient_descent import GradientDescent
 from jaxgd.solvers.optax_adapter import Optax, as_solver
 
+CACHED_CELLS = 400_000
+
 
 def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, dense: bool = True) -> Solution:
     """With `dense` false, no Hessian is formed however few the parameters."""
@@ -34,11 +36,12 @@ def solve_by_gradients(surveyed: Problem, solver: Solver, settings: Settings, de
         problem = surveyed.reframed(Frame.identity(layout.width)).with_model(gauge=None)
         start = problem.start(level=0.0)
 
-    dense &= layout.size <= DENSE_LIMIT
+    # A ridge makes the certificate by products a proof, and then a large Hessian is not worth forming.
+    dense &= layout.size <= (NARROW if spec.has_ridge and problem.traits.convex else DENSE_LIMIT)
     whole: Objective = problem.objective()
     if dense and layout.size < spec.count and spec.is_quadratic():
         whole = Quadratic.of(problem.in_a_loop(), start)
-    view: Evaluable = whole if whole.compiled else problem.in_a_loop()
+    view: Evaluable = whole if whole.compiled else problem.in_a_loop(CACHED_CELLS)
     if isinstance(solver, Optax) and not view.compiled and spec.rows is None:  # its line searches call the objective
         view = Resident(problem.model, compiled_rows(spec.data))
     if isinstance(solver, GradientDescent) and solver.batch_size is not None:

@@ -1,6 +1,7 @@
 """The arguments of `fit`, checked and put in one form."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxgd import targets
 from jaxgd.arrays import real_array, reject
 from jaxgd.design.blocks import Data, Rows
+from jaxgd.design.costs import Costs, costs
 from jaxgd.design.storage import is_sparse
 from jaxgd.design.thin import as_thin
 from jaxgd.errors import InputError, NoOptimumError
@@ -64,6 +66,14 @@ class Spec:
     def is_smooth(self) -> bool:
         """Whether no penalty has a kink or a bound."""
         return self.l1 is None and self.bounds is None
+
+    @property
+    def has_ridge(self) -> bool:
+        return self.l2 is not None and bool(self.l2.all())
+
+    @cached_property
+    def costs(self) -> Costs:
+        return costs(self.data.X, self.layout.outputs, self.layout.size)
 
     def may_kink(self) -> bool:
         return not self.loss.smooth and form_of(self.loss, self.data.y, self.extras).piecewise

@@ -21,6 +21,8 @@ from jaxgd.objective.linear import LinearModel
 from jaxgd.result import Status
 from jaxgd.xp import Array, namespace
 
+FEW_COLUMNS = 150  # with more, some column enters at most strengths of a grid
+LONGEST_STRETCH = 32  # strengths that are tried at once
 MOST_COPIED = 1 << 27  # cells, for the columns in use
 
 
@@ -29,7 +31,7 @@ class Quadratic(Protocol):
 
     value: float
     pull: np.ndarray
-    intercept: Callable[[np.ndarray], float]
+    intercept: Callable[[np.ndarray], np.ndarray]  # for each row of coefficients
 
     def fetch(self, columns: np.ndarray) -> np.ndarray:
         """What must be kept of these columns while they are in use, as rows."""
@@ -45,12 +47,12 @@ class ByGram:
     def __init__(self, problem: Problem, start: np.ndarray, at_start: Evaluation) -> None:
         hessian, gradient = np.asarray(at_start.hessian), at_start.gradient
         self.value, self.pull, self._gram = float(at_start.value), -gradient, hessian
-        self.intercept: Callable[[np.ndarray], float] = lambda coef: 0.0
+        self.intercept: Callable[[np.ndarray], np.ndarray] = lambda coef: coef[:, 0]
         if problem.spec.layout.intercept:
             means, shift = hessian[0, 1:] / hessian[0, 0], gradient[0] / hessian[0, 0]
             self.value, self.pull = self.value - gradient[0] * shift / 2, gradient[0] * means - gradient[1:]
             self._gram = hessian[1:, 1:] - np.outer(means, hessian[0, 1:])
-            self.intercept = lambda coef: start[0] - shift - means @ coef
+            self.intercept = lambda coef: start[0] - shift - coef @ means
 
     def fetch(self, columns: np.ndarray) -> np.ndarray:
         return self._gram[columns]
@@ -77,7 +79,7 @@ class ByColumns:
         self._means, shift = self._share @ self._X, weights @ slope / np.sum(self._root**2) * spec.layout.intercept
         self.value = float(weights @ value - weights @ slope * shift / 2)
         self.pull = self._spread(self._root**2 * shift - weights * slope)
-        self.intercept = lambda coef: start[0] - shift - (self._means - frame.centre) * frame.unit @ coef
+        self.intercept = lambda coef: start[0] - shift - coef @ ((self._means - frame.centre) * frame.unit)
 
     def _spread(self, by_row: np.ndarray) -> np.ndarray:
         return (by_row @ self._X - by_row.sum() * self._means) * self._unit
@@ -101,9 +103,9 @@ def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
 def applies(problem: Problem, settings: Settings) -> bool:
     spec = problem.spec
     plain = spec.groups is None and spec.bounds is None and spec.layout.outputs == 1 and not spec.layout.extras
-    if not (plain and settings.solver is None and settings.max_steps is None and problem.traits.convex):
+    if not (plain and settings.solver is None and settings.max_steps is None and spec.l1 is not None):
         return False
-    return spec.l1 is not None and bool(spec.l1.all()) and spec.is_quadratic()
+    return bool(spec.l1.all()) and spec.is_quadratic() and (spec.convex or problem.traits.convex)
 
 
 def has_gram(problem: Problem) -> bool:
@@ -119,8 +121,9 @@ def by_a_short_path(problem: Problem, tol: float) -> Solution | None:
         strongest = np.max(np.abs(quadratic.pull) / problem.spec.l1 / problem.model.frame.unit)
         if not 1 < strongest < np.inf:
             return None
-        search = LeastSquares(problem, quadratic)
-        return [search.solve(each, tol) for each in np.geomspace(strongest, 1, 2 + int(3 * np.log(strongest)))[1:]][-1]
+        grid = np.geomspace(strongest, 1, 2 + int(3 * np.log(strongest)))[1:]
+        found = LeastSquares(problem, quadratic).walk(grid, tol)
+        return found[-1] if len(found) == len(grid) else None
 
 
 class LeastSquares:
@@ -135,12 +138,43 @@ class LeastSquares:
         self._factor, self._kept = InverseFactor(), np.empty((self._room, length))
         self._used, self._signs, self._coef = np.zeros(0, int), np.zeros(0), np.zeros(0)
         self._pulls = [(np.inf, quadratic.pull)]  # at the last two strengths
-        self._lost = False
 
-    def solve(self, multiple: float, tol: float) -> Solution | None:
-        """None, from now on, if that cannot be done to this accuracy."""
-        if self._lost:
-            return None
+    def walk(self, grid: np.ndarray, tol: float) -> list[Solution]:
+        """The fit at each multiple of the penalty, for as long as that can be done to this accuracy."""
+        quadratic, layout = self._quadratic, self._problem.spec.layout
+        params, records, done = np.zeros((len(grid), layout.size)), np.zeros((len(grid), 1, 2)), 0
+        coefs = params[:, layout.coef]
+        while done < len(grid) and (pull := self._reach(grid[done])) is not None:
+            multiples, coef, pulls = grid[done : done + 1], self._coef[None], pull[None]
+            if layout.width <= FEW_COLUMNS and done + 1 < len(grid):
+                multiples, coef, pulls = self._stretch(grid[done:], pull)
+            used, limits = self._used, multiples[:, None] * (self._strength[self._used] * self._signs)
+            left = pulls[:, used] - self._ridge[used] * coef
+            gains = np.vecdot(coef, (quadratic.pull[used] + left) / 2 - limits)
+            gaps = np.add.reduce(self._factor.half((left - limits).T) ** 2) / 2
+            if not (gaps <= 1e-4 * tol * abs(gains)).all():
+                break
+            span = slice(done, done := done + len(multiples))
+            coefs[span, used], records[span, 0, 0], records[span, 0, 1] = coef, quadratic.value - gains, gaps / gains
+        params[:, : layout.coef.start] = quadratic.intercept(coefs)[:, None]
+        found = zip(self._problem.leave(params[:done]), records[:, 0, 0].tolist(), np.nan_to_num(records), strict=False)
+        return [Solution(Outcome(x, value, Status.CONVERGED, record, None)) for x, value, record in found]
+
+    def _stretch(self, grid: np.ndarray, pull: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From the first strength, the leading ones that use the same columns; their coefficients; and their pulls."""
+        used, grid = self._used, grid[:LONGEST_STRETCH]
+        rate, falls = self._factor.solve(self._strength[used] * self._signs), (grid[0] - grid)[:, None]
+        coef, pulls = self._coef + falls * rate, pull - falls * self._quadratic.times(self._kept[: len(used)], rate)
+        wanting = abs(pulls) > (1 + 1e-9) * grid[:, None] * self._strength
+        wanting[:, used] = coef * self._signs <= 0
+        ends = wanting[1:].any(axis=1)
+        count = 1 + (ends.argmax() if ends.any() else len(ends))
+        near = min(count, len(grid) - 1)
+        self._pulls = [(grid[0], pull), (grid[near], pulls[near])]
+        return grid[:count], coef[:count], pulls[:count]
+
+    def _reach(self, multiple: float) -> np.ndarray | None:
+        """Go to the optimum at this strength. Returns each column's pull there; None on failure."""
         quadratic, limit = self._quadratic, multiple * self._strength
         (before, old), (last, pull) = self._pulls[0], self._pulls[-1]
         if last < before < np.inf:  # the pull is linear in the strength until the columns in use change
@@ -157,20 +191,7 @@ class LeastSquares:
             self._settle(limit)
             pull = quadratic.pull - quadratic.times(self._kept[: len(self._used)], self._coef)
         self._pulls = [self._pulls[-1], (multiple, pull)]
-
-        used, coef = self._used, self._coef
-        penalty, left = limit[used] @ np.abs(coef), pull[used] - self._ridge[used] * coef
-        gain = coef @ (quadratic.pull[used] + left) / 2 - penalty
-        gap = np.sum(self._factor.half(left - limit[used] * self._signs) ** 2) / 2
-        self._lost = bool(len(entering)) or not gap <= 1e-4 * tol * abs(gain)
-        if self._lost:
-            return None
-        whole, value = np.zeros(len(pull)), float(quadratic.value - gain)
-        whole[used] = coef
-        params = self._problem.leave(
-            np.append([quadratic.intercept(whole)] * self._problem.spec.layout.intercept, whole)
-        )
-        return Solution(Outcome(params, value, Status.CONVERGED, np.array([[value, gap and gap / gain]]), None))
+        return None if len(entering) else pull
 
     def _admit(self, columns: np.ndarray, signs: np.ndarray, swap: bool) -> bool:
         """Add those that are independent of the columns in use. If none is, `swap` lets the first replace one."""

@@ -12,7 +12,7 @@ from jaxgd.arrays import is_traced
 from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Outcome
 from jaxgd.design.blocks import Block, Data, Rows, Sums
-from jaxgd.design.compiled_rows import compiled_rows
+from jaxgd.design.compiled_rows import CompiledRows, compiled_rows
 from jaxgd.design.frame import Frame, power_of_two
 from jaxgd.design.rows import arrange
 from jaxgd.design.storage import is_sparse
@@ -112,10 +112,16 @@ class Problem:
         """With these changes to the model."""
         return Swept(replace(self.model, **changes) if changes else self.model, self.rows)
 
-    def in_a_loop(self, **changes: Any) -> Swept | Resident:
-        """For a run of many steps. On small data, compiling the whole loop repays its cost."""
-        swept = self.objective(**changes)
-        return Resident(swept.model, compiled_rows(self.spec.data)) if self.rows.small else swept
+    def in_a_loop(self, most_cells: int = 0, **changes: Any) -> Swept | Resident:
+        """For a run of many steps. On small data, or dense data of `most_cells`, a compiled loop repays its cost."""
+        model, X = replace(self.model, **changes), self.spec.data.X
+        if self.rows.small or (self.spec.rows is None and not is_sparse(X) and X.size <= most_cells):
+            return Resident(model, self._one_block)
+        return Swept(model, self.rows)
+
+    @cached_property
+    def _one_block(self) -> CompiledRows:
+        return compiled_rows(self.spec.data, one_block=True)
 
     def with_model(self, **changes: Any) -> "Problem":
         return self.changed(model=replace(self.model, **changes))
@@ -217,9 +223,7 @@ def linear_model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
     if layout.outputs > 1:
         strength = traits.shift_free * traits.curvature / layout.outputs
         gauge = np.append(True, smooth_columns(spec, groups_too=True)) * strength
-    # Measured: a Hessian costs three passes at 50 columns and twenty at 500.
-    cost = np.float64(1.5 + layout.size**2 / (27 * max(layout.width, 16) * layout.outputs**0.75))
-    cost /= 4 if spec.total else 1  # reading is then most of a pass
+    cost = np.float64(spec.costs.hessian / (4 if spec.total else 1))  # reading is then most of a pass
     return LinearModel(
         spec.loss, frame, LinearGoal(_penalty(spec, frame.unit), cost, ridge * traits.convex, layout), ridge, gauge
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgd.certificate import DENSE_LIMIT
+from jaxgd.certificate import DENSE_LIMIT, NARROW
 from jaxgd.descent import Settings
 from jaxgd.design.compiled_rows import is_small
 from jaxgd.errors import InputError
@@ -21,7 +21,6 @@ from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton
 from jaxgd.threads import one_blas_thread
 
-NARROW = 256  # up to this many parameters, a Hessian costs too little to be worth avoiding
 NEWTON_LIMIT = 4 * DENSE_LIMIT
 
 
@@ -59,7 +58,7 @@ def _by_size(problem: Problem, settings: Settings) -> Solution:
     elif count < layout.width and count * layout.outputs <= DENSE_LIMIT and (layout.size > NARROW or spec.l2 is None):
         if (
             count * layout.outputs > 2 * NARROW
-            and _has_ridge(spec)
+            and spec.has_ridge
             and (settings.solver, settings.max_steps) == (None, None)
         ):
             attempt = _by_lbfgs(problem, replace(settings, max_steps=100))
@@ -94,11 +93,7 @@ def _with_all_columns(problem: Problem, settings: Settings) -> Solution:
     return solve_by_newton(problem.started(attempt.outcome.params), settings)
 
 
-def _has_ridge(spec: Spec) -> bool:
-    return spec.l2 is not None and bool(spec.l2.all())
-
-
 def _by_lbfgs(problem: Problem, settings: Settings) -> Solution:
     # It ends without Newton's last, very accurate step, so it aims lower. A ridge makes its certificate a proof.
-    strict = replace(settings, tol=settings.tol / (2 if _has_ridge(problem.spec) else 100))
+    strict = replace(settings, tol=settings.tol / (2 if problem.spec.has_ridge else 100))
     return solve_by_gradients(problem, LBFGS(), strict, dense=False)

@@ -90,7 +90,7 @@ def _by_products(matrix: np.ndarray, centred: bool) -> _Span:
     if not lower.diagonal().min() ** 2 > DISTINCT * longest:
         return _by_reflections(matrix)
     factor = Factor(np.asfortranarray(lower))
-    return _Span(lower, lambda coef: (np.array([factor.half_solve(each, True) for each in coef.T]) @ matrix).T)
+    return _Span(lower, lambda coef: (factor.half_solve(coef.T, transposed=True) @ matrix).T)
 
 
 def _by_reflections(matrix: np.ndarray) -> _Span:

@@ -103,7 +103,7 @@ def _strides(problem: Problem) -> list[int]:
     cost = problem.model.goal.hessian_cost
     # A quadratic needs one Hessian and one check, and any other loss about five Hessians; a sample, five passes.
     saved = cost - 7 if problem.spec.is_quadratic() else 5 * cost - 5
-    if not problem.spec.total and saved * count * (size + 20) < _WORTH_SAMPLING:
+    if not problem.spec.total and saved * count * problem.spec.costs.row < _WORTH_SAMPLING:
         return []
     options = np.arange(2, max(2, min(count // (10 * size), blocks // 4, 256)) + 1)
     error = 1.5 * size * (options - 1) / count  # about what a pass leaves of the gap

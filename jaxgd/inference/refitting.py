@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.certificate import NARROW
 from jaxgd.compiling import jit
 from jaxgd.descent import Settings
 from jaxgd.design.compiled_rows import compiled_rows
@@ -16,7 +17,7 @@ from jaxgd.driver import drive_traced
 from jaxgd.errors import JaxgdError
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, enter, smooth_columns
-from jaxgd.fitting.routes import NARROW, solve
+from jaxgd.fitting.routes import solve
 from jaxgd.objective.over_rows import Resident
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver

@@ -1,5 +1,6 @@
 """Many starts: where they lie, how they run together, and which minima they share."""
 
+import itertools
 import numbers
 from dataclasses import replace
 from statistics import NormalDist
@@ -43,6 +44,8 @@ def place(starts: Any, init: np.ndarray, packing: Packing, box: tuple[np.ndarray
 def _given(starts: Any, packing: Packing) -> np.ndarray:
     if isinstance(starts, dict) or not hasattr(starts, "__len__") or not 1 <= len(starts) <= MAX_STARTS:
         raise InputError(f"starts must be a number, or a list of 1 to {MAX_STARTS:,} points shaped like init")
+    if isinstance(starts, np.ndarray) and flatten("starts[0]", starts[0])[1] == packing:
+        return flatten("starts", starts)[0].reshape(len(starts), -1)
     rows = [flatten(f"starts[{index}]", start) for index, start in enumerate(starts)]
     for index, (_, each) in enumerate(rows):
         if each != packing:
@@ -91,7 +94,8 @@ def basins(objective: Nonlinear, outcomes: list[Outcome], starts: np.ndarray) ->
         level = 1e-6 * min(abs(end.value), abs(typical_fall)) + 1e-12 * (abs(typical_fall) + abs(end.value))
         equals = [basin for basin in found[-50:] if end.value - basin.best.value <= level]
         close = 1e-3 * (extent + np.abs(end.params))
-        match = next((basin for basin in equals if (np.abs(basin.best.params - end.params) <= close).all()), None)
+        apart = np.abs(np.reshape([basin.best.params for basin in equals], (-1, len(close))) - end.params)
+        match = next(itertools.compress(equals, (apart <= close).all(1)), None)
         # Two ends of one flat valley have no ridge between them.
         for basin in equals[:1] if match is None else []:
             between = (end.params + share * (basin.best.params - end.params) for share in (0.382, 0.707))

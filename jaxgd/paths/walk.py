@@ -1,6 +1,7 @@
 """The fit at each strength of a grid, each started from those before."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from jaxgd.fitting.bad_cells import bad_start
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution, enter
 from jaxgd.fitting.routes import solve
+from jaxgd.fitting.survey import declared_traits
 from jaxgd.fitting.working_sets import some_columns
 from jaxgd.objective.linear import Derivatives
 from jaxgd.objective.over_rows import evaluate
@@ -36,8 +38,8 @@ class Walker:
         self._problem: Problem = problem.with_spec(spec.standardised(problem.deviations())) if standardize else problem
         self._quadratic: bool = least_squares.applies(problem, settings) if whole is None else whole._quadratic
         self._origin: np.ndarray = enter(problem.model, np.zeros(spec.layout.size)) if whole is None else whole._origin
-        if whole is None:
-            self._origin[: spec.layout.coef.start] = problem.traits.level
+        if whole is None and self._quadratic:
+            self._origin[: spec.layout.coef.start] = (declared_traits(spec) or problem.traits).level
         self._sums: Sums | None = None  # of the Hessian at the origin
         self._parts: dict[int, Sums] = {}  # and each fold's share of them
 
@@ -75,18 +77,25 @@ class Walker:
             raise InputError("no column of X is related to y, so there is no grid of l1 to choose; give one")
         return float(np.abs(pull).max() * (1 + 1e-9))
 
-    def walk(self, grid: np.ndarray) -> Iterator[tuple[Spec, Solution]]:
-        problem, recent = self._problem, list[np.ndarray]()
-        shortcut = self._shortcut and least_squares.LeastSquares(problem, self._shortcut)
-        for index, strength in enumerate(grid):
-            spec = replace(problem.spec, l1=problem.spec.l1 * strength if strength else None)
-            solution = shortcut.solve(strength, self._settings.tol) if shortcut and strength else None
-            if solution is None:
-                start = _extrapolated(recent, grid[index - len(recent) : index + 1]) if recent else None
-                solution = solve(problem.with_spec(replace(spec, init=start)), self._settings)
+    @property
+    def spec(self) -> Spec:
+        """With its penalties as they are applied."""
+        return self._problem.spec
+
+    def walk(self, grid: np.ndarray) -> Iterator[Solution]:
+        problem, quick = self._problem, []
+        if self._shortcut is not None:
+            with one_blas_thread() if least_squares.has_gram(problem) else nullcontext():
+                quick = least_squares.LeastSquares(problem, self._shortcut).walk(grid[grid > 0], self._settings.tol)
+        yield from quick
+        recent = [solution.outcome.params for solution in quick[-2:]]
+        for index in range(len(quick), len(grid)):
+            start = _extrapolated(recent, grid[index - len(recent) : index + 1]) if recent else None
+            spec = replace(at_strength(self.spec, grid[index]), init=start)
+            solution = solve(problem.with_spec(spec), self._settings)
             usable = solution.outcome.converged and not solution.unbounded
             recent = [*recent[-1:], solution.outcome.params] if usable else []
-            yield spec, solution
+            yield solution._replace(outcome=solution.outcome._replace(state=None))
 
     def score(self, fold: Fold, grid: np.ndarray) -> tuple[np.ndarray, float]:
         """The held-out loss at each strength, and the weight of those rows."""
@@ -95,7 +104,7 @@ class Walker:
         if self._sums is not None and fold.trains_on_the_rest:
             trainer._sums = _less(self._sums, self._parts.get(id(fold)) or self._hessian_sums(held_out))
         found = []
-        for _, solution in trainer.walk(grid):
+        for solution in trainer.walk(grid):
             outcome = solution.outcome
             if not outcome.converged:
                 require_success(Result(None, outcome.value, outcome.status, describe(outcome), 0, None), self._settings)
@@ -119,6 +128,10 @@ class Walker:
         else:
             found = least_squares.ByColumns(problem, self._origin)
         return found if np.isfinite(found.pull).all() else None
+
+
+def at_strength(spec: Spec, strength: float) -> Spec:
+    return replace(spec, l1=spec.l1 * strength if strength else None)  # type: ignore
 
 
 def _less(whole: Sums, part: Sums) -> Sums | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgd.arrays import epsilon
 from jaxgd.penalties import Penalty
-from jaxgd.solvers.cholesky import NUMPY_SIZE, Factor, cholesky, solver
+from jaxgd.solvers.cholesky import Factor, cholesky, solver
 from jaxgd.xp import Array, matmul, namespace, while_loop
 
 
@@ -89,15 +89,16 @@ def by_whole_steps(
     x: np.ndarray, gradient: np.ndarray, scaled: np.ndarray, unit: np.ndarray, penalty: Penalty
 ) -> tuple[np.ndarray, float] | None:
     """The same with no search, in NumPy. That usually finds the face in a round or two, but may cycle; then None."""
-    if len(x) > NUMPY_SIZE or np.ndim(penalty.hessian(x)):
+    if np.ndim(penalty.hessian(x)):
         return None
-    z, slope, pinned = x, penalty.slope(x, gradient), penalty.pinned(x)
-    for _ in range(6):
-        free = ~pinned | (slope != 0)
-        step = solver(np.where(free & free[:, None], scaled, np.eye(len(x))))(unit * slope) * -unit
+    z, slope, pinned, solved = x, penalty.slope(x, gradient), penalty.pinned(x), True
+    for _ in range(16):
+        free, step = (~pinned | (slope != 0) & solved).nonzero()[0], np.zeros(len(x))
+        step[free] = solver(scaled.take(free, 0).take(free, 1))((unit * slope)[free])
+        step *= -unit
         ahead, z = z + step, penalty.move(z, step, slope)
         smooth = gradient + (z - x) / unit @ scaled / unit
         slope, pinned = penalty.slope(z, smooth), penalty.pinned(z)
-        if not ((z != ahead) | (pinned & (slope != 0))).any():
+        if (solved := (z == ahead).all()) and not slope[pinned].any():
             return z, max(-((z - x) @ (gradient + smooth)) / 2 - penalty.change(x, z), 0.0)
     return None

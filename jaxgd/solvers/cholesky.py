@@ -20,25 +20,26 @@ class Factor(NamedTuple):
     lower: Array  # NumPy leaves the other rows out; compiled code, whose shapes are fixed, makes them the identity's
     free: Array | None = None
 
-    def half_solve(self, vector: Array, transposed: bool = False) -> Array:
-        if namespace(self.lower, vector) is not host:
-            vector = vector if self.free is None else jnp.where(self.free, vector, 0)
-            return lax.linalg.triangular_solve(
-                self.lower, vector[:, None], left_side=True, lower=True, transpose_a=transposed
-            )[:, 0]
-        if self.free is None and len(vector) > NUMPY_SIZE:
-            return _linalg().blas.dtrsv(self.lower, vector, lower=1, trans=transposed)
-        if self.free is None:  # a general solver does plain substitution on an upper triangle
-            if transposed:
-                return np.linalg.solve(self.lower.T, vector)
-            return np.linalg.solve(self.lower[::-1, ::-1], vector[::-1])[::-1]
-        solved = np.zeros(len(vector))
-        if len(self.lower):
-            solved[self.free] = Factor(self.lower).half_solve(vector[self.free], transposed)
-        return solved
+    def half_solve(self, vectors: Array, transposed: bool = False) -> Array:
+        """`vectors` is one, or several as rows."""
+        lower, free = self
+        if namespace(lower, vectors) is not host:
+            rows = jnp.atleast_2d(vectors if free is None else jnp.where(free, vectors, 0))
+            solved = lax.linalg.triangular_solve(lower, rows.T, left_side=True, lower=True, transpose_a=transposed)
+            return solved.T.reshape(vectors.shape)
+        if free is not None:
+            solved = np.zeros(vectors.shape)
+            solved[..., free] = Factor(lower).half_solve(vectors[..., free], transposed)
+            return solved
+        if len(lower) > NUMPY_SIZE:
+            each = [_linalg().blas.dtrsv(lower, row, lower=1, trans=transposed) for row in np.atleast_2d(vectors)]
+            return np.reshape(each, vectors.shape)
+        if transposed:  # a general solver does plain substitution on an upper triangle
+            return np.linalg.solve(lower.T, vectors.T).T
+        return np.linalg.solve(lower[::-1, ::-1], vectors.T[::-1])[::-1].T
 
-    def solve(self, vector: Array) -> Array:
-        return self.half_solve(self.half_solve(vector), transposed=True)
+    def solve(self, vectors: Array) -> Array:
+        return self.half_solve(self.half_solve(vectors), transposed=True)
 
 
 def cholesky(matrix: Array, ridge: Array = None, free: Array | None = None) -> Factor:

@@ -8,7 +8,7 @@ from jaxgd.arrays import epsilon, irregular
 from jaxgd.penalties import Penalty
 from jaxgd.solvers.active_set import minimise_on_faces
 from jaxgd.solvers.cholesky import Factor, cholesky, rounding_floor
-from jaxgd.xp import Array, cond, matmul, namespace, plus_diagonal, select, while_loop
+from jaxgd.xp import Array, cond, matmul, namespace, plus_diagonal, rarely, select, while_loop
 
 
 class Proposal(NamedTuple):
@@ -53,23 +53,24 @@ def propose(
     definite = xp.isfinite(factor.lower[-1, -1])
     pivots = factor.lower.diagonal() ** 2
     if not penalty:  # pivots miss a dependence in which the last column has a small part; an inverse does not
-        pivots = xp.minimum(pivots, 1 / xp.abs(factor.solve(irregular(len(x)).astype(x.dtype))))
+        inverse, solved = factor.solve(xp.array([irregular(len(x)).astype(x.dtype), unit * gradient]))
+        pivots = xp.minimum(pivots, 1 / xp.abs(inverse))
     pivots = xp.where(definite, pivots * metric, 0)
 
     def in_general() -> Proposal:
-        def flipped() -> tuple[Array, Factor, Array]:
+        def flipped(usual: tuple[Array, Factor, Array]) -> tuple[Array, Factor, Array]:
             held = penalty.pinned(x) & (penalty.slope(x, gradient) == 0) & (gradient != 0)
-            matrix, escape = _convexify(scaled, held, floor)
+            matrix, escape = _convexify(usual[0], held, floor)
             return matrix, cholesky(matrix), escape
 
-        convex, convex_factor, escape = cond(definite, lambda: (scaled, factor, xp.zeros(x.shape, x.dtype)), flipped)
+        convex, convex_factor, escape = rarely(~definite, flipped, (scaled, factor, xp.zeros(x.shape, x.dtype)))
         blank = Proposal(x, zero, zero, x, pivots, unit * escape)
         return _within_region(blank, gradient, convex, convex_factor, metric, region, penalty, noise)
 
     if penalty:
         return in_general()
     # The usual case, which passes no matrix through a loop: each pass is a copy.
-    step = -unit * factor.solve(unit * gradient)
+    step = -unit * solved
     plain = Proposal(x + step, zero, -xp.sum(gradient * step) / 2, step, pivots, xp.zeros(x.shape, x.dtype))
     return cond(region.length(step) <= 1.2 * region.radius, lambda: plain, in_general)
 
