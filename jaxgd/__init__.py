@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxgd.errors import ConvergenceError, FitWarning, InputError, JaxgdError, NoOptimumError
 
 if TYPE_CHECKING:
-    from jaxgd import datasets, losses
+    from jaxgd import datasets, losses, penalties
     from jaxgd.api.fit import fit, fit_batches, fit_formula
     from jaxgd.api.path import Path, fit_path
     from jaxgd.gradient_check import check_gradient
@@ -46,11 +46,12 @@ __all__ = [
     "load",
     "losses",
     "minimize",
+    "penalties",
     "positive",
 ]
 
 # Imported on first use, so that `jaxgd --help` does not wait for JAX.
-_SUBMODULES = ("datasets", "losses", "plot", "sklearn")
+_SUBMODULES = ("datasets", "losses", "penalties", "plot", "sklearn")
 _HOMES = {
     "fit": "api.fit",
     "fit_batches": "api.fit",

@@ -7,7 +7,7 @@ import numpy as np
 from jaxgd.driver import drive
 from jaxgd.objective.base import Objective
 from jaxgd.objective.over_rows import evaluate
-from jaxgd.progress import ProgressBar
+from jaxgd.progress import QUIET
 from jaxgd.solvers.base import State
 from jaxgd.solvers.newton import Newton
 from jaxgd.xp import Array
@@ -29,14 +29,19 @@ def certify(objective: Objective, params: np.ndarray, tol: float, dense: bool, s
     """`scales` is a guess at the inverse Hessian's diagonal, used when `dense` is false."""
     if not dense:
         return _by_products(objective, params, tol, np.asarray(scales))
-    start = Newton().init(params)
-    start = start._replace(query=start.query._replace(refresh=np.True_))
-    state, _ = drive(Newton(), objective, start, 0, tol, ProgressBar(False, 0))
+    state = newton_at(objective, params, tol, exact=True)
     gauges = state.memory.gauges
     optimality, escape = float(state.optimality), None
     if gauges.bent:
         optimality, escape = _ratio(gauges.gap, gauges.room), np.asarray(state.query.params)
     return Verdict(float(state.value), optimality, bool(gauges.gap <= gauges.noise), escape, state)
+
+
+def newton_at(objective: Objective, params: np.ndarray, tol: float, exact: bool) -> State:
+    """Newton's state after one evaluation. Unless `exact`, a Hessian that the objective holds will do."""
+    start = Newton().init(params)
+    start = start._replace(query=start.query._replace(refresh=np.bool_(exact)))
+    return drive(Newton(), objective, start, 0, tol, QUIET)[0]
 
 
 def _ratio(gap: float, room: float) -> float:

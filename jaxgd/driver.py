@@ -8,18 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.arrays import bucket
 from jaxgd.compiling import jit
 from jaxgd.objective.base import Evaluable, Evaluation, Goal, Query
 from jaxgd.progress import ProgressBar
 from jaxgd.result import Status
 from jaxgd.solvers.base import Solver, State, Task
-from jaxgd.threads import in_parallel, on_accelerator
 from jaxgd.xp import Array, host, namespace, to_host
 
 CHUNK_SECONDS = 0.1  # nothing can stop a compiled loop, so Ctrl-C waits about this long
 FIRST_CHUNK = 16
-BATCH = 32  # starts that a core takes at once
 RECORDED_PARAMS = 100  # with more parameters than this, the history leaves them out
 NEVER = -1e-12  # a threshold that runs to the limit, through convergence and stalls alike
 
@@ -40,7 +37,7 @@ def drive(
         began = time.perf_counter()
         if objective.compiled:
             last = np.int32(min(limit, count + allowed - 1))
-            state, rows, summary = _scan(solver, objective, state, last, threshold)
+            state, rows, summary = scan_chunk(solver, objective, state, last, threshold)
         elif solver.runs_on_host:
             with np.errstate(all="ignore"):
                 evaluation = objective.evaluate(state.query, solver.uses_hessian)
@@ -62,53 +59,10 @@ def drive_traced(solver: Solver, objective: Evaluable, state: State, limit: Arra
     """`drive` for compiled code to call. It keeps no records."""
 
     def chunk(carry: tuple[State, Array]) -> tuple[State, Array]:
-        state, _, summary = _scan(solver, objective, carry[0], limit, threshold)
+        state, _, summary = scan_chunk(solver, objective, carry[0], limit, threshold)
         return state, summary[1] > 0
 
     return lax.while_loop(lambda carry: carry[1] & (carry[0].query.count <= limit), chunk, (state, np.True_))[0]
-
-
-def drive_many(
-    solver: Solver, objective: Evaluable, starts: np.ndarray, limit: int, tol: float, to_the_end: bool, bar: ProgressBar
-) -> tuple[State, list[np.ndarray]]:
-    """`drive` from each start, as vectorised batches. Finished starts give up their places between chunks.
-
-    A solver that does not measure its gap runs until its gradient has fallen by the square root of `tol`.
-    """
-    state = jax.tree.map(np.array, _init_many(solver, starts))
-    size = min(bucket(len(starts)), 4096 if on_accelerator(starts) else BATCH)
-    thresholds = np.full(len(starts), NEVER if to_the_end else tol if solver.uses_hessian else 0.0)
-    records: list[list[np.ndarray]] = [[] for _ in starts]
-
-    def advance(members: np.ndarray) -> np.ndarray:
-        lanes = np.resize(members, size)
-        before = jax.tree.map(lambda leaf: leaf[lanes], state)
-        after, rows, summary = jax.tree.map(
-            np.asarray, _scan_many(solver, objective, before, np.int32(limit), thresholds[lanes])
-        )
-        for whole, part in zip(jax.tree.leaves(state), jax.tree.leaves(after), strict=True):
-            whole[members] = part[: len(members)]
-        for lane, member in enumerate(members):
-            records[member].append(rows[lane, : summary[lane, 0] - before.query.count[lane]])
-            if not (solver.uses_hessian or to_the_end):
-                thresholds[member] = tol**0.5 * records[member][0][0, 1]
-        return members[((summary[:, 1] > 0) & (summary[:, 0] <= limit))[: len(members)]]
-
-    active = np.arange(len(starts))
-    while len(active):
-        active = np.concatenate(in_parallel(advance, np.array_split(active, -(-len(active) // size))))
-        bar.update(len(starts) - len(active), np.nanmin(state.value))
-    return state, [np.concatenate(pieces) for pieces in records]
-
-
-@jit
-def _init_many(solver: Solver, starts: Array) -> State:
-    return jax.vmap(solver.init)(starts)
-
-
-@jit
-def _scan_many(solver: Solver, objective: Evaluable, states: State, last: Array, thresholds: Array) -> tuple:
-    return jax.vmap(_scan, (None, None, 0, None, 0))(solver, objective, states, last, thresholds)
 
 
 def _advance(solver: Solver, state: State, evaluation: Evaluation, task: Task) -> tuple[State, Array]:
@@ -139,7 +93,7 @@ _compiled_step = jit(_single_step)
 
 
 @jit
-def _scan(
+def scan_chunk(
     solver: Solver, objective: Evaluable, state: State, last: Array, threshold: Array
 ) -> tuple[State, Array, Array]:
     objective = objective.hoisted()

@@ -8,12 +8,13 @@ from functools import reduce
 
 import numpy as np
 
-from jaxgd.arrays import pytree
-from jaxgd.xp import Array, group_sums, namespace
+from jaxgd.arrays import pytree as pytree
+from jaxgd.arrays import static
+from jaxgd.xp import Array, group_sums, namespace, put
 
 
 class Term:
-    """One nonsmooth term. The defaults are those of a term that is zero everywhere."""
+    """One convex term. The defaults are those of a term that is zero everywhere."""
 
     def change(self, x: Array, z: Array) -> Array:
         """The value at z less that at x, without cancellation. The value at the origin is zero."""
@@ -33,19 +34,23 @@ class Term:
 
     def pinned(self, x: Array) -> Array:
         """Which entries of x sit on a kink or a bound."""
-        raise NotImplementedError
+        return np.zeros(x.shape, bool)
 
     def resist(self, x: Array, gradient: Array) -> Array:
         """What is left of `gradient` once the pinned entries have absorbed all that they can."""
-        raise NotImplementedError
+        return gradient
 
     def reach(self, x: Array, step: Array) -> Array:
         """The multiple of `step` at which the face of x ends."""
-        raise NotImplementedError
+        return np.inf
 
     def project(self, x: Array, z: Array, slope: Array) -> Array:
         """z, stopped at the edge of the face that descent from x along `-slope` enters."""
-        raise NotImplementedError
+        return z
+
+    def feasible(self, x: Array) -> Array:
+        """The nearest point where the term is finite."""
+        return x
 
 
 @pytree
@@ -95,8 +100,10 @@ class Bounds(Term):
         return xp.min(xp.where(ahead * step > 0, ahead / step, xp.inf))
 
     def project(self, x: Array, z: Array, slope: Array) -> Array:
-        xp = namespace(z, self.lower, self.upper)
-        return xp.clip(z, self.lower, self.upper)
+        return self.feasible(z)
+
+    def feasible(self, x: Array) -> Array:
+        return namespace(x, self.lower, self.upper).clip(x, self.lower, self.upper)
 
 
 @pytree
@@ -161,8 +168,56 @@ class GroupLasso(Term):
 
 
 @pytree
+class OnCoefficients(Term):
+    """A term of the user's coefficients, as one of the solver's parameters."""
+
+    term: Term
+    unit: Array  # a coefficient over its parameter
+    first: int = static()  # the parameter that is the first coefficient
+
+    @property
+    def _place(self) -> tuple:
+        return ..., slice(self.first, self.first + len(self.unit))
+
+    def _point(self, x: Array) -> Array:
+        return x[self._place] * self.unit
+
+    def _slope(self, gradient: Array) -> Array:
+        return gradient[self._place] / self.unit
+
+    def change(self, x: Array, z: Array) -> Array:
+        return self.term.change(self._point(x), self._point(z))
+
+    def gradient(self, x: Array) -> Array:
+        return put(0 * x, self._place, self.term.gradient(self._point(x)) * self.unit)
+
+    def hessian(self, x: Array) -> Array:
+        if not np.ndim(own := self.term.hessian(self._point(x))):
+            return 0.0
+        return put(np.zeros(x.shape * 2, x.dtype), self._place[1:] * 2, own * self.unit * self.unit[:, None])
+
+    def bend(self, x: Array, z: Array) -> Array:
+        return put(0 * x, self._place, self.term.bend(self._point(x), self._point(z)) * self.unit)
+
+    def pinned(self, x: Array) -> Array:
+        return put(np.zeros(x.shape, bool), self._place, self.term.pinned(self._point(x)))
+
+    def resist(self, x: Array, gradient: Array) -> Array:
+        return put(gradient, self._place, self.term.resist(self._point(x), self._slope(gradient)) * self.unit)
+
+    def reach(self, x: Array, step: Array) -> Array:
+        return self.term.reach(self._point(x), self._point(step))
+
+    def project(self, x: Array, z: Array, slope: Array) -> Array:
+        return put(z, self._place, self.term.project(self._point(x), self._point(z), self._slope(slope)) / self.unit)
+
+    def feasible(self, x: Array) -> Array:
+        return put(x, self._place, self.term.feasible(self._point(x)) / self.unit)
+
+
+@pytree
 class Penalty:
-    """A sum of terms, in the order L1, bounds, groups. False when it has none."""
+    """A sum of terms, in the order: any other, L1, bounds, groups. False when it has none."""
 
     terms: tuple[Term, ...] = ()
 
@@ -181,8 +236,7 @@ class Penalty:
     def feasible(self, x: Array) -> Array:
         """The nearest point within the bounds."""
         for term in self.terms:
-            if isinstance(term, Bounds):
-                x = namespace(x, term.lower, term.upper).clip(x, term.lower, term.upper)
+            x = term.feasible(x)
         return x
 
     def hessian(self, x: Array) -> Array:

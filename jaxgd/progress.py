@@ -39,3 +39,6 @@ class ProgressBar:
     def __exit__(self, *error: object) -> None:
         if self._bar is not None:
             self._bar.stop()
+
+
+QUIET = ProgressBar(False, None)

@@ -73,9 +73,8 @@ def rarely(condition: Array, replacement: Callable[[T], T], usual: T) -> T:
     """
     if namespace(condition) is host:
         return replacement(usual) if condition else usual
-    return lax.while_loop(lambda carry: carry[0], lambda carry: (np.False_, replacement(carry[1])), (condition, usual))[
-        1
-    ]
+    carry = condition, usual
+    return lax.while_loop(lambda carry: carry[0], lambda carry: (np.False_, replacement(carry[1])), carry)[1]
 
 
 def while_loop(xp: Any, going: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:

@@ -14,7 +14,7 @@ from jaxgd.api.request import Request
 from jaxgd.compiling import inside_transformation
 from jaxgd.descent import Settings
 from jaxgd.design.blocks import Data, Rows
-from jaxgd.design.rows import arrange
+from jaxgd.design.rows import arrange, shards_in_order
 from jaxgd.errors import InputError
 from jaxgd.losses import Loss
 from jaxgd.model import Model
@@ -62,7 +62,8 @@ def fit_source(
 
     rows: Rows | None = None if not source.seen[0] else source.streamed() if batches else source.resident()
     problem = spec.loss, spec.layout, spec.extras, spec.l1, spec.l2, spec.groups, spec.bounds, spec.init, standardize
-    same = digest((problem, repr(replace(settings, progress=None)), own.encoding and own.encoding.names))
+    manner = repr(replace(settings, progress=None))
+    same = digest((problem + (spec.penalty,) * bool(spec.penalty), manner, own.encoding and own.encoding.names))
     processes.gather(same, None)
     if checkpoint is not None and rows is not None:
         path = Path(f"{os.fspath(checkpoint)}{f'.{processes.index}' * bool(processes.index)}")
@@ -86,7 +87,7 @@ def own_rows(array: Any) -> Any:
     """Of a JAX array that spans processes, this one's rows."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return array
-    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    shards = shards_in_order(array)
     if any(shard.data.shape[1:] != array.shape[1:] or shard.replica_id for shard in shards):
         raise InputError("an array that spans processes must be split by rows alone; or give each process its own rows")
     return np.concatenate([np.asarray(shard.data) for shard in shards])

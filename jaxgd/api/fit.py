@@ -19,6 +19,7 @@ from jaxgd.design.rows import spread
 from jaxgd.errors import InputError
 from jaxgd.fitting import transformed
 from jaxgd.model import Model
+from jaxgd.penalties import Term
 from jaxgd.result import Status
 from jaxgd.streams.processes import Processes
 from jaxgd.transformed import MESSAGE
@@ -39,6 +40,7 @@ def fit(
     offset: Any = None,
     intercept: bool = True,
     bounds: Any = None,
+    penalty: Term | None = None,
     standardize: bool = False,
     extra: Mapping[str, Any] | None = None,
     init: Any = None,
@@ -65,6 +67,7 @@ def fit(
         weights: per row. A row of weight 0 is ignored, whatever it holds.
         offset: per row, added to eta.
         bounds: `(lower, upper)` for the coefficients; each None, a number or one per column.
+        penalty: any other convex penalty of the coefficients, as a `jaxgd.penalties.Term`.
         standardize: penalise each coefficient times its column's standard deviation.
         extra: further parameters of the loss to fit, with their starting values.
         init: starting coefficients, or an earlier model's `params`.
@@ -90,6 +93,7 @@ def fit(
         "groups": groups,
         "intercept": intercept,
         "bounds": bounds,
+        "penalty": penalty,
         "extra": extra,
         "init": init,
     }
@@ -161,7 +165,7 @@ def fit_batches(
         batches: each call starts the same rows afresh. A batch is `(X, y)`; a dict of `X`, `y`, `weights` and
             `offset`; or a table.
         target, weights, offset: columns or expressions, for batches that are tables. `target` may be a formula.
-        options: `l1`, `l2`, `groups`, `intercept`, `bounds`, `extra` and `init`, as for `fit`.
+        options: `l1`, `l2`, `groups`, `intercept`, `bounds`, `penalty`, `extra` and `init`, as for `fit`.
 
     >>> import jaxgd
     >>> X, y, _ = jaxgd.datasets.boston()
@@ -170,7 +174,7 @@ def fit_batches(
     36.459488
     """
     processes = Processes(mesh)
-    defaults = {"l1": 0, "l2": 0, "groups": None, "intercept": True, "bounds": None, "extra": None, "init": None}
+    defaults = {"l1": 0, "l2": 0, "intercept": True} | dict.fromkeys(["groups", "bounds", "penalty", "extra", "init"])
     with processes.together(), jax.enable_x64(True):
         for name in options.keys() - defaults.keys():
             raise TypeError(f"fit_batches() got an unexpected keyword argument {name!r}")

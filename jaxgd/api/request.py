@@ -20,7 +20,7 @@ class Request:
 
     loss: Loss
     data: Data
-    options: dict[str, Any]  # l1, l2, groups, intercept, bounds, extra, init
+    options: dict[str, Any]  # l1, l2, groups, intercept, bounds, penalty, extra, init
     encoding: Encoding | None = None
     dropped: Dropped = Dropped()  # noqa: RUF009
     table: Table | None = None

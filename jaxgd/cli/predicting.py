@@ -58,7 +58,7 @@ def run(
     rows = blank = 0
     with replacing(out) if out else nullcontext(sys.stdout) as file:
         writer = csv.writer(file, lineterminator="\n")
-        heading = [list(map(_as_text, [*keep, *_heading(model)]))]
+        heading = [list(map(_as_text, _distinct([*keep, *_heading(model)], len(keep))))]
         for table in files.batches(wanted, cells, BATCH_ROWS):
             try:
                 eta = _linear_predictor(model, table, names, source, unseen, missing or "drop")
@@ -93,6 +93,14 @@ def _heading(model: jaxgd.Model) -> list[str]:
         *([f"prediction[{_as_text(label)}]" for label in labels] if shape else ["prediction"]),
         *["label"] * model.loss.classifies,
     ]
+
+
+def _distinct(names: list[str], kept: int) -> list[str]:
+    """A kept column whose name is taken gets the prefix "kept_"."""
+    for index in reversed(range(kept)):
+        while names.count(names[index]) > 1:
+            names[index] = f"kept_{names[index]}"
+    return names
 
 
 def _as_text(cell: Any) -> str:

@@ -66,13 +66,15 @@ def _through_the_device(data: Data) -> Rows:
     return Streamed(pieces, len(firsts))
 
 
+def shards_in_order(array: jax.Array) -> list:
+    return sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+
+
 def spread(data: Data, devices: Sequence, lay_out: Callable[[Data], Rows] = arrange) -> Rows:
     """An equal share of the rows on each device. A JAX array that is already split by rows stays where it is."""
     X, count = data.X, data.X.shape[0]
     if isinstance(X, jax.Array) and all(shard.data.shape[1] == X.shape[1] for shard in X.addressable_shards):
-        shards = sorted(
-            (each for each in X.addressable_shards if each.replica_id == 0), key=lambda each: each.index[0].start or 0
-        )
+        shards = [each for each in shards_in_order(X) if each.replica_id == 0]
     else:
         shards = []
     if len(shards) > 1:

@@ -12,8 +12,9 @@ from jaxgd.descent import Outcome, Settings
 from jaxgd.design.compiled_rows import SMALL_CELLS
 from jaxgd.design.storage import is_sparse
 from jaxgd.driver import RECORDED_PARAMS
+from jaxgd.fitting.coordinates import first_point, leave, linear_model
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Problem, Solution, first_point, leave, linear_model
+from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.second_order import COLLAPSED
 from jaxgd.fitting.survey import declared_traits, rough_frame
 from jaxgd.objective.compact import Compact
@@ -39,7 +40,7 @@ def attempt(problem: Problem, settings: Settings) -> Solution | None:
         (settings.solver, settings.max_steps, bool(settings.progress), spec.rows) != (None, None, False, None)
         or cells > (SMALL_CELLS if is_sparse(spec.data.X) else MOST_CELLS)
         or spec.count * layout.size**2 > MOST_PRODUCTS
-        or (layout.width + layout.intercept >= spec.count and spec.l1 is None and spec.l2 is None)
+        or (layout.width + layout.intercept >= spec.count and spec.is_smooth and spec.l2 is None)
     ):
         return None
     with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):

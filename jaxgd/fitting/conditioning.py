@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jaxgd.design.blocks import Block, Sums
 from jaxgd.design.frame import Basis
 from jaxgd.fitting.bad_cells import require_finite_cells
-from jaxgd.fitting.problem import Problem, smooth_columns
+from jaxgd.fitting.problem import Problem
 
 RESOLVED = 1e-10  # a squared residual that is a smaller share of its terms than this is unreliable
 WORTH_MIXING = 0.1
@@ -27,7 +27,7 @@ def untangle(problem: Problem, tolerated: float, first: Sequence[int] = ()) -> P
     """
     spec, frame = problem.spec, problem.model.frame
     # Position 0 is the column of ones. Mixing in a column with L1 or bounds would spoil its penalty.
-    candidates = np.flatnonzero(np.r_[spec.layout.intercept, smooth_columns(spec)])
+    candidates = np.flatnonzero(np.r_[spec.layout.intercept, spec.smooth_columns()])
     candidates = candidates[np.argsort(~np.isin(candidates - 1, [-1, *first]), kind="stable")]
     mix = np.eye(spec.layout.width + 1)
     ridge = np.r_[0, np.zeros(len(mix) - 1) if spec.l2 is None else spec.l2 * frame.unit**2] / problem.traits.curvature

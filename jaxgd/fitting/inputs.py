@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxgd import targets
-from jaxgd.arrays import real_array, reject
+from jaxgd.arrays import is_traced, real_array, reject
 from jaxgd.design.blocks import Data, Rows
 from jaxgd.design.costs import Costs, costs
 from jaxgd.design.storage import is_sparse
@@ -18,6 +18,7 @@ from jaxgd.losses import Loss
 from jaxgd.objective.layout import Layout
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.observations import form_of, per_row, read_loss, read_targets, require_numbers
+from jaxgd.penalties import Term
 from jaxgd.threads import on_accelerator
 from jaxgd.xp import Array, namespace
 
@@ -36,6 +37,7 @@ class Spec:
     l2: np.ndarray | None = None
     groups: np.ndarray | None = None  # numbered from 0
     bounds: tuple[np.ndarray, np.ndarray] | None = None  # (width, outputs) each
+    penalty: Term | None = None  # any other, on the flat coefficients
     init: Array | None = None  # flat, with NaN for an intercept that is ours to choose
     labels: Any = None  # what messages call each column, by its index
     rows: Rows | None = None  # how to read the rows, if not the usual way
@@ -65,7 +67,7 @@ class Spec:
     @property
     def is_smooth(self) -> bool:
         """Whether no penalty has a kink or a bound."""
-        return self.l1 is None and self.bounds is None
+        return self.l1 is None and self.bounds is None and self.penalty is None
 
     @property
     def has_ridge(self) -> bool:
@@ -74,6 +76,18 @@ class Spec:
     @cached_property
     def costs(self) -> Costs:
         return costs(self.data.X, self.layout.outputs, self.layout.size)
+
+    def smooth_columns(self, groups_too: bool = False) -> np.ndarray:
+        """Those that no penalty but a ridge touches."""
+        smooth = np.full(self.layout.width, self.penalty is None)
+        if self.l1 is not None and not (groups_too and self.groups is not None):
+            smooth &= False if is_traced(self.l1) else self.l1 == 0
+        if self.bounds is not None:
+            smooth &= not any(map(is_traced, self.bounds)) and np.isinf(np.array(self.bounds)).all(axis=(0, 2))
+        return smooth
+
+    def smooth_parameters(self) -> np.ndarray:
+        return self.layout.per_column(self.smooth_columns(), True)
 
     def may_kink(self) -> bool:
         return not self.loss.smooth and form_of(self.loss, self.data.y, self.extras).piecewise
@@ -113,6 +127,7 @@ def read_spec(
     l2: Any,
     bounds: Any,
     init: Any,
+    penalty: Any = None,
 ) -> tuple[Spec, targets.Target]:
     data, target = read_data(X, y, weights, offset, loss)
     if target.classes is not None and len(target.classes) == 1:
@@ -133,6 +148,7 @@ def read_spec(
         l2=read_strength("l2", l2, width),
         groups=read_groups(groups, width),
         bounds=read_bounds(bounds, layout),
+        penalty=read_penalty(penalty),
     )
     return spec if init is None else replace(spec, init=read_init(init, spec)), target
 
@@ -223,6 +239,15 @@ def read_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray] | 
             f"bounds for column {column} allow no value: {lower[column, output]} to {upper[column, output]}"
         )
     return (lower, upper) if np.isfinite(np.array(sides)).any() else None
+
+
+def read_penalty(penalty: Any) -> Term | None:
+    if penalty is not None and (not isinstance(penalty, Term) or jax.tree_util.all_leaves([penalty])):
+        raise InputError(
+            f"penalty must be a jaxgd.penalties.Term whose class has the @pytree decorator, not {penalty!r}. "
+            "For a lasso or a ridge, give l1 or l2"
+        )
+    return penalty
 
 
 def read_init(init: Any, spec: Spec) -> np.ndarray:

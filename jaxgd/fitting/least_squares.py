@@ -102,7 +102,7 @@ def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
 
 def applies(problem: Problem, settings: Settings) -> bool:
     spec = problem.spec
-    plain = spec.groups is None and spec.bounds is None and spec.layout.outputs == 1 and not spec.layout.extras
+    plain = spec.groups is None and spec.bounds is None and spec.layout.outputs + spec.layout.extras == 1
     if not (plain and settings.solver is None and settings.max_steps is None and spec.l1 is not None):
         return False
     return bool(spec.l1.all()) and spec.is_quadratic() and (spec.convex or problem.traits.convex)

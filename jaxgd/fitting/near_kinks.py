@@ -11,13 +11,11 @@ from jax.tree_util import Partial
 
 from jaxgd.descent import Settings, run_newton
 from jaxgd.design.blocks import Block
-from jaxgd.design.compiled_rows import compiled_rows
-from jaxgd.design.rows import arrange
 from jaxgd.fitting.problem import Problem
 from jaxgd.objective.linear import LinearModel, Rest
-from jaxgd.objective.over_rows import Resident, Swept, evaluate
+from jaxgd.objective.over_rows import Swept, evaluate
 from jaxgd.objective.row_sums import row_terms
-from jaxgd.progress import ProgressBar
+from jaxgd.progress import QUIET
 from jaxgd.solvers.base import State
 from jaxgd.solvers.smoothing import Smoothing
 from jaxgd.xp import Array
@@ -35,20 +33,19 @@ def shortcut(problem: Problem, rough: State, settings: Settings) -> State | None
     near = np.flatnonzero(problem.rows.per_row(Partial(_turns, model, x, MARGIN * width), model.frame))
     if model.layout.extras or not 2 * len(x) < len(near) < data.X.shape[0] / 5:
         return None
-    rows = arrange(nearby := data.take(near))
+    nearby = Problem(problem.spec.in_memory(**data.take(near)._asdict()))
     weights = np.ones(data.X.shape[0]) if data.weights is None else data.weights.astype(float)
     others = weights.sum() - weights[near].sum()
     whole, part = (
         evaluate(Swept(*each), x, hessian=True, width=width)
-        for each in ((model, problem.rows), (replace(model, rest=Rest(others, np.float64(0), 0 * x)), rows))
+        for each in ((model, problem.rows), (replace(model, rest=Rest(others, np.float64(0), 0 * x)), nearby.rows))
     )
     gradient = whole.gradient - part.gradient
     narrow = replace(model, rest=Rest(others, whole.value - part.value - gradient @ x, gradient))
 
     solver = Smoothing(np.float64(width), np.float64(rough.memory.room))
-    quiet, strict = ProgressBar(False, 0), replace(settings, tol=settings.tol / 2)
-    objective = Resident(narrow, compiled_rows(nearby)) if rows.small else Swept(narrow, rows)
-    found = run_newton(objective, solver, solver.init(x), 200 + 20 * len(x), strict, quiet)
+    objective, strict = nearby.changed(model=narrow).in_a_loop(), replace(settings, tol=settings.tol / 2)
+    found = run_newton(objective, solver, solver.init(x), 200 + 20 * len(x), strict, QUIET)
     if not found.converged:
         return None
     return replace(solver, width=np.float64(found.state.query.width)).init(found.params)

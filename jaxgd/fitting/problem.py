@@ -1,4 +1,4 @@
-"""A `Spec` in the solver's coordinates, and the way back."""
+"""A `Spec` with what is found out about it on the way to its solution."""
 
 import copy
 from dataclasses import replace
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.arrays import is_traced
 from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Outcome
 from jaxgd.design.blocks import Block, Data, Rows, Sums
@@ -17,12 +16,11 @@ from jaxgd.design.frame import Frame, power_of_two
 from jaxgd.design.rows import arrange
 from jaxgd.design.storage import is_sparse
 from jaxgd.design.thin import dense_columns, entry_sizes
+from jaxgd.fitting.coordinates import first_point, leave, linear_model
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.survey import Traits, frame_of, sample, traits_of
-from jaxgd.objective.linear import Curvature, LinearGoal, LinearModel
+from jaxgd.objective.linear import Curvature, LinearModel
 from jaxgd.objective.over_rows import Resident, Swept
-from jaxgd.penalties import L1, Bounds, GroupLasso, Penalty, Term
-from jaxgd.xp import Array, namespace
 
 
 class Solution(NamedTuple):
@@ -154,8 +152,9 @@ class Problem:
             mean, deviation = np.zeros_like(mean), np.hypot(mean, deviation)
         deviation = np.sqrt(deviation**2 + (0 if self.spec.l2 is None else self.spec.l2 / self.traits.curvature))
         unit = 1 / np.where(deviation > 0, deviation, 1)
-        # A bound maps back exactly only through a power of two.
-        return self.reframed(Frame(mean, unit if self.spec.bounds is None else 2.0 ** np.round(np.log2(unit))))
+        if self.spec.bounds is not None or self.spec.penalty is not None:
+            unit = 2.0 ** np.round(np.log2(unit))  # or a bound would not map back exactly
+        return self.reframed(Frame(mean, unit))
 
     def start(self, level: float | None = None) -> np.ndarray:
         return first_point(self.spec, self.model, self.traits.level if level is None else level)
@@ -183,73 +182,6 @@ def _thin_frame(frame: Frame, X: Any, places: np.ndarray) -> Frame:
     return whole
 
 
-def first_point(spec: Spec, model: LinearModel, level: Array) -> Array:
-    """Where the solver starts. Unless `init` gives it, the intercept puts a typical eta at `level`."""
-    layout = spec.layout
-    if spec.init is None:
-        x = layout.join(np.zeros(layout.outputs) + level, np.zeros((layout.width, layout.outputs)), spec.extras)
-    else:
-        x = enter(model, spec.init)
-        x = namespace(x, level).nan_to_num(x, nan=level)
-    return model.goal.penalty.feasible(x)
-
-
-def enter(model: LinearModel, params: Array) -> Array:
-    """The user's flat parameters as the solver's."""
-    intercept, coef, extras = model.layout.split(params)
-    return model.layout.join(*model.frame.enter(intercept, coef), extras)
-
-
-def leave(model: LinearModel, x: np.ndarray) -> np.ndarray:
-    """The solver's flat parameters as the user's. Leading axes are kept."""
-    layout, frame = model.layout, model.frame
-    if frame.basis is None and not frame.centre.any() and (frame.unit == 1).all():
-        return x
-    # A basis cancels heavily on the way out.
-    intercept, coef, extras = layout.split(x if frame.basis is None else x.astype(np.longdouble))
-    with np.errstate(invalid="ignore", over="ignore"):
-        return layout.join(*frame.restore(intercept, coef), extras).astype(np.float64, copy=False)
-
-
 def _moments(block: Block) -> Sums:
     weights = block.weights[None]
     return Sums([block.design.weighted_sum(weights), block.design.weighted_squares(weights)], block.weights)
-
-
-def linear_model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
-    layout = spec.layout
-    ridge = np.zeros(layout.size) if spec.l2 is None else layout.per_column(spec.l2 * frame.unit**2)
-    gauge = None
-    if layout.outputs > 1:
-        strength = traits.shift_free * traits.curvature / layout.outputs
-        gauge = np.append(True, smooth_columns(spec, groups_too=True)) * strength
-    cost = np.float64(spec.costs.hessian / (4 if spec.total else 1))  # reading is then most of a pass
-    return LinearModel(
-        spec.loss, frame, LinearGoal(_penalty(spec, frame.unit), cost, ridge * traits.convex, layout), ridge, gauge
-    )
-
-
-def _penalty(spec: Spec, unit: Array) -> Penalty:
-    layout, terms = spec.layout, list[Term]()
-    if spec.l1 is not None and spec.groups is None:
-        terms.append(L1(layout.per_column(spec.l1 * unit)))
-    if spec.bounds is not None:
-        sides = (
-            layout.join(np.full(layout.outputs, far), side / unit[:, None], np.full(layout.extras, far))
-            for side, far in zip(spec.bounds, (-np.inf, np.inf), strict=True)
-        )
-        terms.append(Bounds(*sides))
-    if spec.l1 is not None and spec.groups is not None:
-        sizes = np.bincount(spec.groups, None if is_traced(spec.l1) else spec.l1 > 0)[spec.groups]
-        terms.append(GroupLasso(layout.per_column(spec.l1 * unit * np.sqrt(sizes)), layout.per_column(spec.groups)))
-    return Penalty(tuple(terms))
-
-
-def smooth_columns(spec: Spec, groups_too: bool = False) -> np.ndarray:
-    """Which columns have neither an L1 penalty nor bounds."""
-    smooth = np.ones(spec.layout.width, bool)
-    if spec.l1 is not None and not (groups_too and spec.groups is not None):
-        smooth &= False if is_traced(spec.l1) else spec.l1 == 0
-    if spec.bounds is not None:
-        smooth &= not any(map(is_traced, spec.bounds)) and np.isinf(np.array(spec.bounds)).all(axis=(0, 2))
-    return smooth

@@ -45,7 +45,7 @@ def _by_size(problem: Problem, settings: Settings) -> Solution:
     if settings.solver is not None and not isinstance(settings.solver, Newton):
         return solve_by_gradients(problem, settings.solver, settings)
     spec, layout = problem.spec, problem.spec.layout
-    if spec.total:  # the narrower problems below are copies
+    if spec.total or spec.penalty:  # the narrower problems below are copies, and of other columns
         return _with_all_columns(problem, settings)
     weights = spec.data.weights
     count = spec.data.X.shape[0] if weights is None else np.count_nonzero(weights)

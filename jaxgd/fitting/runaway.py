@@ -72,7 +72,7 @@ def _flat_directions(
 def _movable(problem: Problem, x: np.ndarray) -> np.ndarray:
     """The parameters that no penalty or bound keeps from going on the way they have gone."""
     spec = problem.spec
-    free = np.ones((spec.layout.width, spec.layout.outputs), bool)
+    free = np.full((spec.layout.width, spec.layout.outputs), spec.penalty is None)
     for strength in (spec.l1, spec.l2):
         if strength is not None:
             free &= strength[:, None] == 0

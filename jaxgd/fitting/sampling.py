@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd.certificate import newton_at
 from jaxgd.descent import Settings, run_newton
-from jaxgd.driver import drive
-from jaxgd.fitting.problem import Problem, smooth_columns
+from jaxgd.fitting.problem import Problem
 from jaxgd.objective.base import Query
 from jaxgd.objective.linear import Curvature
 from jaxgd.objective.over_rows import Swept, evaluate
-from jaxgd.progress import ProgressBar
+from jaxgd.progress import QUIET
 from jaxgd.solvers.newton import Memory, Newton
 
 _LOOSE = Settings(None, None, tol=0.2, progress=False)  # the sample's own error dwarfs what is left
-_QUIET = ProgressBar(False, 0)
 _WORTH_SAMPLING = 1e7  # cells read, which take as long as the steps on the samples
 _FLOAT32_PAYS = 6  # for a Hessian that costs this many passes
 _RESOLVED = {True: 1e-4, False: 1e-7}  # the least pivot to trust, with float32 products and without
@@ -45,7 +44,7 @@ def head_start(problem: Problem) -> tuple[Swept, np.ndarray, bool]:
     for stride in strides if move else strides[-1:]:
         if whole.held is not None:  # a Hessian is worth far more when taken nearer the optimum
             larger = Swept(problem.model, problem.rows, stride, held=whole.held)
-            x = np.asarray(drive(Newton(), larger, Newton().init(x), 0, 0, _QUIET)[0].query.params)
+            x = newton_at(larger, x, 0, exact=False).query.params
         found = _fit_sample(problem, x, stride, rough, move)
         if rough and 0 <= found.least_pivot < _RESOLVED[rough]:
             rough, found = False, _fit_sample(problem, found.params, stride, False, move)
@@ -68,18 +67,18 @@ def _fit_sample(problem: Problem, x: np.ndarray, stride: int, rough: bool, move:
     prior[problem.dense_columns] = strength
     prior = layout.per_column(prior)
     sample = Swept(replace(problem.model, ridge=problem.model.ridge + prior), problem.rows, stride, rough)
-    outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, _QUIET)
+    outcome = run_newton(sample, Newton(), Newton().init(x), 12 * move, _LOOSE, QUIET)
     # The last step is taken unseen. A long one, as for a rare level, can land far from the sample's answer.
     for _ in range(10 * move):
         state = outcome.state
         if not outcome.converged or np.abs(state.query.params - state.params).max() < 1:
             break
-        outcome = run_newton(sample, Newton(), state, int(state.query.count) + 6, _LOOSE, _QUIET)
+        outcome = run_newton(sample, Newton(), state, int(state.query.count) + 6, _LOOSE, QUIET)
     if move and not np.array_equal(x, start := problem.start()) and not outcome.value <= evaluate(sample, start).value:
         return _fit_sample(problem, start, stride, rough, move)  # the smaller sample misled
     if move and not outcome.converged:
         return _Sampled(problem.start(), outcome.value, None, 0 if rough else -1)
-    watched = layout.per_column(smooth_columns(problem.spec), True)
+    watched = problem.spec.smooth_parameters()
     return _Sampled(
         outcome.params if move else x, outcome.value, sample.held, _least_pivot(outcome.state.memory, prior, watched)
     )

@@ -13,7 +13,7 @@ from jaxgd.errors import InputError
 from jaxgd.fitting.bad_cells import bad_start, require_sound_loss
 from jaxgd.fitting.conditioning import untangle
 from jaxgd.fitting.near_kinks import ROUGH_TOL, shortcut
-from jaxgd.fitting.problem import Problem, Solution, smooth_columns
+from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.runaway import Runaway, find_runaway
 from jaxgd.fitting.sampling import head_start
 from jaxgd.fitting.survey import sample, smoothing_width
@@ -41,7 +41,7 @@ def looks_healthy(problem: Problem, state: State, share: float = COLLAPSED) -> b
     """Whether every smooth parameter has curvature of its own."""
     peak = np.asarray(state.memory.peak)
     sound = (np.asarray(state.memory.pivots) > share * peak) & (peak > 0)
-    return bool(sound.all() or sound[problem.spec.layout.per_column(smooth_columns(problem.spec), True)].all())
+    return bool(sound.all() or sound[problem.spec.smooth_parameters()].all())
 
 
 def _creeps(before: np.ndarray, step: np.ndarray, optimality: float) -> bool:

@@ -36,7 +36,7 @@ class Traits(NamedTuple):
     curvature: Array = 1.0  # the mean size of a row's, there
     flat: Array = False  # almost no row has curvature there
     shift_free: Array = False  # adding a constant to all outputs changes nothing
-    convex: Array = True  # as far as was seen
+    convex: Array = np.True_  # as far as was seen
     lost: Array = False  # many rows lie where the loss bends down or has levelled off
     inert: Array = False  # the loss has a value but no slope, wherever it was tried
 

@@ -16,8 +16,8 @@ from jaxgd.design.compiled_rows import CompiledRows, Segment
 from jaxgd.design.frame import Frame
 from jaxgd.design.storage import Whole, is_sparse
 from jaxgd.errors import InputError
+from jaxgd.fitting.coordinates import first_point, linear_model
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import first_point, linear_model
 from jaxgd.fitting.survey import ROWS, Traits, frame_of, smoothing_width, traits_of
 from jaxgd.losses import Loss
 from jaxgd.objective.base import Query

@@ -9,8 +9,9 @@ from jaxgd.arrays import bucket
 from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Settings
 from jaxgd.fitting.bad_cells import bad_start
+from jaxgd.fitting.coordinates import enter
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Problem, Solution, enter
+from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.objective.over_rows import evaluate
 from jaxgd.result import Status
 

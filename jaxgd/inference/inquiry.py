@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxgd.errors import InputError
-from jaxgd.fitting.problem import Problem, enter
+from jaxgd.fitting.coordinates import enter
+from jaxgd.fitting.problem import Problem
 from jaxgd.fitting.survey import sample, smoothing_width
 from jaxgd.inference.moments import Moments, has_kink
 from jaxgd.tables.reading import read_clusters
@@ -54,7 +55,7 @@ class Inquiry:
                 f'the limit is {MOST_PARAMETERS:,} parameters. cov="none" gives the estimates alone'
             )
         self.problem = Problem(spec)
-        self.penalised = spec.l1 is not None or spec.l2 is not None
+        self.penalised = any(each is not None for each in (spec.l1, spec.l2, spec.penalty))
         # Only differences between classes can be estimated, and it is usual to give them from the first.
         self.contrasts = self.problem.shift_free and not self.penalised and spec.bounds is None
         self.names, self.notes, self.width = evidence.names(self.contrasts), list[str](), 0.0
@@ -79,6 +80,8 @@ class Inquiry:
             if 0 < width < np.inf and has_kink(self.problem, x, width / 8):
                 self.width = width / 2
                 return "for a loss with a kink"
+        if self.spec.penalty is not None:
+            return "with this penalty"
         return "after L1" if self.spec.l1 is not None else "at a bound" if self.evidence.at_a_bound() else None
 
     def take_sums(self) -> None:

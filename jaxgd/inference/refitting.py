@@ -15,8 +15,9 @@ from jaxgd.descent import Settings
 from jaxgd.design.compiled_rows import compiled_rows
 from jaxgd.driver import drive_traced
 from jaxgd.errors import JaxgdError
+from jaxgd.fitting.coordinates import enter
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Problem, enter, smooth_columns
+from jaxgd.fitting.problem import Problem
 from jaxgd.fitting.routes import solve
 from jaxgd.objective.over_rows import Resident
 from jaxgd.result import Status
@@ -45,7 +46,7 @@ def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndar
 
     objective = Resident(replace(problem.model, smoothing=width > 0), compiled_rows(spec.data, one_block=True))
     solver = Smoothing(np.float64(width), np.float64(0)) if width else Newton()
-    x, watched = enter(problem.model, start), spec.layout.per_column(smooth_columns(spec), True)
+    x, watched = enter(problem.model, start), spec.smooth_parameters()
 
     def quickly(batch: list[np.ndarray]) -> np.ndarray:
         padded = np.zeros((BATCH, objective.rows.segments[0].size))

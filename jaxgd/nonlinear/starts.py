@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxgd.certificate import certify
 from jaxgd.descent import Outcome, Settings
-from jaxgd.driver import drive_many
 from jaxgd.errors import InputError
 from jaxgd.nonlinear.local import FEW, Nonlinear, choose_solver, is_flat, smoothed, with_exact_hessian
+from jaxgd.nonlinear.lockstep import drive_many
 from jaxgd.objective.curve import CurveObjective
 from jaxgd.objective.function import flatten
 from jaxgd.objective.over_rows import evaluate
@@ -59,13 +59,11 @@ def run_all(objective: Nonlinear, starts: np.ndarray, settings: Settings) -> lis
     if solver.uses_hessian and isinstance(objective, CurveObjective) and is_flat(objective, starts[0]):
         objective, solver = smoothed(objective, starts[0])
     with ProgressBar(settings.progress, len(starts)) as bar:
-        state, records = drive_many(solver, objective, starts, limit, tol, settings.to_the_end, bar)
+        state, records, reached = drive_many(solver, objective, starts, limit, tol, settings.to_the_end, bar)
     outcomes, exact = [], with_exact_hessian(objective)
     for index, record in enumerate(records):
         status = Status(int(state.status[index]))
-        if status <= Status.STALLED and state.optimality[index] <= (
-            tol if solver.uses_hessian else tol**0.5 * record[0, 1]
-        ):
+        if status <= Status.STALLED and reached[index]:
             status = Status.CONVERGED
             if not solver.uses_hessian:  # a small gradient may be a saddle's
                 verdict = certify(exact, state.params[index], tol, starts.shape[1] <= FEW)

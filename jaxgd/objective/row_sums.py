@@ -30,7 +30,8 @@ def _now(loss: RowLoss, local: Array, y: Any, weights: Array, curvature: bool, w
 
 def weigh(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array | None, hessian: bool) -> Weighed:
     outputs, plain = loss.outputs or 1, row_terms(loss, local, y, weights, hessian, width)
-    slope, curvature, drift = (term if term is None else weights * term for term in (*plain[1:3], plain.drift))
+    slope = weights * plain.slope
+    curvature, drift = (term if term is None else weights * term for term in (plain.curvature, plain.drift))
     by_row = {
         "weight": weights,
         "value": _product(weights, plain.value),

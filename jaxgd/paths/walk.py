@@ -15,8 +15,9 @@ from jaxgd.design.host_rows import HostRows
 from jaxgd.errors import InputError
 from jaxgd.fitting import least_squares
 from jaxgd.fitting.bad_cells import bad_start
+from jaxgd.fitting.coordinates import enter
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.problem import Problem, Solution, enter
+from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.routes import solve
 from jaxgd.fitting.survey import declared_traits
 from jaxgd.fitting.working_sets import some_columns

@@ -82,7 +82,7 @@ def minimise_on_faces(
     zero, every = x.dtype.type(0), xp.ones(x.shape, bool)
     start = _Search(x, gradient, zero, every, np.True_, zero, np.int32(0), np.False_, Factor(scaled, every))
     found = while_loop(xp, lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
-    return found.point, found.gain, found.factor
+    return found.point, xp.where(xp.isnan(found.factor.lower).any(), xp.inf, found.gain), found.factor
 
 
 def by_whole_steps(

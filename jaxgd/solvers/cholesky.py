@@ -25,8 +25,8 @@ class Factor(NamedTuple):
         lower, free = self
         if namespace(lower, vectors) is not host:
             rows = jnp.atleast_2d(vectors if free is None else jnp.where(free, vectors, 0))
-            solved = lax.linalg.triangular_solve(lower, rows.T, left_side=True, lower=True, transpose_a=transposed)
-            return solved.T.reshape(vectors.shape)
+            found = lax.linalg.triangular_solve(lower, rows.T, left_side=True, lower=True, transpose_a=transposed)
+            return found.T.reshape(vectors.shape)
         if free is not None:
             solved = np.zeros(vectors.shape)
             solved[..., free] = Factor(lower).half_solve(vectors[..., free], transposed)
