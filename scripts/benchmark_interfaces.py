@@ -3,7 +3,8 @@
     python scripts/benchmark_interfaces.py [WORD ...] [--shapes 300x7,30000x7]
 
 A cell is jaxgd's time, and the peer's time over it. Peers run on their default tolerances, which are
-looser than jaxgd's, and the columns are independent with unit variance, which suits them.
+looser than jaxgd's, and the columns are independent with unit variance, which suits them. Where one of
+scikit-learn's wins with an excess above 1e-8, the ratio at the tolerance that reaches that follows in brackets.
 """
 
 import argparse
@@ -13,9 +14,9 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import glum
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ import pandas as pd
 import polars as pl
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from bench.timing import PEER_EXCESS, TOLERANCES
 from benchmark import duration
 from scipy import optimize, sparse
 from sklearn import linear_model as lm
@@ -33,6 +35,17 @@ from jaxgd.sklearn import Classifier
 
 SHAPES = "300x7,300x900,30000x7,30000x120,3000000x7"
 Call = Callable[[], Any]
+
+
+class Estimator(NamedTuple):
+    """A peer that minimises the same objective, to a tolerance."""
+
+    make: Callable[..., Any]
+    data: Call
+    y: np.ndarray
+
+    def __call__(self) -> Any:
+        return self.make().fit(self.data(), self.y)
 
 
 def features(rows: int, width: int, folder: Path) -> dict[str, tuple[Call, ...]]:
@@ -66,16 +79,14 @@ def features(rows: int, width: int, folder: Path) -> dict[str, tuple[Call, ...]]
 
     def logistic(data: Call, y: np.ndarray = flag) -> list[Call]:
         solvers = ["lbfgs"] + ["newton-cholesky"] * (width < 200)
-        return [
-            lambda s=s: lm.LogisticRegression(C=1 / (l2 * rows) if l2 else np.inf, solver=s).fit(data(), y)
-            for s in solvers
-        ]
+        strength = 1 / (l2 * rows) if l2 else np.inf
+        return [Estimator(partial(lm.LogisticRegression, C=strength, solver=s), data, y) for s in solvers]
 
     def glm(kind: Any, y: np.ndarray) -> list[Call]:
-        return [lambda s=s: kind(alpha=l2, solver=s).fit(X, y) for s in ("lbfgs", "newton-cholesky")]
+        return [Estimator(partial(kind, alpha=l2, solver=s), lambda: X, y) for s in ("lbfgs", "newton-cholesky")]
 
     def ours(data: Call = lambda: X, y: np.ndarray = flag, loss: Any = "logistic", **options: Any) -> Call:
-        return lambda: jaxgd.fit(data(), y, loss, **{"l2": l2} | options)
+        return lambda **more: jaxgd.fit(data(), y, loss, **{"l2": l2} | options | more)
 
     def command(*words: Any) -> Call:
         return lambda: subprocess.run([sys.executable, *map(str, [*words, csv()])], check=True, capture_output=True)
@@ -109,7 +120,7 @@ def features(rows: int, width: int, folder: Path) -> dict[str, tuple[Call, ...]]
         "Poisson": (ours(y=count, loss="poisson"), *glm(lm.PoissonRegressor, count)),
         "gamma": (ours(y=size, loss="gamma"), *glm(lm.GammaRegressor, size)),
         "Huber": (ours(y=y, loss="huber(1.5)"), lambda: lm.HuberRegressor().fit(X, y)),
-        "lasso": (ours(y=y, loss="squared", l1=0.03, l2=0), lambda: lm.Lasso(0.03).fit(X, y)),
+        "lasso": (ours(y=y, loss="squared", l1=0.03, l2=0), Estimator(partial(lm.Lasso, 0.03), lambda: X, y)),
         "L1 logistic": (
             ours(l1=0.02, l2=0),
             lambda: lm.LogisticRegression(C=50 / rows, l1_ratio=1, solver="liblinear").fit(X, flag),
@@ -159,6 +170,31 @@ def later(call: Call) -> float:
     return float(np.median(times[1:] or times))
 
 
+def as_accurate(ours: Any, peer: Call) -> Call:
+    """The peer at the loosest tolerance that is accurate enough, and no looser than its default."""
+    if not isinstance(peer, Estimator):
+        return peer
+    best, null = ours().value, ours(l1=1e9, solver=None).value
+    default = peer.make().tol
+    for tol in [default, *(each for each in TOLERANCES if each < default)]:
+        tried = peer if tol == default else peer._replace(make=partial(peer.make, tol=tol, max_iter=10_000))
+        found = tried()
+        params = np.append(found.intercept_, found.coef_.T)
+        if ours(init=params, max_steps=0, solver=None).value - best <= PEER_EXCESS * (null - best):
+            break
+    return tried
+
+
+def cell(ours: Call, peers: list[Call], same_objective: Call) -> str:
+    time.sleep(0.05)  # a peer's BLAS threads spin for a while
+    seconds = later(ours)
+    ratios = [min(map(later, peers)) / seconds]
+    if ratios[0] < 1 and (tightened := [as_accurate(same_objective, peer) for peer in peers]) != peers:
+        ratios.append(min(map(later, tightened)) / seconds)
+    first, *others = (f"{ratio:.{1 if ratio > 0.3 else 2}f}x" for ratio in ratios)
+    return f"{duration(seconds)}, {first}" + "".join(f" ({other})" for other in others)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", help="only the features whose names have one of these")
@@ -167,12 +203,11 @@ def main() -> None:
     warnings.simplefilter("ignore")
     for shape in options.shapes.split(","):
         with tempfile.TemporaryDirectory() as folder:
-            for name, (ours, *peers) in features(*map(int, shape.split("x")), Path(folder)).items():  # type: ignore
+            found = features(*map(int, shape.split("x")), Path(folder))  # type: ignore
+            for name, (ours, *peers) in found.items():
                 if not options.words or any(word in name for word in options.words):
-                    time.sleep(0.05)  # a peer's BLAS threads spin for a while
-                    seconds = later(ours)
-                    ratio = min(map(later, peers)) / seconds
-                    cells.setdefault(name, {})[shape] = f"{duration(seconds)}, {ratio:.{1 if ratio > 0.3 else 2}f}x"
+                    same = found["logistic"][0] if name == "Classifier" else ours
+                    cells.setdefault(name, {})[shape] = cell(ours, peers, same)
     shapes = options.shapes.split(",")
     print("| feature |", " | ".join(" x ".join(f"{int(n):,}" for n in each.split("x")) for each in shapes), "|")
     print("|---" * (1 + len(shapes)) + "|")

@@ -150,6 +150,9 @@ def test_fit_then_predict_on_a_glob(tmp_path, monkeypatch, suffix, large):
         expected.predict(frame, missing="drop"), nan_ok=True, rel=1e-5
     )
     assert jaxgd.load(model).predict(frame[5:]) == pytest.approx(predicted.prediction[5:].tolist())
+    frame.assign(prediction=1).to_csv(tmp_path / "scored.csv", index=False)
+    again = command("predict", model, tmp_path / "scored.csv", "--keep", "prediction").stdout
+    assert again.startswith("kept_prediction,prediction\n1,")
 
 
 def test_a_formula_clusters_and_a_loss_from_a_file(tmp_path):

@@ -108,6 +108,19 @@ def test_old_programs_are_dropped_and_the_newest_is_kept(compilations, monkeypat
     assert len(compilations) == 5
 
 
+def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
+    monkeypatch.setattr(compiling, "_CPU_OPTIONS", {"xla_cpu_no_such_option": True})
+    assert compiling.jit(lambda x: 2 * x)(np.ones(2)).tolist() == [2, 2]
+
+
+def test_a_small_fit_does_not_import_scipys_lapack():
+    script = (
+        "import sys, jaxgd; jaxgd.fit; before = 'scipy.linalg' in sys.modules; X, y, _ = jaxgd.datasets.boston();"
+        "jaxgd.fit(X, y > 21, 'logistic', l1=0.01); assert before == ('scipy.linalg' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_importing_changes_no_setting_and_needs_no_optax():
     script = (
         "import sys, jaxgd.cli.app; assert 'jax' not in sys.modules;"
