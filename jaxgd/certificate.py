@@ -13,7 +13,8 @@ from jaxgd.solvers.newton import Newton
 from jaxgd.xp import Array
 
 DENSE_LIMIT = 2048  # the most parameters for which a Hessian is formed unasked
-NARROW = 256  # up to this many, a Hessian costs too little to be worth avoiding
+NEWTON_LIMIT = 4 * DENSE_LIMIT  # and when one is needed
+NARROW = 256  # up to this many parameters, a Hessian costs too little to be worth avoiding
 _CG_STEPS = 40
 
 
@@ -52,7 +53,7 @@ def _by_products(objective: Objective, params: np.ndarray, tol: float, scales: n
     """Conjugate gradients on the Newton system. Each step raises a lower bound on the gap."""
     evaluation, penalty = evaluate(objective, params), objective.goal.penalty
     slope = np.asarray(penalty.slope(params, evaluation.gradient)) if penalty else evaluation.gradient
-    free = ~np.asarray(penalty.pinned(params)) | (slope != 0) if penalty else True
+    free = np.asarray(penalty.free(params, slope)) if penalty else True
 
     def curve(vector: Array) -> np.ndarray:
         return np.asarray(objective.curve(params, vector))

@@ -13,7 +13,7 @@ from jaxgd.driver import NEVER, drive
 from jaxgd.errors import ConvergenceError, InputError, NoOptimumError
 from jaxgd.objective.base import Evaluable, Objective
 from jaxgd.progress import ProgressBar
-from jaxgd.result import Result, Status
+from jaxgd.result import History, Result, Status
 from jaxgd.solvers.base import Solver, State
 from jaxgd.solvers.gradient_descent import GradientDescent
 from jaxgd.solvers.optax_adapter import is_optax
@@ -54,8 +54,16 @@ class Outcome(NamedTuple):
     value: float
     status: Status
     records: np.ndarray  # per evaluation: value, optimality, and the parameters if they are few
-    state: Any  # Newton's `State` at the last point; None where no Hessian was formed
+    state: Any  # the last `State`, if any. That of a converged run is Newton's, or Smoothing's
     cause: str = ""
+
+    @property
+    def path(self) -> np.ndarray | None:
+        """The parameters at each evaluation, if they were recorded."""
+        return self.records[:, 2:] if self.records.shape[1] > 2 else None
+
+    def history(self, unpack: Callable[[np.ndarray], Any]) -> History:
+        return History(self.records[:, 0], self.records[:, 1], None if self.path is None else unpack(self.path))
 
     @property
     def converged(self) -> bool:
@@ -195,6 +203,11 @@ def describe(outcome: Outcome) -> str:
     message = _MESSAGES[outcome.status].format(steps=f"{steps:,} step{'s' * (steps != 1)}")
     message = message if steps or not outcome.converged else message.replace(" after 0 steps", "")
     return f"{message} {outcome.cause or _REMEDIES.get(outcome.status, '')}".strip()
+
+
+def result_of(outcome: Outcome, unpack: Callable[[np.ndarray], Any]) -> Result:
+    params, steps = unpack(outcome.params.copy()), len(outcome.records) - 1
+    return Result(params, outcome.value, outcome.status, describe(outcome), steps, outcome.history(unpack))
 
 
 def require_success(result: Result, settings: Settings) -> None:

@@ -96,7 +96,7 @@ _compiled_step = jit(_single_step)
 def scan_chunk(
     solver: Solver, objective: Evaluable, state: State, last: Array, threshold: Array
 ) -> tuple[State, Array, Array]:
-    objective = objective.hoisted()
+    objective = objective.hoisted() if hasattr(objective, "hoisted") else objective
     task = Task(objective.goal, threshold, partial(_value_at, objective, state.query))
     size = len(state.params)
     blank = jnp.zeros(2 + size * (size <= RECORDED_PARAMS), state.params.dtype)

@@ -168,7 +168,7 @@ register(
     Model,
     *("message", "minima", "runs", "classes", "unbounded", "dependent"),
     *("loss", "has_offset", "has_intercept", "encoding"),
-    dropped="evidence",
+    omitted="evidence",
 )
 
 

@@ -1,4 +1,4 @@
-"""The part of an objective that is not smooth: L1, group lasso and bounds.
+"""The penalties of an objective other than its ridge: L1, group lasso, bounds, and any of the user's.
 
 Each term is smooth on a face (the points with the same signs, zeros and active bounds). Solvers
 move within a face and use these methods to meet its edge and to leave it. A `z` may be several points, as rows.
@@ -257,6 +257,10 @@ class Penalty:
         for term in self.terms:
             gradient = term.resist(x, gradient)
         return gradient
+
+    def free(self, x: Array, slope: Array) -> Array:
+        """The entries that are off their kinks and bounds, or that descent along `-slope` takes off."""
+        return ~self.pinned(x) | (slope != 0)
 
     def reach(self, x: Array, step: Array) -> Array:
         return reduce(namespace(step).minimum, (term.reach(x, step) for term in self.terms))

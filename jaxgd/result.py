@@ -60,9 +60,9 @@ class Result:
         return (self.status >= Status.CONVERGED) & (self.status <= Status.LIMIT)
 
 
-def register(cls: type, *fixed: str, dropped: str = "") -> None:
+def register(cls: type, *fixed: str, omitted: str = "") -> None:
     """Let a result leave `jit` and `vmap`. The `fixed` fields are not arrays, and pass as they are."""
-    arrays = [each.name for each in fields(cls) if each.name not in (*fixed, dropped)]
+    arrays = [each.name for each in fields(cls) if each.name not in (*fixed, omitted)]
     jax.tree_util.register_pytree_node(
         cls,
         lambda result: (

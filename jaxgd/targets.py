@@ -23,7 +23,7 @@ MAX_CLASSES = 1000
 
 
 def numbers(y: np.ndarray, live: np.ndarray | None) -> Target:
-    """Any finite numbers. They are checked along with X, in the first pass over the rows."""
+    """Any finite numbers."""
     return Target(real_array("y", y))
 
 

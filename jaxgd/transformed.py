@@ -74,7 +74,7 @@ def _is_optimal(objective: Objective, state: State, tol: float, dense: bool) -> 
         gauges = newton.memory.gauges
         return (newton.optimality <= tol) | (stuck & (gauges.gap <= gauges.noise) & (gauges.bent == 0))
     slope = objective.goal.penalty.slope(x, evaluation.gradient)
-    free = ~objective.goal.penalty.pinned(x) | (slope != 0)
+    free = objective.goal.penalty.free(x, slope)
     gap = 10 * matmul(slope, cg(lambda v: free * objective.curve(x, free * v), slope, maxiter=40)[0]) / 2
     room = objective.goal.room(x, evaluation, lambda v: objective.curve(x, v))
     return (gap >= 0) & (gap <= jnp.maximum(tol * room, stuck * evaluation.noise))

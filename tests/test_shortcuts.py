@@ -76,7 +76,7 @@ def test_wide_rows_in_place_unless_their_mean_is_large(shift, monkeypatch):
 
 def test_a_tight_loop_with_weights_and_an_offset(monkeypatch):
     monkeypatch.setattr(brisk, "MOST_CELLS", 0)
-    monkeypatch.setattr(compiled_rows, "NARROW", 200)
+    monkeypatch.setattr(compiled_rows, "TIGHT_WIDTH", 200)
     X, y = oracle.problem("poisson", rows=40_037)
     random = np.random.default_rng(0)
     weights, offset = random.poisson(2, len(X)), random.normal(0, 0.3, len(X))

@@ -16,12 +16,13 @@ from jaxgd.descent import Settings
 from jaxgd.design.blocks import Data, Rows
 from jaxgd.design.rows import arrange, shards_in_order
 from jaxgd.errors import InputError
+from jaxgd.fitting.inputs import Options
 from jaxgd.losses import Loss
 from jaxgd.model import Model
 from jaxgd.streams.batches import Batches
 from jaxgd.streams.checkpoint import Checkpointed
-from jaxgd.streams.packing import digest
 from jaxgd.streams.processes import Joined, Processes
+from jaxgd.streams.serial import digest
 from jaxgd.streams.source import Source
 from jaxgd.tables.reading import Dropped
 
@@ -30,20 +31,17 @@ def fit_source(
     batches: Callable[[], Any] | None,
     given: Data,
     loss: Loss,
+    options: Options,
     settings: Settings,
     processes: Processes,
     checkpoint: str | os.PathLike | None,
-    standardize: bool,
-    categorical: Any,
-    missing: Any,
-    **options: Any,
 ) -> Model:
     """With no `batches`, `given` is this process's rows. With them, it is what applies to every batch."""
     if inside_transformation():
         raise InputError("fit_batches does not run inside a JAX transformation")
-    reading = {"intercept": options["intercept"], "categorical": categorical, "missing": missing}
+    reading = {"intercept": options.intercept, "categorical": options.categorical, "missing": options.missing}
     own = Batches(batches or (lambda: [given]), given, loss, reading | {"several_as_tuple": not loss.pure})
-    options = own.learn_columns(processes, options)
+    options = Options(**own.learn_columns(processes, options._asdict()))
     source = Source(own, processes, settings.progress)
     sample = source.first_pass()
     assert source.seen is not None
@@ -58,18 +56,19 @@ def fit_source(
     total = sum(counts)
     if total == spec.count and checkpoint is None and processes.devices is None:  # the sample is all of them
         source.confirm()
-        return solved(request, spec, target, standardize, settings)
+        return solved(request, spec, target, settings)
 
     rows: Rows | None = None if not source.seen[0] else source.streamed() if batches else source.resident()
-    problem = spec.loss, spec.layout, spec.extras, spec.l1, spec.l2, spec.groups, spec.bounds, spec.init, standardize
+    problem = spec.loss, spec.layout, spec.extras, spec.l1, spec.l2, spec.groups, spec.bounds, spec.init
+    rest = [options.standardize, *filter(None, [spec.penalty])]
     manner = repr(replace(settings, progress=None))
-    same = digest((problem + (spec.penalty,) * bool(spec.penalty), manner, own.encoding and own.encoding.names))
+    same = digest(((*problem, *rest), manner, own.encoding and own.encoding.names))
     processes.gather(same, None)
     if checkpoint is not None and rows is not None:
         path = Path(f"{os.fspath(checkpoint)}{f'.{processes.index}' * bool(processes.index)}")
         rows = Checkpointed(rows, path, {"data": digest((counts, checksums)), "settings": same})
     spec = replace(spec, rows=Joined(rows, processes, arrange(spec.data), spec.count / total), total=total)
-    model = solved(request, spec, target, standardize, replace(settings, progress=False) if batches else settings)
+    model = solved(request, spec, target, replace(settings, progress=False) if batches else settings)
     if isinstance(rows, Checkpointed):
         rows.recording = False
     processes.gather(digest(model.params), None)
@@ -85,6 +84,8 @@ def mesh_of(X: Any) -> Any:
 
 def own_rows(array: Any) -> Any:
     """Of a JAX array that spans processes, this one's rows."""
+    if isinstance(array, tuple):
+        return tuple(map(own_rows, array))
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return array
     shards = shards_in_order(array)

@@ -18,6 +18,7 @@ from jaxgd.design.blocks import Data
 from jaxgd.design.rows import spread
 from jaxgd.errors import InputError
 from jaxgd.fitting import transformed
+from jaxgd.fitting.inputs import Options
 from jaxgd.model import Model
 from jaxgd.penalties import Term
 from jaxgd.result import Status
@@ -87,44 +88,22 @@ def fit(
     """
     processes = Processes(mesh_of(X) if mesh is None and not inside_transformation() else mesh)
     given = Data(X, y, weights, offset)
-    options = {
-        "l1": l1,
-        "l2": l2,
-        "groups": groups,
-        "intercept": intercept,
-        "bounds": bounds,
-        "penalty": penalty,
-        "extra": extra,
-        "init": init,
-    }
+    options = Options(l1, l2, groups, bounds, penalty, intercept, standardize, extra, init, categorical, missing)
     with processes.together():
         settings, definition = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), losses.resolve(loss)
         if inside_transformation():
             if mesh is not None or checkpoint is not None:
                 raise InputError("mesh and checkpoint do not work inside a JAX transformation")
-            return _inside(Request.of(given, definition, categorical, missing, **options), standardize, settings)
+            return _inside(Request.of(given, definition, options), settings)
         with jax.enable_x64(True):
             if processes.count > 1 or checkpoint is not None:
-                given = Data(
-                    *(tuple(map(own_rows, part)) if isinstance(part, tuple) else own_rows(part) for part in given)
-                )
-                return fit_source(
-                    None,
-                    given,
-                    definition,
-                    settings,
-                    processes,
-                    checkpoint,
-                    standardize,
-                    categorical,
-                    missing,
-                    **options,
-                )
-            request = Request.of(given, definition, categorical, missing, **options)
+                own = Data(*map(own_rows, given))
+                return fit_source(None, own, definition, options, settings, processes, checkpoint)
+            request = Request.of(given, definition, options)
             spec, target = request.spec()
             if processes.devices is not None:
                 spec = replace(spec, rows=spread(spec.data, processes.devices))
-            return solved(request, spec, target, standardize, settings)
+            return solved(request, spec, target, settings)
 
 
 def fit_formula(formula: str, data: Any, loss: str | Callable[..., Any] = "squared", **options: Any) -> Model:
@@ -148,9 +127,6 @@ def fit_batches(
     target: str | tuple[str, ...] | None = None,
     weights: str | None = None,
     offset: str | None = None,
-    standardize: bool = False,
-    categorical: Any = None,
-    missing: str | None = None,
     mesh: Any = None,
     checkpoint: str | os.PathLike | None = None,
     solver: Any = None,
@@ -165,7 +141,7 @@ def fit_batches(
         batches: each call starts the same rows afresh. A batch is `(X, y)`; a dict of `X`, `y`, `weights` and
             `offset`; or a table.
         target, weights, offset: columns or expressions, for batches that are tables. `target` may be a formula.
-        options: `l1`, `l2`, `groups`, `intercept`, `bounds`, `penalty`, `extra` and `init`, as for `fit`.
+        options: the penalties, `intercept`, `standardize`, `extra`, `init`, `categorical` and `missing`, as for `fit`.
 
     >>> import jaxgd
     >>> X, y, _ = jaxgd.datasets.boston()
@@ -174,10 +150,7 @@ def fit_batches(
     36.459488
     """
     processes = Processes(mesh)
-    defaults = {"l1": 0, "l2": 0, "intercept": True} | dict.fromkeys(["groups", "bounds", "penalty", "extra", "init"])
     with processes.together(), jax.enable_x64(True):
-        for name in options.keys() - defaults.keys():
-            raise TypeError(f"fit_batches() got an unexpected keyword argument {name!r}")
         if not callable(batches):
             raise InputError(
                 "batches must be a function that starts the batches afresh, because they are read several times: "
@@ -187,29 +160,18 @@ def fit_batches(
             raise InputError(
                 "weights and offset can only name columns here; arrays of them belong in each batch's dict"
             )
-        settings, named = (
-            Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL),
-            Data(None, target, weights, offset),
-        )
-        return fit_source(
-            batches,
-            named,
-            losses.resolve(loss),
-            settings,
-            processes,
-            checkpoint,
-            standardize,
-            categorical,
-            missing,
-            **defaults | options,
-        )
+        settings = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL)
+        named = Data(None, target, weights, offset)
+        return fit_source(batches, named, losses.resolve(loss), Options(**options), settings, processes, checkpoint)
 
 
-def _inside(request: Request, standardize: bool, settings: Settings) -> Model:
-    given = request.data._asdict() | {name: request.options[name] for name in ("l1", "l2", "bounds", "init")}
-    spec, target = request.spec(**transformed.stand_ins(given, request.loss))
+def _inside(request: Request, settings: Settings) -> Model:
+    given = request.data._asdict() | {name: getattr(request.options, name) for name in ("l1", "l2", "bounds", "init")}
+    known = transformed.stand_ins(given, request.loss)
+    data = Data(*map(known.pop, Data._fields))
+    spec, target = replace(request, data=data, options=request.options._replace(**known)).spec()
     spec, valid = transformed.restore_tracers(spec, request.loss, given)
-    params, value, status, steps = transformed.solve(spec, standardize, settings)
+    params, value, status, steps = transformed.solve(spec, request.options.standardize, settings)
     request.warn()
     return Model(
         **parameters(request, spec, target, jnp.where(valid, params, jnp.nan)),

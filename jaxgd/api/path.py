@@ -17,6 +17,7 @@ from jaxgd.compiling import inside_transformation
 from jaxgd.descent import Settings, require_success
 from jaxgd.design.blocks import Data
 from jaxgd.errors import InputError, JaxgdError
+from jaxgd.fitting.inputs import Options
 from jaxgd.fitting.problem import Solution
 from jaxgd.model import Model
 from jaxgd.paths.folds import make_folds
@@ -99,9 +100,8 @@ def fit_path(
         or not 0 < (0.5 if ratio is None else ratio) < 1
     ):
         raise InputError(f"count must be a whole number from 1 to {LONGEST_GRID:,}, and ratio between 0 and 1")
-    options = {"l1": 1.0, "l2": l2, "groups": groups, "bounds": bounds, "extra": extra, "init": None}
-    given = Data(X, y, weights, offset)
-    request = Request.of(given, definition, categorical, missing, [clusters], intercept=intercept, **options)
+    options = Options(1.0, l2, groups, bounds, None, intercept, standardize, extra, None, categorical, missing)
+    request = Request.of(Data(X, y, weights, offset), definition, options, aside=[clusters])
 
     with jax.enable_x64(True), np.errstate(all="ignore"):
         spec, target = request.spec()

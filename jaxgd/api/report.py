@@ -12,7 +12,6 @@ from jaxgd.fitting.routes import solve_spec
 from jaxgd.inference.linear import LinearEvidence
 from jaxgd.model import Model
 from jaxgd.objective.rowwise import name_extras
-from jaxgd.result import History
 from jaxgd.targets import Target
 from jaxgd.xp import Array
 
@@ -35,7 +34,7 @@ def parameters(request: Request, spec: Spec, target: Target, flat: Array) -> dic
 
 
 def model_of(request: Request, spec: Spec, target: Target, solution: Solution) -> Model:
-    outcome, records = solution.outcome, solution.outcome.records
+    outcome = solution.outcome
     remarks = [remark for remark in (str(request.dropped), notes(spec, solution)) if remark]
     evidence = LinearEvidence(
         request.loss,
@@ -54,8 +53,8 @@ def model_of(request: Request, spec: Spec, target: Target, solution: Solution) -
         value=outcome.value,
         status=outcome.status,
         message=" ".join([describe(outcome), *remarks]),
-        steps=len(records) - 1,
-        history=History(records[:, 0], records[:, 1], spec.natural(records[:, 2:]) if records.shape[1] > 2 else None),
+        steps=len(outcome.records) - 1,
+        history=outcome.history(spec.natural),
         unbounded=spec.layout.columns(solution.unbounded),
         dependent=sorted(solution.dependent),
         evidence=evidence,
@@ -85,8 +84,8 @@ def notes(spec: Spec, solution: Solution) -> str:
     return " ".join(found)
 
 
-def solved(request: Request, spec: Spec, target: Target, standardize: bool, settings: Settings) -> Model:
-    spec, solution = solve_spec(spec, standardize, settings)
+def solved(request: Request, spec: Spec, target: Target, settings: Settings) -> Model:
+    spec, solution = solve_spec(spec, request.options.standardize, settings)
     model = model_of(request, spec, target, solution)
     require_success(model, settings)
     request.warn(notes(spec, solution) if model.converged else "")

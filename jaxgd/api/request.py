@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jaxgd.design.blocks import Data
 from jaxgd.errors import InputError, warn
-from jaxgd.fitting.inputs import Spec, read_spec
+from jaxgd.fitting.inputs import Options, Spec, read_spec
 from jaxgd.losses import Loss
 from jaxgd.tables.columns import Table
 from jaxgd.tables.encoding import Encoding
@@ -20,18 +19,16 @@ class Request:
 
     loss: Loss
     data: Data
-    options: dict[str, Any]  # l1, l2, groups, intercept, bounds, penalty, extra, init
+    options: Options
     encoding: Encoding | None = None
     dropped: Dropped = Dropped()  # noqa: RUF009
     table: Table | None = None
 
     @classmethod
-    def of(
-        cls, given: Data, loss: Loss, categorical: Any, missing: Any, aside: Sequence = (), **options: Any
-    ) -> "Request":
+    def of(cls, given: Data, loss: Loss, options: Options, aside: Sequence = ()) -> "Request":
         """Any text in `aside` names a column of the table that is not a feature."""
         given = as_table(given)
-        reader = Reader.of(given, options["intercept"], categorical, missing, not loss.pure, aside)
+        reader = Reader.of(given, options.intercept, options.categorical, options.missing, not loss.pure, aside)
         data, live, dropped = reader.complete(given)
         if live is not None and not live.any():
             raise InputError(
@@ -41,11 +38,11 @@ class Request:
             return cls(loss, data, options, dropped=dropped)
         census = reader.census()
         census.add(data.X, live)
-        encoding, options = by_column(options, reader, census)
-        return cls(loss, data._replace(X=encoding.encode(data.X, live).X), options, encoding, dropped, data.X)
+        encoding, spread = by_column(options._asdict(), reader, census)
+        return cls(loss, data._replace(X=encoding.encode(data.X, live).X), Options(**spread), encoding, dropped, data.X)
 
-    def spec(self, **changes: Any) -> tuple[Spec, Target]:
-        spec, target = read_spec(self.loss, **self.data._asdict() | self.options | changes)
+    def spec(self) -> tuple[Spec, Target]:
+        spec, target = read_spec(self.loss, self.data, self.options)
         return spec if self.encoding is None else replace(spec, labels=_Labels(self.encoding)), target
 
     def warn(self, notes: str = "") -> None:

@@ -83,24 +83,25 @@ def gram(columns: np.ndarray, weights: np.ndarray, dtype: type = np.float64) -> 
 
 
 class Short(NamedTuple):
-    """Dense rows on the host, as they lie, standing for a block that is padded to `size`."""
+    """A design on the host, standing for a block that is padded to `size`."""
 
-    values: np.ndarray
+    design: Design
+    rows: int
     size: int
 
     def times(self, coef: np.ndarray) -> np.ndarray:
         eta = np.zeros((coef.shape[1], self.size))
-        eta[:, : len(self.values)] = Dense(self.values, 0).times(coef)
+        eta[:, : self.rows] = self.design.times(coef)
         return eta
 
     def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
-        return Dense(self.values, 0).weighted_sum(weights[:, : len(self.values)])
+        return self.design.weighted_sum(weights[:, : self.rows])
 
     def weighted_squares(self, weights: np.ndarray) -> np.ndarray:
-        return Dense(self.values, 0).weighted_squares(weights[:, : len(self.values)])
+        return self.design.weighted_squares(weights[:, : self.rows])
 
     def gram(self, weights: np.ndarray, rough: bool = False) -> np.ndarray:
-        return Dense(self.values, 0).gram(weights[:, : len(self.values)])
+        return self.design.gram(weights[:, : self.rows], rough)
 
 
 class Overlay(NamedTuple):
@@ -175,6 +176,7 @@ def add_up(parts: list[Sums]) -> Sums:
 
 # A pytree that is callable, such as jax.tree_util.Partial, so that equal kernels compile once.
 # It is written for `jaxgd.xp`, with whatever calls the loss in a function under `jax.jit`.
+# It may have the attributes `forms_gram`, `rough` and `is_light` (see `Derivatives`), which choose how rows are read.
 Kernel: TypeAlias = Callable[[Block], Any]
 
 

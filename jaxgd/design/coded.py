@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd.design.sparse import Sparse
+from jaxgd.design.thin import Thin
 
 
 class Factor(NamedTuple):
@@ -18,21 +19,21 @@ class Factor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Coded:
-    """It is indexed and multiplied like a SciPy sparse matrix, and shares the table's own arrays."""
+class Coded(Thin):
+    """It shares the table's own arrays."""
 
     shape: tuple[int, int]
     numbers: dict[int, np.ndarray]  # by column
     factors: list[Factor]
-    ndim = 2
     dtype = np.dtype(np.float64)
 
     def __getitem__(self, key: Any) -> "Coded":
-        if isinstance(key, tuple):
-            return self._some_columns(key[1])
-        numbers = {column: values[key] for column, values in self.numbers.items()}
+        return self._some_columns(key[1]) if isinstance(key, tuple) else self.rows(key)
+
+    def rows(self, chosen: Any) -> "Coded":
+        numbers = {column: values[chosen] for column, values in self.numbers.items()}
         factors = [
-            Factor(codes[key], columns, None if values is None else values[key])
+            Factor(codes[chosen], columns, None if values is None else values[chosen])
             for codes, columns, values in self.factors
         ]
         return Coded((len(factors[0].codes), self.shape[1]), numbers, factors)

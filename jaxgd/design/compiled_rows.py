@@ -20,7 +20,7 @@ from jaxgd.xp import Array
 
 SMALL_CELLS = 150_000  # up to here X is copied into one block
 HOST_BLOCK_CELLS = 32_768  # a block stays in a core's cache between its products
-NARROW = 200 if jax.__version_info__ >= (0, 12) else 0  # columns; older versions gain nothing from a tight loop
+TIGHT_WIDTH = 200 if jax.__version_info__ >= (0, 12) else 0  # older versions gain nothing from a tight loop
 LANE_BLOCKS = 12  # it takes as long to read these as to wake a thread
 DEVICE_BLOCK_CELLS = 1 << 25
 
@@ -173,7 +173,7 @@ def compiled_rows(data: Data, one_block: bool = False) -> CompiledRows:
         if size == count or storage.is_sparse(data.X):
             return segment
         pieces = max(1, min(size // shortest, bucket(size * width // cells)))
-        return replace(segment, pieces=pieces, narrow=width <= NARROW and not remote)
+        return replace(segment, pieces=pieces, narrow=width <= TIGHT_WIDTH and not remote)
 
     if remote or storage.is_sparse(data.X):
 

@@ -85,7 +85,8 @@ class HostRows:
 
             def dense_block(frame: Frame) -> Block:
                 if in_place and frame.is_mild:
-                    return Block(Framed(Short(cells, size), frame.centre, frame.unit), y, weights, offset)
+                    raw = Short(Dense(cells, 0), len(cells), size)
+                    return Block(Framed(raw, frame.centre, frame.unit), y, weights, offset)
                 return Block(_framed_dense(cells, size, frame, live), y, weights, offset)
 
             return dense_block

@@ -85,6 +85,10 @@ def is_sparse(matrix: Any) -> bool:
     return hasattr(matrix, "tocsr")
 
 
+def densified(matrix: Any) -> np.ndarray:
+    return matrix.toarray() if is_sparse(matrix) else np.asarray(matrix)
+
+
 def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
     raw = np.zeros(math.prod(shape) + LINE // 8)
     return np.ndarray(shape, raw.dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % LINE)

@@ -1,26 +1,62 @@
-"""What a mostly zero X provides, and SciPy's matrices as one kind of it. `Coded` is another."""
+"""An X that is not a dense array. SciPy's matrices are one kind, and `Coded` is another."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd.design.blocks import Design
+from jaxgd.arrays import real_array
+from jaxgd.design.blocks import Design, Short
 from jaxgd.design.sparse import Sparse
 from jaxgd.design.storage import is_sparse, padded
 
+_ROWS_AT_ONCE = 1 << 16
 
-class Thin(Protocol):
-    """Besides SciPy's `shape`, indexing, `@`, `toarray` and `tocsr`."""
+
+class Thin:
+    """A subclass gives `shape`, `rows` and `tocsr`. The other methods work from those, a block of rows at a time."""
+
+    shape: tuple[int, int]
+    ndim = 2
+
+    def rows(self, chosen: Any) -> "Thin":
+        """By a slice, indices or a mask."""
+        raise NotImplementedError
+
+    def tocsr(self) -> Any:
+        raise NotImplementedError
+
+    def products(self) -> Design | None:
+        """Products of its own, if quicker than SciPy's. Threads call them at once, and write to what they return."""
+        return None
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.tocsr()[key] if isinstance(key, tuple) else self.rows(key)
+
+    def __matmul__(self, coef: np.ndarray) -> np.ndarray:
+        return np.concatenate([piece @ coef for piece in self._pieces()])
+
+    def toarray(self) -> np.ndarray:
+        return self.tocsr().toarray()
 
     def dense_columns(self) -> np.ndarray:
         """Those that are centred cell by cell, because their mean may dwarf their spread."""
+        return _Compressed(self.rows(slice(0, None, -(-self.shape[0] // 64))).tocsr()).dense_columns()
 
     def entries(self) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-        """The columns and values of the other entries, unless they are just ones."""
+        """The columns and values of the other entries, as a guide to each column's scale. Ones may be left out."""
+        return ((piece.indices, piece.data) for piece in self._pieces())
 
     def block(self, rows: slice, size: int, places: np.ndarray, live: np.ndarray | None) -> tuple[Design, Any]:
-        """These rows padded to `size`; and their dense columns, at `places`, as (columns, size)."""
+        """These rows padded to `size`, zero where not `live`; and their dense columns, at `places`, as rows."""
+        part, count = self.rows(rows), rows.stop - rows.start
+        if live is None and not len(places) and (own := part.products()) is not None:
+            return Short(own, count, size), None
+        return _Compressed(_canonical(part)).block(slice(0, count), size, places, live)
+
+    def _pieces(self) -> Iterator[Any]:
+        firsts = range(0, max(1, self.shape[0]), _ROWS_AT_ONCE)
+        return (self.rows(slice(first, first + _ROWS_AT_ONCE)).tocsr() for first in firsts)
 
 
 class _Compressed(NamedTuple):
@@ -45,8 +81,24 @@ class _Compressed(NamedTuple):
         return Sparse(values, X.indices[entries], starts, X.shape[1]), dense
 
 
-def as_thin(X: Any) -> Thin:
+def as_thin(X: Any) -> Any:
     return X if hasattr(X, "block") else _Compressed(X)
+
+
+def as_matrix(X: Any) -> Any:
+    """As a `Thin`, a CSR matrix or an array of real numbers, with no copy if it is one."""
+    if not is_sparse(X):
+        return real_array("X", X)
+    return X if as_thin(X) is X else _canonical(X)
+
+
+def _canonical(X: Any) -> Any:
+    X = X.tocsr()
+    real_array("X", X.data)
+    if not X.has_canonical_format:  # an entry that is given twice would be squared in parts
+        X = X.copy()
+        X.sum_duplicates()
+    return X
 
 
 def dense_columns(X: Any) -> np.ndarray:

@@ -87,7 +87,7 @@ class _Held:
             slope = penalty.slope(target, gradient + self.hessian @ (target - x)) * self._unit
             if not slope @ slope <= allowed * COLLAPSED:
                 return False
-            free = ~penalty.pinned(target) | (slope != 0)
+            free = penalty.free(target, slope)
         return bool(np.isfinite(cholesky(self._scaled, -COLLAPSED, free).lower[-1:, -1:]).all())
 
 

@@ -8,8 +8,8 @@ Gram matrix is taken again. That reaches the accuracy of QR with nothing but sum
 from collections.abc import Sequence
 
 import numpy as np
-from jax.tree_util import Partial
 
+from jaxgd.arrays import pytree
 from jaxgd.design.blocks import Block, Sums
 from jaxgd.design.frame import Basis
 from jaxgd.fitting.bad_cells import require_finite_cells
@@ -83,10 +83,14 @@ def _basis(mix: np.ndarray) -> Basis | None:
 
 def _gram(problem: Problem, mix: np.ndarray, ridge: np.ndarray) -> np.ndarray:
     frame = problem.model.frame._replace(basis=_basis(mix))
-    (products, sums), weight = problem.rows.sweep(Partial(_block_gram), frame)
+    (products, sums), weight = problem.rows.sweep(_Gram(), frame)
     return np.block([[weight, sums], [sums.T, products[0]]]) / weight + (mix.T * ridge) @ mix
 
 
-def _block_gram(block: Block) -> Sums:
-    weights = block.weights[None]
-    return Sums((block.design.gram(weights), block.design.weighted_sum(weights)), block.weights)
+@pytree
+class _Gram:
+    forms_gram = True
+
+    def __call__(self, block: Block) -> Sums:
+        weights = block.weights[None]
+        return Sums((block.design.gram(weights), block.design.weighted_sum(weights)), block.weights)

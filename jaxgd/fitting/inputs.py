@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +11,7 @@ from jaxgd import targets
 from jaxgd.arrays import is_traced, real_array, reject
 from jaxgd.design.blocks import Data, Rows
 from jaxgd.design.costs import Costs, costs
-from jaxgd.design.storage import is_sparse
-from jaxgd.design.thin import as_thin
+from jaxgd.design.thin import as_matrix
 from jaxgd.errors import InputError, NoOptimumError
 from jaxgd.losses import Loss
 from jaxgd.objective.layout import Layout
@@ -66,7 +65,7 @@ class Spec:
 
     @property
     def is_smooth(self) -> bool:
-        """Whether no penalty has a kink or a bound."""
+        """Whether it has no penalty but a ridge."""
         return self.l1 is None and self.bounds is None and self.penalty is None
 
     @property
@@ -113,28 +112,29 @@ class Spec:
         return names[index - coef.stop]
 
 
-def read_spec(
-    loss: Loss,
-    *,
-    groups: Any,
-    intercept: bool,
-    extra: Any,
-    X: Any,
-    y: Any,
-    weights: Any,
-    offset: Any,
-    l1: Any,
-    l2: Any,
-    bounds: Any,
-    init: Any,
-    penalty: Any = None,
-) -> tuple[Spec, targets.Target]:
-    data, target = read_data(X, y, weights, offset, loss)
+class Options(NamedTuple):
+    """Those arguments of `fit` that define the objective, as they were given."""
+
+    l1: Any = 0
+    l2: Any = 0
+    groups: Any = None
+    bounds: Any = None
+    penalty: Any = None
+    intercept: bool = True
+    standardize: bool = False
+    extra: Any = None
+    init: Any = None
+    categorical: Any = None
+    missing: str | None = None
+
+
+def read_spec(loss: Loss, given: Data, options: Options) -> tuple[Spec, targets.Target]:
+    (data, target), init = read_data(given, loss), options.init
     if target.classes is not None and len(target.classes) == 1:
         raise NoOptimumError(f"y holds one class only ({target.classes.tolist()[0]!r}). The data needs another.")
     outputs, width = read_outputs(loss, data, target, init), data.X.shape[1]
-    row_loss, extras = read_loss(loss, data.y, outputs, extra)
-    layout = Layout(width, outputs or 1, len(extras), bool(intercept))
+    row_loss, extras = read_loss(loss, data.y, outputs, options.extra)
+    layout = Layout(width, outputs or 1, len(extras), bool(options.intercept))
     if not layout.size:
         raise InputError("X has no columns and there is no intercept, so there is nothing to fit")
     spec = Spec(
@@ -144,18 +144,18 @@ def read_spec(
         extras,
         loss.mean,
         loss.convex,
-        l1=read_strength("l1", l1, width),
-        l2=read_strength("l2", l2, width),
-        groups=read_groups(groups, width),
-        bounds=read_bounds(bounds, layout),
-        penalty=read_penalty(penalty),
+        l1=read_strength("l1", options.l1, width),
+        l2=read_strength("l2", options.l2, width),
+        groups=read_groups(options.groups, width),
+        bounds=read_bounds(options.bounds, layout),
+        penalty=read_penalty(options.penalty),
     )
     return spec if init is None else replace(spec, init=read_init(init, spec)), target
 
 
-def read_data(X: Any, y: Any, weights: Any, offset: Any, loss: Loss) -> tuple[Data, targets.Target]:
+def read_data(given: Data, loss: Loss) -> tuple[Data, targets.Target]:
     """Check everything but the cells of X, which the first pass over the rows checks for free."""
-    X = _matrix(X)
+    X, (_, y, weights, offset) = _matrix(given.X), given
     rows = X.shape[0]
     target, weights, live = read_targets(y, weights, rows, loss)
     if offset is not None:
@@ -166,16 +166,7 @@ def read_data(X: Any, y: Any, weights: Any, offset: Any, loss: Loss) -> tuple[Da
 
 
 def _matrix(X: Any) -> Any:
-    if is_sparse(X) and as_thin(X) is X:
-        return X
-    if is_sparse(X):
-        X = X.tocsr()
-        real_array("X", X.data)
-        if not X.has_canonical_format:  # an entry that is given twice would be squared in parts
-            X = X.copy()
-            X.sum_duplicates()
-    elif not (isinstance(X, jax.Array) and on_accelerator(X)):
-        X = real_array("X", X)
+    X = X if isinstance(X, jax.Array) and on_accelerator(X) else as_matrix(X)
     if X.ndim == 1:
         X = X.reshape(-1, 1)
     if X.ndim != 2 or X.shape[0] == 0:

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Outcome, Settings
 from jaxgd.design.blocks import Block
-from jaxgd.design.storage import is_sparse
+from jaxgd.design.storage import densified, is_sparse
 from jaxgd.fitting.inverse_factor import InverseFactor
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.objective.base import Evaluation
@@ -26,7 +26,7 @@ LONGEST_STRETCH = 32  # strengths that are tried at once
 MOST_COPIED = 1 << 27  # cells, for the columns in use
 
 
-class Quadratic(Protocol):
+class Parabola(Protocol):
     """value - pull @ coef + coef @ H @ coef / 2 in the solver's coordinates, with the intercept at its best."""
 
     value: float
@@ -85,7 +85,7 @@ class ByColumns:
         return (by_row @ self._X - by_row.sum() * self._means) * self._unit
 
     def fetch(self, columns: np.ndarray) -> np.ndarray:
-        cells = self._X[:, columns].toarray() if is_sparse(self._X) else self._X[:, columns]
+        cells = densified(self._X[:, columns])
         return ((cells - self._means[columns]) * self._unit[columns]).T * self._root
 
     def cross(self, kept: np.ndarray, fetched: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ def by_a_short_path(problem: Problem, tol: float) -> Solution | None:
 class LeastSquares:
     """An active-set method that keeps its place from one strength to the next."""
 
-    def __init__(self, problem: Problem, quadratic: Quadratic) -> None:
+    def __init__(self, problem: Problem, quadratic: Parabola) -> None:
         self._problem, self._quadratic, layout = problem, quadratic, problem.spec.layout
         self._strength = problem.spec.l1 * problem.model.frame.unit
         self._ridge = problem.model.ridge[layout.coef]

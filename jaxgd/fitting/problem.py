@@ -5,20 +5,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd.certificate import DENSE_LIMIT
 from jaxgd.descent import Outcome
 from jaxgd.design.blocks import Block, Data, Rows, Sums
 from jaxgd.design.compiled_rows import CompiledRows, compiled_rows
 from jaxgd.design.frame import Frame, power_of_two
 from jaxgd.design.rows import arrange
 from jaxgd.design.storage import is_sparse
-from jaxgd.design.thin import dense_columns, entry_sizes
+from jaxgd.design.thin import dense_columns
 from jaxgd.fitting.coordinates import first_point, leave, linear_model
 from jaxgd.fitting.inputs import Spec
-from jaxgd.fitting.survey import Traits, frame_of, sample, traits_of
+from jaxgd.fitting.survey import Traits, frame_of, sample, smoothing_width, thin_frame, traits_of
 from jaxgd.objective.linear import Curvature, LinearModel
 from jaxgd.objective.over_rows import Resident, Swept
 
@@ -77,7 +77,7 @@ class Problem:
         with np.errstate(all="ignore"):
             frame = frame_of(self.sample.X, spec.layout.intercept)
         if is_sparse(spec.data.X):
-            frame = _thin_frame(frame, spec.data.X, self.dense_columns)
+            frame = thin_frame(frame, spec.data.X, self.dense_columns)
         if self.shift_free and len(unseen := self.dense_columns[~self.sample.X.any(axis=0)]):
             # The gauge must be on the scale of each column, even one that the sample saw no entry of.
             unit, deviation = frame.unit.copy(), np.nan_to_num(self.moments(frame)[1][unseen], posinf=1)
@@ -156,6 +156,13 @@ class Problem:
             unit = 2.0 ** np.round(np.log2(unit))  # or a bound would not map back exactly
         return self.reframed(Frame(mean, unit))
 
+    def kink_width(self, x: np.ndarray) -> float:
+        """How far a row is from its kink, on average; 0 if the loss cannot be smoothed."""
+        target = jax.tree.leaves(self.spec.data.y)[0]
+        with np.errstate(all="ignore"):
+            spread = np.std(target, dtype=float, where=np.isfinite(target))
+            return float(smoothing_width(self.model, sample(self.spec.data), x, spread))
+
     def start(self, level: float | None = None) -> np.ndarray:
         return first_point(self.spec, self.model, self.traits.level if level is None else level)
 
@@ -164,22 +171,11 @@ class Problem:
 
     def restore(self, outcome: Outcome) -> Outcome:
         """The outcome in the user's coordinates."""
-        records = outcome.records
-        if records.shape[1] == 2:
+        if (path := outcome.path) is None:
             return outcome._replace(params=self.leave(outcome.params))
-        if (restored := self.leave(path := records[:, 2:])) is not path:
+        if (restored := self.leave(path)) is not path:
             path[:] = restored
-        return outcome._replace(params=records[-1, 2:].copy())
-
-
-def _thin_frame(frame: Frame, X: Any, places: np.ndarray) -> Frame:
-    """From that of the dense columns alone. The others stay uncentred, and so exactly zero where they are."""
-    whole = Frame.identity(X.shape[1])
-    if X.shape[1] <= 4 * DENSE_LIMIT:  # a wider problem is standardised anyway
-        sizes = entry_sizes(X)
-        whole.unit[:] = 1 / power_of_two(np.where((sizes > 0) & (sizes < np.inf), sizes, 1))
-    whole.centre[places], whole.unit[places] = frame.centre, frame.unit
-    return whole
+        return outcome._replace(params=path[-1].copy())
 
 
 def _moments(block: Block) -> Sums:

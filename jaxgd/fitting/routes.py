@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgd.certificate import DENSE_LIMIT, NARROW
+from jaxgd.certificate import DENSE_LIMIT, NARROW, NEWTON_LIMIT
 from jaxgd.descent import Settings
 from jaxgd.design.compiled_rows import is_small
 from jaxgd.errors import InputError
@@ -20,8 +20,6 @@ from jaxgd.solvers.cholesky import NUMPY_SIZE
 from jaxgd.solvers.lbfgs import LBFGS
 from jaxgd.solvers.newton import Newton
 from jaxgd.threads import one_blas_thread
-
-NEWTON_LIMIT = 4 * DENSE_LIMIT
 
 
 def solve_spec(spec: Spec, standardize: bool, settings: Settings) -> tuple[Spec, Solution]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgd.descent import Outcome, Settings
-from jaxgd.design.storage import is_sparse
+from jaxgd.design.storage import densified
 from jaxgd.fitting.bad_cells import require_finite_cells
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.solvers.cholesky import Factor, cholesky
@@ -60,7 +60,7 @@ def in_row_space(problem: Problem, settings: Settings, solve: Callable[[Problem,
 def _standardised(problem: Problem, live: Any, l2: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A copy of the rows that count, with its centre and scale."""
     (X, _, weights, _), intercept = problem.spec.data, problem.spec.layout.intercept
-    X = np.asarray(X[live].toarray() if is_sparse(X) else X[live])
+    X = densified(X[live])
     shares = np.full(len(X), 1 / len(X)) if weights is None else weights[live] / weights.sum(dtype=float)
     with np.errstate(all="ignore"):
         first = np.multiply(X[shares.argmax()], intercept, dtype=float)  # it makes a constant column exactly zero

@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgd import losses
@@ -16,7 +15,6 @@ from jaxgd.fitting.near_kinks import ROUGH_TOL, shortcut
 from jaxgd.fitting.problem import Problem, Solution
 from jaxgd.fitting.runaway import Runaway, find_runaway
 from jaxgd.fitting.sampling import head_start
-from jaxgd.fitting.survey import sample, smoothing_width
 from jaxgd.objective.base import Objective
 from jaxgd.objective.over_rows import evaluate
 from jaxgd.objective.rowwise import RowLoss
@@ -39,8 +37,7 @@ def solve_by_newton(problem: Problem, settings: Settings) -> Solution:
 
 def looks_healthy(problem: Problem, state: State, share: float = COLLAPSED) -> bool:
     """Whether every smooth parameter has curvature of its own."""
-    peak = np.asarray(state.memory.peak)
-    sound = (np.asarray(state.memory.pivots) > share * peak) & (peak > 0)
+    sound = state.memory.owns(share)
     return bool(sound.all() or sound[problem.spec.smooth_parameters()].all())
 
 
@@ -147,7 +144,7 @@ class _Search:
         while self._steps_left() > 0 or outcome.converged:
             state = outcome.state
             gauges, steps = state.memory.gauges, int(state.query.count)
-            brisk = gauges.rate < 0.2 or int(state.status) == Status.CONVERGED
+            steady = gauges.rate < 0.2 or int(state.status) == Status.CONVERGED
             quick = outcome.converged and gauges.rate < 0.2 and steps < PATIENCE
             if quick and (vouched or looks_healthy(problem, state)):
                 break
@@ -155,7 +152,7 @@ class _Search:
                 return self._plain()
             if steps > 1 and (runaway := find_runaway(problem, state)):
                 return self._to_the_limit(outcome, runaway)
-            if outcome.converged and not brisk and self._steps_left() > PLAIN_BUDGET:
+            if outcome.converged and not steady and self._steps_left() > PLAIN_BUDGET:
                 # A wild row whose curvature is still fading can hide the gap that the others leave.
                 return self._run(objective, solver, state, PLAIN_BUDGET, tol=1e-40)
             if outcome.status != Status.MAX_STEPS or steps > PLAIN_BUDGET or self._steps_left() <= 0:
@@ -220,17 +217,13 @@ class _Search:
     def _smoothed(self, x: np.ndarray | None) -> Outcome | None:
         """None if this loss cannot be smoothed."""
         self.smoothed, problem = True, self.problem
-        target = jax.tree.leaves(problem.spec.data.y)[0]
-        spread = float(np.std(target, dtype=float, where=np.isfinite(target)))
-        rows = sample(problem.spec.data)
-        with np.errstate(all="ignore"):
-            width = float(smoothing_width(problem.model, rows, problem.start() if x is None else x, spread))
+        width = problem.kink_width(problem.start() if x is None else x)
         if not 0 < width < np.inf:
             return None
         # A kinked loss has singular Hessians at the best of times, so they cannot warn of collinearity.
         if self._untangle():
             x = None
-        solver, problem = Smoothing(np.float64(width), np.float64(0)), self.problem
+        solver, problem = Smoothing(np.float64(width)), self.problem
         objective = problem.in_a_loop(smoothing=True)
         state, outcome = solver.init(problem.start() if x is None else x), None
         if not objective.compiled and self.settings.max_steps is None and self.settings.tol < ROUGH_TOL:

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd.certificate import NEWTON_LIMIT
 from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Data
 from jaxgd.design.frame import Frame, power_of_two
-from jaxgd.design.storage import is_sparse
+from jaxgd.design.storage import densified, is_sparse
+from jaxgd.design.thin import entry_sizes
 from jaxgd.fitting.inputs import Spec
 from jaxgd.losses import MEANS
 from jaxgd.objective.linear import LinearModel
@@ -81,12 +83,22 @@ def frame_of(X: Array, intercept: bool) -> Frame:
     return Frame(centre, unit)
 
 
+def thin_frame(frame: Frame, X: Any, places: np.ndarray) -> Frame:
+    """From that of the dense columns alone. The others stay uncentred, and so exactly zero where they are."""
+    whole = Frame.identity(X.shape[1])
+    if X.shape[1] <= NEWTON_LIMIT:  # a wider problem is standardised anyway
+        sizes = entry_sizes(X)
+        whole.unit[:] = 1 / power_of_two(np.where((sizes > 0) & (sizes < np.inf), sizes, 1))
+    whole.centre[places], whole.unit[places] = frame.centre, frame.unit
+    return whole
+
+
 def rough_frame(spec: Spec) -> Frame:
     """Centred by three rows and not scaled, which is enough for well-conditioned columns."""
     X, weights = spec.data.X, spec.data.weights
     live: Any = range(spec.count) if weights is None else np.flatnonzero(weights)
     three = X[np.array([live[len(live) // 6], live[len(live) // 2], live[-1 - len(live) // 6]])]
-    three = np.sort(three.toarray() if is_sparse(three) else three, axis=0)
+    three = np.sort(densified(three), axis=0)
     return Frame(np.multiply(three[1], spec.layout.intercept, dtype=float), np.ones(X.shape[1]))
 
 

@@ -14,7 +14,7 @@ from jaxgd.descent import Outcome
 from jaxgd.errors import InputError
 from jaxgd.fitting.inputs import Spec
 from jaxgd.inference.bootstrap import by_resampling
-from jaxgd.inference.inquiry import KINDS, Errors, Inquiry, Options
+from jaxgd.inference.inquiry import KINDS, Errors, Inquiry, Wanted
 from jaxgd.inference.sandwich import by_formula
 from jaxgd.summary import Summary
 from jaxgd.tables.columns import Table
@@ -55,7 +55,7 @@ class Evidence:
         raise NotImplementedError
 
     def summarise(self, **given: Any) -> Summary:
-        options = Options(**given)
+        options = Wanted(**given)
         if options.cov not in (None, "none", *KINDS):
             raise InputError(f"cov must be one of {', '.join(map(repr, KINDS))} or 'none', not {options.cov!r}")
         if (options.cov == "cluster") != (options.clusters is not None) and options.cov not in (

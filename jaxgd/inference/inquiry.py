@@ -2,13 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxgd.errors import InputError
 from jaxgd.fitting.coordinates import enter
 from jaxgd.fitting.problem import Problem
-from jaxgd.fitting.survey import sample, smoothing_width
 from jaxgd.inference.moments import Moments, has_kink
 from jaxgd.tables.reading import read_clusters
 
@@ -20,7 +18,7 @@ MOST_PARAMETERS = 8192
 _MATRICES = {"classical": ("information",), "robust": ("information", "scores"), "cluster": ("information",)}
 
 
-class Options(NamedTuple):
+class Wanted(NamedTuple):
     cov: str | None
     clusters: Any
     level: float
@@ -42,7 +40,7 @@ class Errors(NamedTuple):
 class Inquiry:
     """One request for a summary: the covariance that is valid for it, and the sums that this needs."""
 
-    def __init__(self, evidence: "Evidence", options: Options) -> None:
+    def __init__(self, evidence: "Evidence", options: Wanted) -> None:
         self.evidence, self.options, self.loss = evidence, options, evidence.loss
         spec, self.flat = evidence.linear()
         self.spec = spec
@@ -75,8 +73,7 @@ class Inquiry:
 
     def _obstacle(self) -> str | None:
         if self.spec.may_kink():
-            rows, x = sample(self.spec.data), enter(self.problem.model, self.flat)
-            width = float(smoothing_width(self.problem.model, rows, x, jax.tree.leaves(rows.y)[0].std()))
+            width = self.problem.kink_width(x := enter(self.problem.model, self.flat))
             if 0 < width < np.inf and has_kink(self.problem, x, width / 8):
                 self.width = width / 2
                 return "for a loss with a kink"

@@ -11,7 +11,7 @@ import numpy as np
 from jaxgd.arrays import pytree, static
 from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Sums
-from jaxgd.design.storage import is_sparse
+from jaxgd.design.storage import densified
 from jaxgd.fitting.problem import Problem
 from jaxgd.losses import Loss
 from jaxgd.objective.linear import LinearModel
@@ -23,7 +23,7 @@ _CELLS_AT_ONCE = 1 << 20
 
 @pytree
 class Moments:
-    """A kernel. It gives each named matrix ("information", "scores") for `LinearModel.matrix`, and scalars."""
+    """A kernel. It gives each named matrix ("information", "scores") for `Layout.matrix`, and scalars."""
 
     model: LinearModel
     x: Array
@@ -85,7 +85,7 @@ def cluster_scores(problem: Problem, x: np.ndarray, clusters: np.ndarray) -> np.
     step = max(256, _CELLS_AT_ONCE // layout.size)
     for first in range(0, len(order), step):
         rows, ends = order[first : first + step], np.flatnonzero(closes[first : first + step])
-        cells = np.asarray(X[rows].toarray() if is_sparse(X) else X[rows], np.float64)
+        cells = np.asarray(densified(X[rows]), np.float64)
         own, extras = np.hsplit(slopes[rows], [layout.outputs])
         scores = layout.join(own, model.frame.apply(cells, 0).values[:, :, None] * own[:, None], extras)
         scores[0] += unfinished

@@ -45,7 +45,7 @@ def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndar
         return
 
     objective = Resident(replace(problem.model, smoothing=width > 0), compiled_rows(spec.data, one_block=True))
-    solver = Smoothing(np.float64(width), np.float64(0)) if width else Newton()
+    solver = Smoothing(np.float64(width)) if width else Newton()
     x, watched = enter(problem.model, start), spec.smooth_parameters()
 
     def quickly(batch: list[np.ndarray]) -> np.ndarray:
@@ -86,10 +86,8 @@ def _refit_batch(
             solver, replace(objective, block=block._replace(weights=weights)), solver.init(start), limit, tol
         )
         memory = getattr(state.memory, "newton", state.memory)
-        sound = (memory.pivots > 1e-7 * memory.peak) & (memory.gauges.rate < 0.2) if solver.last_step_is_safe else True
-        done = ((state.optimality <= tol) | (state.status == Status.CONVERGED)) & jnp.all(
-            sound & (memory.peak > 0) | ~watched
-        )
+        sound = memory.owns(1e-7) & (memory.gauges.rate < 0.2) if solver.last_step_is_safe else memory.peak > 0
+        done = ((state.optimality <= tol) | (state.status == Status.CONVERGED)) & jnp.all(sound | ~watched)
         return jnp.where(done, state.query.params if solver.last_step_is_safe else state.params, jnp.nan)
 
     return jax.lax.map(one, weights)

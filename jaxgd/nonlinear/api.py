@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgd import losses, transformed
 from jaxgd.compiling import inside_transformation, jit
-from jaxgd.descent import Outcome, Settings, describe, require_success
+from jaxgd.descent import Outcome, Settings, require_success, result_of
 from jaxgd.errors import InputError
 from jaxgd.model import CurveFit
 from jaxgd.nonlinear import inputs
@@ -24,8 +24,7 @@ from jaxgd.objective.base import Query
 from jaxgd.objective.curve import CurveGoal, CurveObjective
 from jaxgd.objective.function import Flat, FunctionGoal, FunctionObjective
 from jaxgd.observations import read_x
-from jaxgd.packing import Packing
-from jaxgd.result import History, Minimum, Result, Status
+from jaxgd.result import Minimum, Result, Status
 from jaxgd.xp import Array
 
 DEFAULT_TOL = 1e-14
@@ -115,7 +114,7 @@ def fit_curve(
         if outcome is None:
             result = _outside(jax.device_put(objective), start, starts, seed, settings)
         else:
-            result = _result(outcome, function.packing)
+            result = result_of(outcome, function.packing.unpack)
         flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result.params)])
     ended = Outcome(flat, result.value, result.status, np.zeros((0, 2)), None)
     evidence = CurveEvidence(definition, ended, [], objective, weights)
@@ -146,14 +145,14 @@ def _inside(objective: FunctionObjective, start: Array, starts: Any, settings: S
 def _outside(objective: Nonlinear, start: Array, starts: Any, seed: int, settings: Settings) -> Result:
     packing, start = objective.function.packing, np.asarray(start)
     if starts is None:
-        return _result(descend(objective, start, settings), packing)
+        return result_of(descend(objective, start, settings), packing.unpack)
     points = many.place(starts, start, packing, inputs.box(objective.goal.penalty, len(start)), seed)
     outcomes = many.run_all(objective, points, settings)
     best = _finish_leader(objective, outcomes, settings)
     found = many.basins(objective, outcomes, points)
     if best.converged and len(found) > 1:
         best = best._replace(status=Status.LOCAL_MINIMUM)
-    result = _result(best, packing)
+    result = result_of(best, packing.unpack)
 
     notes = [f"Best reached by {len(found[0].members)} of {len(points)} starts."] if found else []
     if len(found) > 1:
@@ -163,7 +162,7 @@ def _outside(objective: Nonlinear, start: Array, starts: Any, seed: int, setting
     if any(each.status == Status.UNBOUNDED for each in outcomes):
         notes.append("From some starts the objective falls without end.")
     minima = [Minimum(packing.unpack(basin.best.params), basin.best.value, sorted(basin.members)) for basin in found]
-    runs = [_result(each, packing) for each in outcomes]
+    runs = [result_of(each, packing.unpack) for each in outcomes]
     return replace(result, message=" ".join([result.message, *notes]), minima=minima, runs=runs)
 
 
@@ -176,9 +175,7 @@ def _finish_leader(objective: Nonlinear, outcomes: list[Outcome], settings: Sett
     if not usable:
         if any(each.status == Status.UNBOUNDED for each in outcomes):
             return next(each for each in outcomes if each.status == Status.UNBOUNDED)
-        return descend(
-            objective, outcomes[0].records[0, 2:] if outcomes[0].records.shape[1] > 2 else outcomes[0].params, settings
-        )
+        return descend(objective, outcomes[0].params if outcomes[0].path is None else outcomes[0].path[0], settings)
     # Unfinished starts that lead get a few tries; after that, only finished ones are worth one.
     for rank, index in enumerate(usable):
         leader = outcomes[index]
@@ -189,10 +186,3 @@ def _finish_leader(objective: Nonlinear, outcomes: list[Outcome], settings: Sett
         if finished.converged or (settings.max_steps is not None and finished.status == Status.MAX_STEPS):
             return outcomes[index]
     return outcomes[usable[0]]
-
-
-def _result(outcome: Outcome, packing: Packing) -> Result:
-    records = outcome.records
-    history = History(records[:, 0], records[:, 1], packing.unpack(records[:, 2:]) if records.shape[1] > 2 else None)
-    params = packing.unpack(outcome.params.copy())
-    return Result(params, outcome.value, outcome.status, describe(outcome), len(records) - 1, history)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxgd.certificate import DENSE_LIMIT
+from jaxgd.certificate import NEWTON_LIMIT
 from jaxgd.compiling import jit
 from jaxgd.descent import Outcome, Settings, explain_rate, run_first_order, run_newton
 from jaxgd.errors import InputError
@@ -32,8 +32,8 @@ def choose_solver(objective: Nonlinear, size: int, settings: Settings) -> Solver
     solver = as_solver(settings.solver or (Newton() if size <= FEW else LBFGS()), objective.function.packing)
     if getattr(solver, "batch_size", None) is not None:
         raise InputError("batch_size needs rows to draw from, so it works only with fit")
-    if solver.uses_hessian and size > 4 * DENSE_LIMIT:
-        raise InputError(f"Newton() takes up to {4 * DENSE_LIMIT:,} parameters, not {size:,}; use LBFGS()")
+    if solver.uses_hessian and size > NEWTON_LIMIT:
+        raise InputError(f"Newton() takes up to {NEWTON_LIMIT:,} parameters, not {size:,}; use LBFGS()")
     return solver
 
 
@@ -93,7 +93,7 @@ def is_flat(objective: CurveObjective, x: np.ndarray) -> bool:
 
 def smoothed(objective: CurveObjective, x: np.ndarray) -> tuple[CurveObjective, Smoothing]:
     width = np.float64(_kink_width(objective, x))
-    return replace(objective, smoothing=True), Smoothing(width, np.float64(0))
+    return replace(objective, smoothing=True), Smoothing(width)
 
 
 @jit
@@ -149,12 +149,12 @@ def _second_look(objective: Nonlinear, outcome: Outcome) -> tuple[Outcome, np.nd
     gauges, peak, penalty = memory.gauges, np.asarray(memory.peak), objective.goal.penalty
     free = ~np.asarray(penalty.pinned(x)) if penalty else np.ones(len(x), bool)
     faded = free & ~(np.abs(np.diag(memory.hessian)) > 1e-12 * peak)
-    if gauges.rate < 0.1 and not faded.any() and (np.asarray(memory.pivots) > 1e-9 * peak)[free].all():
+    if gauges.rate < 0.1 and not faded.any() and memory.owns(1e-9)[free].all():
         return outcome, None
 
     step = np.asarray(state.query.params) - np.asarray(state.params)
-    if not step.any() and outcome.records.shape[1] > 2:  # the gradient has underflowed
-        step = x - outcome.records[max(-3, -len(outcome.records)), 2:]
+    if not step.any() and outcome.path is not None:  # the gradient has underflowed
+        step = x - outcome.path[max(-3, -len(outcome.path))]
     step = np.where(np.abs(step) > 1e-9 * np.abs(x), step, 0)
     axes = [1e-6 * max(abs(x[index]), 1) * (np.arange(len(x)) == index) for index in np.flatnonzero(faded)[:20]]
     # A term such as x y z shows only along a mixture of axes.

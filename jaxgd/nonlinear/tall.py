@@ -41,9 +41,6 @@ class _Swept:
     def goal(self) -> CurveGoal:
         return self.block_objective.goal
 
-    def hoisted(self) -> "_Swept":
-        return self
-
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         sums = self.rows.sweep(Partial(_block_sums, self.block_objective, query.params), Frame.identity(1), self.stride)
         return to_host(_finish(self.block_objective, query.params, sums))
@@ -102,5 +99,4 @@ def fit_in_blocks(
 
 def _is_plain(outcome: Outcome) -> bool:
     """Whether every parameter kept an effect of its own."""
-    memory = outcome.state.memory
-    return bool((np.asarray(memory.pivots) > 1e-9 * np.asarray(memory.peak)).all() and np.all(np.asarray(memory.peak)))
+    return bool(outcome.state.memory.owns(1e-9).all())

@@ -61,7 +61,10 @@ class Goal(Protocol):
 
 
 class Evaluable(Protocol):
-    """Enough to run a solver on. Its evaluations may be estimates."""
+    """Enough to run a solver on. Its evaluations may be estimates.
+
+    If they share work, a method `hoisted` may return the same objective with that done.
+    """
 
     @property
     def goal(self) -> Goal: ...
@@ -71,9 +74,6 @@ class Evaluable(Protocol):
         """Whether this is a pytree that compiled code can evaluate. If not, Python drives it."""
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation: ...
-
-    def hoisted(self) -> "Evaluable":
-        """The same objective, with the work that all evaluations share done now."""
 
 
 class Objective(Evaluable, Protocol):

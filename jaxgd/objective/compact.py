@@ -7,7 +7,7 @@ import numpy as np
 from jaxgd.arrays import bucket
 from jaxgd.design.blocks import Data, Dense, gram
 from jaxgd.design.host_rows import FEWEST_ROWS
-from jaxgd.design.storage import aligned_zeros, is_sparse, padded
+from jaxgd.design.storage import aligned_zeros, densified, padded
 from jaxgd.objective.linear import LinearModel
 from jaxgd.objective.row_sums import row_terms
 from jaxgd.objective.rowwise import Terms
@@ -24,7 +24,7 @@ class Compact:
         self._columns = np.empty((first + layout.width, size))
         self._columns[:first], self._columns[first:, count:] = 1, 0
         cells = self._columns[first:, :count]
-        np.subtract((X.toarray() if is_sparse(X) else np.asarray(X)).T, frame.centre[:, None], out=cells)
+        np.subtract(densified(X).T, frame.centre[:, None], out=cells)
         if (frame.unit != 1).any():
             cells *= frame.unit[:, None]
         self._shares = aligned_zeros((size,))

@@ -114,6 +114,3 @@ class CurveObjective:
     @jit
     def curve(self, params: Array, direction: Array) -> Array:
         return jax.jvp(lambda x: self.evaluate(Query.first(x), False).gradient, (params,), (direction,))[1]
-
-    def hoisted(self) -> "CurveObjective":
-        return self

@@ -129,9 +129,6 @@ class FunctionObjective:
     def curve(self, params: Array, direction: Array) -> Array:
         return jax.jvp(jax.grad(self.smooth_value), (params,), (direction,))[1]
 
-    def hoisted(self) -> "FunctionObjective":
-        return self
-
 
 def with_noise(x: Array, value: Array, gradient: Array, hessian: Array | None) -> Evaluation:
     """An evaluation whose noise is guessed from the size of the terms that may have cancelled."""

@@ -62,9 +62,6 @@ class Swept:
     def goal(self) -> LinearGoal:
         return self.model.goal
 
-    def hoisted(self) -> "Swept":
-        return self
-
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         always = self.model.smoothing or self.rows.small
         fresh = hessian and (always or self.held is None or bool(query.refresh))
@@ -123,9 +120,6 @@ class MiniBatches:
     @property
     def goal(self) -> LinearGoal:
         return self.model.goal
-
-    def hoisted(self) -> "MiniBatches":
-        return self
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         x, count = query.params, len(self.order)

@@ -29,9 +29,6 @@ class Quadratic:
         at_centre = evaluate(objective, centre, hessian=True)._replace(fresh=None, coverage=None)
         return cls(objective.goal, centre, at_centre)
 
-    def hoisted(self) -> "Quadratic":
-        return self
-
     def curve(self, params: Array, direction: Array) -> Array:
         return matmul(self.at_centre.hessian, direction)
 

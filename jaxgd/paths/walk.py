@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.descent import Settings, defaults, describe, require_success
+from jaxgd.descent import Settings, defaults, require_success, result_of
 from jaxgd.design.blocks import Rows, Sums, add_up
 from jaxgd.design.host_rows import HostRows
 from jaxgd.errors import InputError
@@ -24,7 +24,6 @@ from jaxgd.fitting.working_sets import some_columns
 from jaxgd.objective.linear import Derivatives
 from jaxgd.objective.over_rows import evaluate
 from jaxgd.paths.folds import Fold, held_out_loss
-from jaxgd.result import Result
 from jaxgd.threads import one_blas_thread
 
 
@@ -38,7 +37,7 @@ class Walker:
             problem = problem.reframed(whole._problem.model.frame)
         self._problem: Problem = problem.with_spec(spec.standardised(problem.deviations())) if standardize else problem
         self._quadratic: bool = least_squares.applies(problem, settings) if whole is None else whole._quadratic
-        self._origin: np.ndarray = enter(problem.model, np.zeros(spec.layout.size)) if whole is None else whole._origin
+        self._origin: np.ndarray = np.zeros(spec.layout.size) if whole is None else whole._origin
         if whole is None and self._quadratic:
             self._origin[: spec.layout.coef.start] = (declared_traits(spec) or problem.traits).level
         self._sums: Sums | None = None  # of the Hessian at the origin
@@ -108,7 +107,7 @@ class Walker:
         for solution in trainer.walk(grid):
             outcome = solution.outcome
             if not outcome.converged:
-                require_success(Result(None, outcome.value, outcome.status, describe(outcome), 0, None), self._settings)
+                require_success(result_of(outcome, self.spec.natural), self._settings)
             found.append(outcome.params)
         return held_out_loss(held_out, spec, np.array(found))
 
@@ -118,7 +117,7 @@ class Walker:
             return rows.sweep(Derivatives(model, self._origin, np.float64(0), forms_gram=True), model.frame)
 
     @cached_property
-    def _shortcut(self) -> least_squares.Quadratic | None:
+    def _shortcut(self) -> least_squares.Parabola | None:
         problem = self._problem
         if not self._quadratic:
             return None

@@ -66,7 +66,7 @@ class LBFGS(Solver):
         trial = judge(state, memory.gradient, evaluation, penalty, jnp.isinf(state.value))
         x = trial.params
         slope = penalty.slope(x, trial.gradient)
-        free = ~penalty.pinned(x) | (slope != 0)
+        free = penalty.free(x, slope)
         change = trial.gradient - memory.gradient
         if penalty:
             change = jnp.where(free | (trial.step != 0), change + penalty.bend(state.params, x), 0)

@@ -44,6 +44,11 @@ class Memory(NamedTuple):
     def gauges(self) -> Gauges:
         return Gauges(*(self.packed if is_traced(self.packed) else np.asarray(self.packed)))
 
+    def owns(self, share: float) -> Array:
+        """Which parameters still have this share of their greatest curvature to themselves."""
+        pivots, peak = (each if is_traced(each) else np.asarray(each) for each in (self.pivots, self.peak))
+        return (pivots > share * peak) & (peak > 0)
+
 
 @pytree
 class Newton(Solver):

@@ -28,7 +28,7 @@ class Smoothing(Solver):
     """Its optimality bounds the gap of the loss itself: that of the smoothed loss, plus the bias."""
 
     width: Array
-    room: Array  # what an earlier, wider run has learnt of it; else 0
+    room: Array = np.float64(0)  # what an earlier, wider run has learnt of it
     uses_hessian: ClassVar[bool] = True
     runs_on_host: ClassVar[bool] = True
     chunk: ClassVar[int] = 32

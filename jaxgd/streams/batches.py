@@ -12,6 +12,7 @@ import numpy as np
 from jaxgd import targets
 from jaxgd.arrays import real_array
 from jaxgd.design.blocks import Data
+from jaxgd.design.coded import Coded
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
 from jaxgd.fitting.bad_cells import require_finite
@@ -129,8 +130,8 @@ class Batches:
                 return None
             if self.encoding is not None:
                 data = data._replace(X=self.encoding.encode(data.X, live).X)
-            data, _ = read_data(*data, self._loss)
-            X = data.X if is_sparse(data.X) else np.asarray(data.X)
+            data, _ = read_data(data, self._loss)
+            X = data.X if isinstance(data.X, Coded) else data.X.tocsr() if is_sparse(data.X) else np.asarray(data.X)
             # As given: the checks rescale extreme weights, which would differ from batch to batch.
             data = data._replace(X=X, weights=np.ones(X.shape[0]) if weights is None else weights.reshape(-1))
             if first_pass:

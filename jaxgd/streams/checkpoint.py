@@ -14,7 +14,7 @@ import numpy as np
 from jaxgd.design.blocks import Kernel, Rows, Sums
 from jaxgd.design.frame import Frame
 from jaxgd.errors import InputError
-from jaxgd.streams.packing import digest, pack, unpack
+from jaxgd.streams.serial import digest, pack, unpack
 
 
 class Checkpointed:

@@ -16,7 +16,7 @@ from jaxgd import errors
 from jaxgd.arrays import bucket
 from jaxgd.design.blocks import Kernel, Rows, Sums, add_up
 from jaxgd.design.frame import Frame
-from jaxgd.streams.packing import digest, pack, unpack
+from jaxgd.streams.serial import digest, pack, unpack
 
 FIRST_BYTES = 1 << 14  # most messages fit in one exchange of this size
 

@@ -35,10 +35,10 @@ def check_missing(missing: Any) -> None:
         raise InputError(f'missing must be "drop" or "raise", not {missing!r}')
 
 
-def any_gap(found: dict[Any, np.ndarray], missing: str | None, first_row: int = 0) -> np.ndarray | None:
+def any_gap(found: dict[Any, np.ndarray], missing: str | None) -> np.ndarray | None:
     """The rows that have a gap in any column, unless that is an error."""
     for name, rows in found.items() if missing == "raise" else ():
-        raise InputError(f"column {name!r} has a missing value at row {first_row + int(rows.argmax())}")
+        raise InputError(f"column {name!r} has a missing value at row {int(rows.argmax())}")
     return reduce(np.logical_or, found.values()) if found else None
 
 
@@ -102,17 +102,11 @@ class Reader:
     def offset(self) -> Source | None:
         return self.named["offset"][0] if "offset" in self.named else None
 
-    @property
-    def inputs(self) -> list:
-        """Every column of the table that is read."""
-        others = [name for sources in self.named.values() for source in sources for name in source.columns]
-        return list(dict.fromkeys([*(self.plan.inputs if self.plan else ()), *others]))
-
     def census(self) -> Census:
         assert self.plan is not None
         return Census(self.plan, self.categorical)
 
-    def complete(self, given: Data, first_row: int = 0) -> Complete:
+    def complete(self, given: Data) -> Complete:
         X = given.X
         if self.plan is None and self.missing != "drop":
             return Complete(given, None, Dropped())
@@ -134,7 +128,7 @@ class Reader:
                 parts = [_per_row(name, part, rows, found) for part in (value if several else [value])]
                 values[name] = tuple(parts) if several else parts[0]
         found = {name: where for name, where in found.items() if where is not None}
-        incomplete = any_gap(found, self.missing, first_row)  # type: ignore
+        incomplete = any_gap(found, self.missing)  # type: ignore
         live = None if incomplete is None else ~incomplete
         for name, sources in self.named.items():
             parts = [source.read(X, live, {}) for source in sources]
