@@ -1,7 +1,7 @@
 """All that a plain Python function's result can depend on, as a value, so that it need not be traced again.
 
-Only what is certain is described: code, numbers, text, small arrays and containers, and the mathematics of JAX,
-NumPy and `math`. A function that can reach anything else has no fingerprint.
+Only what is certain is described: code, numbers, text, plain containers, and the mathematics of JAX, NumPy and
+`math`. A function that can reach anything else has no fingerprint. That includes arrays, which a trace would share.
 """
 
 import dis
@@ -17,7 +17,6 @@ import numpy as np
 from jax.scipy import special
 
 MOST_PARTS = 300
-LARGEST_ARRAY = 512  # entries
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _BUILT_IN = frozenset("abs bool enumerate float int len list max min pow range sum tuple zip".split())  # noqa: SIM905
@@ -34,7 +33,7 @@ def fingerprint(value: Any) -> Hashable | None:
     parts: list[Any] = []
     try:
         _describe(value, parts)
-    except _UnknownError:
+    except Exception:  # an object's own __getattr__ may raise anything, as may a variable that has no value yet
         return None
     return tuple(parts)
 
@@ -49,11 +48,14 @@ def _describe(value: Any, parts: list[Any]) -> None:
     elif kind in (tuple, list, dict):
         parts.append((kind, len(value)))
         held = value.items() if kind is dict else value
-    elif kind is np.ndarray or isinstance(value, np.generic | jax.Array):
-        parts.append((kind, *_content(value)))
+    elif issubclass(kind, np.number | np.bool_):
+        parts.append((kind, value.tobytes()))
     elif kind is jax.tree_util.PyTreeDef:
-        parts.append(kind)
-        held = (value.unflatten([0] * value.num_leaves),)
+        node, keys = value.node_data() or (None, None)
+        if node not in (None, type(None), tuple, list, dict):  # any other has methods
+            raise _UnknownError
+        parts.append((kind, node, value.num_nodes))
+        held = keys, *value.children()
     elif _is_mathematics(value):
         parts.append(value)
     elif kind is partial:
@@ -66,14 +68,6 @@ def _describe(value: Any, parts: list[Any]) -> None:
         raise _UnknownError
     for each in held:
         _describe(each, parts)
-
-
-def _content(array: Any) -> tuple:
-    if isinstance(array, jax.core.Tracer) or array.size > LARGEST_ARRAY or not isinstance(array.dtype, np.dtype):
-        raise _UnknownError
-    if array.dtype.kind not in "fiubc" or not getattr(array, "is_fully_addressable", True):
-        raise _UnknownError
-    return array.dtype, array.shape, getattr(array, "weak_type", False), np.asarray(array).tobytes()
 
 
 def _is_mathematics(value: Any) -> bool:
@@ -90,10 +84,7 @@ def _surroundings(function: FunctionType) -> tuple[list, dict]:
     names, space = _globals_read(function.__code__), function.__globals__
     if names is None or not all(name in space or name in _BUILT_IN for name in names):
         raise _UnknownError
-    try:
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    except ValueError:  # a variable that has no value yet
-        raise _UnknownError from None
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
     return cells, {name: space[name] for name in names if name in space}
 
 

@@ -92,18 +92,17 @@ MOST_KEPT = 1 << 16  # bytes of constants in one
 
 def trace(name: str, function: Callable[..., Any], /, *args: Any, **named: Any) -> Traced:
     """Trace `function` at arrays of these shapes. That takes longer than a small fit, so it is not repeated."""
-    if inside_transformation() or (known := fingerprint(function)) is None:
-        return _trace(name, function, args, named)
     leaves, structure = jax.tree.flatten((args, named))
+    if inside_transformation() or (known := fingerprint((function, structure))) is None:
+        return _trace(name, function, args, named)
     shapes = tuple((leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)) for leaf in leaves)
-    key = known, structure, shapes, jax.enable_x64.value, jax.default_matmul_precision.value
+    key = known, shapes, jax.enable_x64.value, jax.default_matmul_precision.value
     if (found := _TRACES.get(key)) is None:
         found = _trace(name, function, args, named)
         if sum(np.size(each) * 8 for each in found.constants) <= MOST_KEPT:
             if len(_TRACES) >= MOST_TRACES:
                 _TRACES.clear()
-            copies = [np.array(each) if isinstance(each, np.ndarray) else each for each in found.constants]
-            _TRACES[key] = found = Traced(copies, found.program)
+            _TRACES[key] = found
     return found
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import types
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,14 +64,41 @@ def test_a_change_anywhere_is_seen(make):
     assert [jaxgd.minimize(make(centre), 0.0).params for centre in (1.0, 2.0, 1.0)] == pytest.approx([1, 2, 1])
 
 
-def test_a_kept_trace_does_not_share_the_users_array():
-    def about(held):
-        return lambda x: jnp.sum((x - held) ** 2)
+def test_a_change_in_a_method_of_the_parameters_is_seen():
+    class Point(NamedTuple):
+        x: float
 
-    first = np.full(2, 7.0)
-    jaxgd.minimize(about(first), 0.0)
-    first[:] = 0
-    assert jaxgd.minimize(about(np.full(2, 7.0)), 0.0).params == pytest.approx(7)
+        def cost(self):
+            return (self.x - helper()) ** 2
+
+    for centre in (1.0, 5.0):
+        SETTINGS["centre"][0] = centre
+        assert jaxgd.minimize(lambda point: point.cost(), Point(0.0)).params.x == pytest.approx(centre)
+
+
+def test_objects_that_resent_being_looked_at():
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    class Sample:
+        def __init__(self, x):
+            self.x, self.count = x, len(x)
+
+    jax.tree_util.register_pytree_node(Sample, lambda each: ([each.x], None), lambda _, leaves: Sample(*leaves))
+    config = Config(centre=2.0)
+    assert jaxgd.minimize(lambda x: (x - config.centre) ** 2, 0.0).params == pytest.approx(2)
+    found = jaxgd.minimize(lambda x, each: jnp.sum((x - each.x) ** 2), 0.0, args=(Sample(np.arange(4.0)),))
+    assert found.params == pytest.approx(1.5)
+
+
+def test_no_kept_trace_shares_the_users_array():
+    def about(held):
+        return lambda eta, y: (eta - y - held) ** 2
+
+    first = np.array(7.0)
+    jaxgd.fit(np.zeros((9, 0)), np.zeros(9), about(first))
+    first += 10
+    assert jaxgd.fit(np.zeros((999, 0)), np.zeros(999), about(np.array(7.0))).intercept == pytest.approx(7)
 
 
 def test_plain_functions_are_traced_once_for_each_shape(monkeypatch):

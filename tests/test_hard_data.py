@@ -226,3 +226,14 @@ def test_bad_input_to_predict_is_named():
         model.predict(put(X, (3, 1), np.nan))
     with pytest.raises(InputError, match="4 columns"):
         model.predict(X[:, :3])
+
+
+@pytest.mark.parametrize("solver", [None, jaxgd.Newton()])
+def test_a_start_at_the_limit_is_still_a_limit(solver):
+    X, y = oracle.problem("logistic")
+    rare = np.arange(len(y)) % 50 == 7
+    X, y = np.column_stack([X, rare]), y * ~rare
+    with pytest.warns(jaxgd.FitWarning):
+        first = jaxgd.fit(X, y, "logistic")
+    with pytest.warns(jaxgd.FitWarning, match="column 4"):
+        assert jaxgd.fit(X, y, "logistic", init=first.params, solver=solver).unbounded == [4]

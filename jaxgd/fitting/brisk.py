@@ -15,7 +15,7 @@ from jaxgd.driver import RECORDED_PARAMS
 from jaxgd.fitting.coordinates import first_point, leave, linear_model
 from jaxgd.fitting.inputs import Spec
 from jaxgd.fitting.problem import Problem, Solution
-from jaxgd.fitting.second_order import COLLAPSED
+from jaxgd.fitting.second_order import COLLAPSED, FADED
 from jaxgd.fitting.survey import declared_traits, rough_frame
 from jaxgd.objective.compact import Compact
 from jaxgd.objective.linear import LinearModel
@@ -132,6 +132,8 @@ def _descend(spec: Spec, model: LinearModel, x: np.ndarray, tol: float) -> np.nd
             # The last step is short, so it is taken unseen. An exact Hessian leaves about the square of the gap.
             if (doubt * gap if doubt > 1 else min(gap, 1e3 * gap**2 / dispersion)) <= tol * room:
                 if not (room > 0 and held.proves(here, gradient, x, penalty, tol * room)):
+                    return None
+                if spec.init is not None and rows.has_faded(terms, held.hessian, FADED):
                     return None
                 trail[-1] = trail[-1][0] - gap, gap, x
                 return np.array([np.concatenate([(value, gap / room), point]) for value, gap, point in trail])

@@ -103,7 +103,7 @@ class Problem:
         spec = spec or self.spec
         return self.changed(spec=spec, model=self.model_in(frame, spec))
 
-    def started(self, init: np.ndarray) -> "Problem":
+    def started(self, init: np.ndarray | None) -> "Problem":
         return self.changed(spec=replace(self.spec, init=init), model=self.model)
 
     def objective(self, **changes: Any) -> Swept:

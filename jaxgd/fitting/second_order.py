@@ -27,12 +27,24 @@ from jaxgd.solvers.smoothing import Smoothing
 PATIENCE = 20  # steps between looks at why a run has not finished
 PLAIN_BUDGET = 400
 COLLAPSED = 1e-4  # a pivot this far below its parameter's past curvature calls for a closer look
+FADED = 1e-9  # of the curvature that a column of its size would have
 _UNSOLVED = "The loss may have a jump, a kink that involves several outputs at once, or a range where it is NaN."
 
 
 def solve_by_newton(problem: Problem, settings: Settings) -> Solution:
     with ProgressBar(settings.progress, settings.budget(Newton())) as bar:
-        return _Search(problem, settings, bar).solve()
+        solution = _Search(problem, settings, bar).solve()
+        if problem.spec.init is not None and settings.max_steps is None and _had_faded(problem, solution):
+            return _Search(problem.started(None), settings, bar).solve()
+        return solution
+
+
+def _had_faded(problem: Problem, solution: Solution) -> bool:
+    """Whether some curvature was gone from the start, as at an earlier fit's limit. Only a cold start can tell why."""
+    if solution.outcome.status != Status.CONVERGED or solution.width:
+        return False
+    peak = solution.outcome.state.memory.peak[: problem.spec.layout.coef.stop]
+    return bool((peak < FADED * problem.traits.curvature)[problem.spec.smooth_parameters()[: len(peak)]].any())
 
 
 def looks_healthy(problem: Problem, state: State, share: float = COLLAPSED) -> bool:

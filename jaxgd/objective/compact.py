@@ -66,3 +66,9 @@ class Compact:
         outputs, shares = self._layout.outputs, self._shares
         bends = (terms.curvature[:outputs, :outputs] @ shares).trace()  # type: ignore
         return np.vdot(terms.slope[:outputs] * shares, terms.slope[:outputs]) / bends
+
+    def has_faded(self, terms: Terms, hessian: np.ndarray, share: float) -> bool:
+        """Whether some coefficient has less than this share of the curvature that a typical row would give it."""
+        bends = (terms.curvature @ self._shares).diagonal()[: self._layout.outputs]
+        typical = np.outer(self._columns**2 @ self._shares, bends)
+        return bool((hessian.diagonal()[: typical.size] < share * typical.ravel()).any())
