@@ -77,6 +77,8 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
     On a CPU, XLA runs a sequence of over eight steps through a scheduler that takes 0.7 microseconds, unless all its
     arrays are within SMALL_BYTES. A loop over a few rows at a time must stay clear of that.
     """
+    if jax.default_backend() != "cpu":
+        return function(*args)
 
     def inner(*args: Any) -> Any:
         with set_xla_metadata(inlineable="true"):  # or the calls within would not fuse

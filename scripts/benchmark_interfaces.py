@@ -186,7 +186,7 @@ def as_accurate(ours: Any, peer: Call) -> Call:
 
 
 def cell(ours: Call, peers: list[Call], same_objective: Call) -> str:
-    time.sleep(0.05)  # a peer's BLAS threads spin for a while
+    time.sleep(0.2)  # a peer's BLAS threads spin for a while
     seconds = later(ours)
     ratios = [min(map(later, peers)) / seconds]
     if ratios[0] < 1 and (tightened := [as_accurate(same_objective, peer) for peer in peers]) != peers:

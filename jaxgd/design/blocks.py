@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 TIGHT_ROWS = SMALL_BYTES // 8  # of a piece that stays in the fastest cache while the next is fetched
 _SYMMETRY_PAYS = 32  # columns
 _SLIM = 4  # columns, which XLA multiplies up to seven times as fast one by one
-_CACHED_ROWS = 640  # of a wide product
+_CACHED_ROWS = 4096
+_TRANSPOSED_ROWS = 640  # BLAS gathers rows into columns, which is quick only within the cache
 _UNPACKED_PRODUCTS = 1_000_000  # up to here OpenBLAS multiplies without copying, three times as fast
 
 
@@ -67,13 +68,16 @@ class Dense:
 
 def gram(columns: np.ndarray, weights: np.ndarray, dtype: type = np.float64) -> Any:
     """In NumPy, of columns that lie as rows."""
-    count, plain = len(weights), len(columns) < _SYMMETRY_PAYS or not weights.min() >= 0
-    step = max(_CACHED_ROWS, min(4096, _UNPACKED_PRODUCTS // max(1, len(columns)) ** 2))
+    count, narrow = len(weights), len(columns) < _SYMMETRY_PAYS
+    if narrow:
+        step = min(_CACHED_ROWS, _UNPACKED_PRODUCTS // max(1, len(columns)) ** 2)
+    else:
+        step = _CACHED_ROWS if columns.strides[0] > columns.strides[1] else _TRANSPOSED_ROWS
     if count > 1.5 * step:
         pieces = (slice(first, first + step) for first in range(0, count, step))
         return reduce(iadd, (gram(columns[:, rows], weights[rows], dtype) for rows in pieces))
-    if plain:
-        return (columns * weights) @ columns.T
+    if narrow or not weights.min() >= 0:
+        return (columns * weights) @ columns.T if narrow or not weights.max() <= 0 else -gram(columns, -weights, dtype)
     # NumPy sees the one array twice, and does half the work.
     counted = np.count_nonzero(weights)
     if dtype is np.float64 and weights[0] and (weights[:counted] == weights[0]).all():

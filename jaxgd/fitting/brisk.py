@@ -9,7 +9,6 @@ from contextlib import suppress
 import numpy as np
 
 from jaxgd.descent import Outcome, Settings
-from jaxgd.design.compiled_rows import SMALL_CELLS
 from jaxgd.design.storage import is_sparse
 from jaxgd.driver import RECORDED_PARAMS
 from jaxgd.fitting.coordinates import first_point, leave, linear_model
@@ -35,10 +34,10 @@ DRIFT = 4  # how many times its own curvature a row may have in the last Hessian
 
 def attempt(problem: Problem, settings: Settings) -> Solution | None:
     spec, layout = problem.spec, problem.spec.layout
-    cells = spec.count * max(layout.width, 6) * (layout.outputs + layout.extras) ** 1.5
+    cells = spec.count * max(layout.width, 6) * (layout.outputs + 2 * layout.extras) ** 1.5
     if (
         (settings.solver, settings.max_steps, bool(settings.progress), spec.rows) != (None, None, False, None)
-        or cells > (SMALL_CELLS if is_sparse(spec.data.X) else MOST_CELLS)
+        or cells > MOST_CELLS / (2 if is_sparse(spec.data.X) else 1)
         or spec.count * layout.size**2 > MOST_PRODUCTS
         or (layout.width + layout.intercept >= spec.count and spec.is_smooth and spec.l2 is None)
     ):

@@ -26,6 +26,9 @@ class InverseFactor:
         overlap = self.half(cross)
         rest = own - overlap.T @ overlap
         taken = rest.diagonal() > INDEPENDENT * own.diagonal()
+        if len(taken) == 1 and taken[0]:  # the usual case along a fine grid
+            self._border(overlap, rest**-0.5)
+            return taken
         while taken.any():
             lower = cholesky(rest, free=taken).lower
             if (lower.diagonal() ** 2 > INDEPENDENT * own.diagonal()[taken]).all():

@@ -121,9 +121,10 @@ def by_a_short_path(problem: Problem, tol: float) -> Solution | None:
         strongest = np.max(np.abs(quadratic.pull) / problem.spec.l1 / problem.model.frame.unit)
         if not 1 < strongest < np.inf:
             return None
-        grid = np.geomspace(strongest, 1, 2 + int(3 * np.log(strongest)))[1:]
-        found = LeastSquares(problem, quadratic).walk(grid, tol)
-        return found[-1] if len(found) == len(grid) else None
+        search = LeastSquares(problem, quadratic)
+        for multiple in np.geomspace(strongest, 1, 2 + int(2 * np.log(strongest)))[1:-1]:
+            search.reach(multiple, turns=1)
+        return next(iter(search.walk(np.ones(1), tol)), None)
 
 
 class LeastSquares:
@@ -144,7 +145,7 @@ class LeastSquares:
         quadratic, layout = self._quadratic, self._problem.spec.layout
         params, records, done = np.zeros((len(grid), layout.size)), np.zeros((len(grid), 1, 2)), 0
         coefs = params[:, layout.coef]
-        while done < len(grid) and (pull := self._reach(grid[done])) is not None:
+        while done < len(grid) and (pull := self.reach(grid[done])) is not None:
             multiples, coef, pulls = grid[done : done + 1], self._coef[None], pull[None]
             if layout.width <= FEW_COLUMNS and done + 1 < len(grid):
                 multiples, coef, pulls = self._stretch(grid[done:], pull)
@@ -173,19 +174,19 @@ class LeastSquares:
         self._pulls = [(grid[0], pull), (grid[near], pulls[near])]
         return grid[:count], coef[:count], pulls[:count]
 
-    def _reach(self, multiple: float) -> np.ndarray | None:
+    def reach(self, multiple: float, turns: int = 200) -> np.ndarray | None:
         """Go to the optimum at this strength. Returns each column's pull there; None on failure."""
         quadratic, limit = self._quadratic, multiple * self._strength
         (before, old), (last, pull) = self._pulls[0], self._pulls[-1]
         if last < before < np.inf:  # the pull is linear in the strength until the columns in use change
             pull = pull + (pull - old) * (last - multiple) / (before - last)
-        for turn in range(200):
+        for turn in range(turns):
             wanting = np.abs(pull) / limit
             wanting[self._used] = 0
-            entering = np.flatnonzero(wanting > 1 + 1e-9)
+            entering = (wanting > 1 + 1e-9).nonzero()[0]
             if turn and not len(entering):
                 break
-            entering = entering[np.argsort(-wanting[entering])[: 16 + len(self._used) // 8]]
+            entering = entering[np.argsort(-wanting[entering])[: 16 + len(self._used) // 4]]
             if len(entering) and not self._admit(entering, np.sign(pull[entering]), swap=turn > 0):
                 break
             self._settle(limit)
@@ -223,11 +224,11 @@ class LeastSquares:
         """Go to the best point with these signs, dropping each column whose coefficient meets zero on the way."""
         while True:
             target = self._factor.solve(self._quadratic.pull[self._used] - limit[self._used] * self._signs)
-            crossing = np.flatnonzero(target * self._signs <= 0)
+            crossing = (target * self._signs <= 0).nonzero()[0]
             if not len(crossing):
                 self._coef = target
                 return
-            shares = np.nan_to_num(self._coef[crossing] / (self._coef[crossing] - target[crossing]))
+            shares = np.fmax(self._coef[crossing] / (self._coef[crossing] - target[crossing]), 0)
             self._coef += shares.min() * (target - self._coef)
             self._drop(int(crossing[shares == shares.min()][-1]))
 

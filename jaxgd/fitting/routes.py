@@ -33,7 +33,7 @@ def solve_spec(spec: Spec, standardize: bool, settings: Settings) -> tuple[Spec,
 
 def solve(problem: Problem, settings: Settings) -> Solution:
     spec, size = problem.spec, problem.spec.layout.size
-    factors_dominate = DENSE_LIMIT / 2 < size <= DENSE_LIMIT and spec.is_smooth
+    factors_dominate = DENSE_LIMIT / 2 < min(size, spec.count * spec.layout.outputs) <= DENSE_LIMIT and spec.is_smooth
     threads_stay_idle = size < 32 and spec.rows is None and is_small(spec.data.X.shape)
     with nullcontext() if factors_dominate or threads_stay_idle else one_blas_thread(with_scipy=size > NUMPY_SIZE):
         return _by_size(problem, settings)
@@ -46,7 +46,7 @@ def _by_size(problem: Problem, settings: Settings) -> Solution:
     if spec.total or spec.penalty:  # the narrower problems below are copies, and of other columns
         return _with_all_columns(problem, settings)
     weights = spec.data.weights
-    count = spec.data.X.shape[0] if weights is None else np.count_nonzero(weights)
+    count = spec.data.X.shape[0] if weights is None else int(np.count_nonzero(weights))
     if not spec.is_smooth:
         if layout.size > (NARROW if layout.width > count else 2 * NARROW):
             quadratic = layout.width > count and spec.init is None and least_squares.applies(problem, settings)
@@ -54,13 +54,11 @@ def _by_size(problem: Problem, settings: Settings) -> Solution:
                 return solution
             return by_working_sets(problem, settings, _with_all_columns)
     elif count < layout.width and count * layout.outputs <= DENSE_LIMIT and (layout.size > NARROW or spec.l2 is None):
-        if (
-            count * layout.outputs > 2 * NARROW
-            and spec.has_ridge
-            and (settings.solver, settings.max_steps) == (None, None)
-        ):
-            attempt = _by_lbfgs(problem, replace(settings, max_steps=100))
-            if attempt.outcome.converged:
+        spanned = count * layout.outputs
+        if spanned > 2 * NARROW and spec.has_ridge and (settings.solver, settings.max_steps) == (None, None):
+            # Spend about as much on gradients first as the span would cost.
+            budget = max(100, spanned**2 // (layout.size * (16 if spec.is_quadratic() else 2)))
+            if (attempt := _by_lbfgs(problem, replace(settings, max_steps=budget))).outcome.converged:
                 return attempt
         return in_row_space(problem, settings, _by_newton)
     return _with_all_columns(problem, settings)

@@ -1,5 +1,6 @@
 """More columns than rows, with no L1 or bounds: the coefficients lie in the span of the rows, a smaller space."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from jaxgd.descent import Outcome, Settings
 from jaxgd.design.storage import densified
 from jaxgd.fitting.bad_cells import require_finite_cells
 from jaxgd.fitting.problem import Problem, Solution
-from jaxgd.solvers.cholesky import Factor, cholesky
+from jaxgd.solvers.cholesky import cholesky
+from jaxgd.xp import put
 
 DISTINCT = 1e-4  # the least share of the longest row's squared length that each must add, for products to resolve it
 
@@ -35,8 +37,9 @@ def in_row_space(problem: Problem, settings: Settings, solve: Callable[[Problem,
         if (chosen := (l2 > 0) == penalised).any():
             spans[penalised] = chosen, span(centred if chosen.all() else centred[:, chosen], layout.intercept)
     ridge = np.concatenate([np.full(span.scores.shape[1], float(kind)) for kind, (_, span) in spans.items()])
-    reduced = np.zeros((spec.count, len(ridge)), order="F")
-    reduced[live] = np.hstack([span.scores for _, span in spans.values()])
+    reduced = functools.reduce(lambda *pair: np.hstack(pair), (span.scores for _, span in spans.values()))
+    if len(reduced) < spec.count:
+        reduced = put(np.zeros((spec.count, len(ridge))), live, reduced)
     narrow = replace(
         spec.in_memory(X=reduced),
         layout=replace(layout, width=len(ridge)),
@@ -86,10 +89,10 @@ def _by_products(matrix: np.ndarray, centred: bool) -> _Span:
     longest = products.diagonal().max()
     if centred:  # as if with a constant column, which the intercept makes needless, so that the rows are independent
         products += longest / len(matrix)
-    lower = np.tril(cholesky(products).lower)
+    lower = (factor := cholesky(products)).lower
     if not lower.diagonal().min() ** 2 > DISTINCT * longest:
         return _by_reflections(matrix)
-    factor = Factor(np.asfortranarray(lower))
+    lower.T[np.tri(len(lower), k=-1, dtype=bool)] = 0
     return _Span(lower, lambda coef: (factor.half_solve(coef.T, transposed=True) @ matrix).T)
 
 

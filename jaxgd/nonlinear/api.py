@@ -29,6 +29,7 @@ from jaxgd.xp import Array
 
 DEFAULT_TOL = 1e-14
 CURVE_TOL = 1e-16  # Gauss-Newton converges linearly, so its last step gains fewer digits
+FEW_POINTS = 4096  # which are quicker to hand to each compiled call than to place on the device once
 
 
 def minimize(
@@ -112,7 +113,8 @@ def fit_curve(
         start = np.asarray(penalty.feasible(start))
         outcome = fit_in_blocks(objective, fun, x, start, settings) if starts is None else None
         if outcome is None:
-            result = _outside(jax.device_put(objective), start, starts, seed, settings)
+            placed = objective if count < FEW_POINTS else jax.device_put(objective)
+            result = _outside(placed, start, starts, seed, settings)
         else:
             result = result_of(outcome, function.packing.unpack)
         flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result.params)])

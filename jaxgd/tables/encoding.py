@@ -105,6 +105,8 @@ class Encoding:
 
     @cached_property
     def widths(self) -> list[int]:
+        if self.is_plain:
+            return [1] * len(self.terms)
         return [math.prod(self._sizes(term)) for term in self.terms]
 
     def _sizes(self, term: Term) -> list[int]:

@@ -130,6 +130,9 @@ class Census:
         terms, shrunk = [], set(self._factors)
         spanned = {(frozenset(), frozenset())} if self._plan.intercept else set[tuple[frozenset, frozenset]]()
         for owner, term in sorted(enumerate(self._plan.terms), key=lambda each: len(each[1])):
+            if len(term) == 1 and not self._factors:  # there may be thousands
+                terms.append(Term((sources[term[0]],), (False,), owner))
+                continue
             factors = [source for source in term if source in self._factors]
             codings = [dict.fromkeys(factors, False)]
             if self._factors and not (factors and penalised(owner)):
