@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxgd.solvers.newton import Newton
     from jaxgd.summary import Summary
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "LBFGS",
     "ConvergenceError",

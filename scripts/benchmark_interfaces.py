@@ -33,7 +33,7 @@ from sklearn import linear_model as lm
 import jaxgd
 from jaxgd.sklearn import Classifier
 
-SHAPES = "300x7,300x900,30000x7,30000x120,3000000x7"
+SHAPES = "300x7,300x900,3000x40,30000x7,30000x120,3000000x7"
 Call = Callable[[], Any]
 
 
