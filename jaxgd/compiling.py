@@ -65,7 +65,7 @@ def on_this_thread(array: Any, never: Any) -> Any:
     XLA hands a program to another thread unless it may call back into Python. Waking that thread takes 40
     microseconds, which is three times as long as the loss of a few hundred rows.
     """
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or jax.__version_info__ < (0, 11):  # whose disk cache refuses such programs
         return array
     zero = np.zeros((), array.dtype)
     return array + lax.cond(never, lambda: jax.pure_callback(zero.copy, zero), lambda: zero)

@@ -151,7 +151,7 @@ class Problem:
         if not self.spec.layout.intercept:
             mean, deviation = np.zeros_like(mean), np.hypot(mean, deviation)
         deviation = np.sqrt(deviation**2 + (0 if self.spec.l2 is None else self.spec.l2 / self.traits.curvature))
-        unit = 1 / np.where(deviation > 0, deviation, 1)
+        unit: np.ndarray = 1 / np.where(deviation > 0, deviation, 1)
         if self.spec.bounds is not None or self.spec.penalty is not None:
             unit = 2.0 ** np.round(np.log2(unit))  # or a bound would not map back exactly
         return self.reframed(Frame(mean, unit))
