@@ -108,6 +108,11 @@ def test_old_programs_are_dropped_and_the_newest_is_kept(compilations, monkeypat
     assert len(compilations) == 5
 
 
+def test_a_fit_with_jit_switched_off_for_debugging():
+    with jax.disable_jit():
+        assert jaxgd.fit(X, Y).coef == pytest.approx(oracle.newton("squared", X, Y)[0])
+
+
 def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
     monkeypatch.setattr(compiling, "_CPU_OPTIONS", {"xla_cpu_no_such_option": True})
     assert compiling.jit(lambda x: 2 * x)(np.ones(2)).tolist() == [2, 2]

@@ -77,7 +77,7 @@ class _Held:
 
     def serves(self, terms: Terms) -> bool:
         """Whether the gap that it predicts is at least 1 / DRIFT of the true one."""
-        return bool((abs(self._curvature) <= DRIFT * abs(terms.curvature)).all())  # type: ignore
+        return bool((abs(self._curvature) <= DRIFT * abs(terms.curvature)).all())
 
     def proves(self, x: np.ndarray, gradient: np.ndarray, target: np.ndarray, penalty: Penalty, allowed: float) -> bool:
         """Whether each free direction has curvature, and the model at `target` is within `allowed` of its least."""
@@ -112,7 +112,7 @@ def _descend(spec: Spec, model: LinearModel, x: np.ndarray, tol: float) -> np.nd
         if held is not None and stale:
             target, gap = held.step(x, gradient, penalty)
             left = np.log(DRIFT * gap / (tol * dispersion)) / np.log(before / gap)
-            stale = quadratic or (gap < before / 5 and (held.serves(terms) if left <= 0 else left < price))
+            stale = quadratic or bool(gap < before / 5 and (held.serves(terms) if left <= 0 else left < price))
         if held is None or not stale:
             held, spent = _Held(rows.hessian(terms), terms, held), spent + 1
             target, gap = held.step(x, gradient, penalty)

@@ -97,7 +97,7 @@ class ByColumns:
 
 def _row_terms(model: LinearModel, x: Array, block: Block) -> Array:
     terms = model.terms(x, block, curvature=True)
-    return namespace(terms.value).stack([block.weights, terms.value, terms.slope[0], terms.curvature[0, 0]])  # type: ignore
+    return namespace(terms.value).stack([block.weights, terms.value, terms.slope[0], terms.curvature[0, 0]])
 
 
 def applies(problem: Problem, settings: Settings) -> bool:

@@ -66,7 +66,7 @@ def _of_rows(
         found["constant"] = constant(y)
     if terms.curvature is not None:
         curvature = terms.curvature if expected is None else loss.terms(local, expected(local[0]), True).curvature
-        own = jnp.diagonal(curvature).T  # type: ignore
+        own = jnp.diagonal(curvature).T
         found |= {"information": curvature, "slope^2": terms.slope**2, "pearson": terms.slope**2 / own}
     if "scores" in matrices:
         found["scores"] = jnp.where(counts, 1, weights) * terms.slope * terms.slope[:, None]
@@ -117,6 +117,6 @@ def _unexplained_turns(loss: RowLoss, local: Array, y: Any, weights: Array, widt
     axis = (np.arange(len(local)) < (loss.outputs or 1))[:, None]
     near = jax.vmap(lambda side: loss.terms(local + side * width * axis, y, True))(np.linspace(-1, 1, 3))
     turn = jnp.abs((near.slope[-1] - near.slope[0]) * axis).sum(0)
-    curvature = (jnp.abs(near.curvature) * axis * axis[:, None]).sum((1, 2)).max(0)  # type: ignore
+    curvature = (jnp.abs(near.curvature) * axis * axis[:, None]).sum((1, 2)).max(0)
     both = jnp.stack([jnp.maximum(turn - 3 * width * curvature, 0), turn])
     return jnp.where((weights > 0) & jnp.isfinite(both), weights * both, 0)

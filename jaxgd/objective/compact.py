@@ -54,7 +54,7 @@ class Compact:
         return terms, value + model.goal.penalty.value(x), gradient
 
     def hessian(self, terms: Terms) -> np.ndarray:
-        curvature = terms.curvature * self._shares  # type: ignore
+        curvature = terms.curvature * self._shares
         if len(curvature) == 1:
             hessian = gram(self._columns, curvature[0, 0])
         else:
@@ -64,7 +64,7 @@ class Compact:
     def dispersion(self, terms: Terms) -> float:
         """The objective's own unit of noise: the mean squared residual, for least squares."""
         outputs, shares = self._layout.outputs, self._shares
-        bends = (terms.curvature[:outputs, :outputs] @ shares).trace()  # type: ignore
+        bends = (terms.curvature[:outputs, :outputs] @ shares).trace()
         return np.vdot(terms.slope[:outputs] * shares, terms.slope[:outputs]) / bends
 
     def has_faded(self, terms: Terms, hessian: np.ndarray, share: float) -> bool:

@@ -18,14 +18,18 @@ Weighed: TypeAlias = tuple[tuple[Array, Array | None, Array | None], dict[str, A
 def row_terms(loss: RowLoss, local: Array, y: Any, weights: Array, curvature: bool, width: Array = None) -> Terms:
     """Unweighted, but zero for rows that do not count. They are NumPy's arrays if `local` is one."""
     if namespace(local) is not host:
-        return jax.tree.map(lambda term: jnp.where(weights > 0, term, 0), loss.terms(local, y, curvature, width))
+        return _counted(loss, local, y, weights, curvature, width)
     terms = _now(loss, local, y, weights, curvature, width)
     return Terms._make([part if part is None else np.asarray(part) for part in terms])
 
 
+def _counted(loss: RowLoss, local: Array, y: Any, weights: Array, curvature: bool, width: Array) -> Terms:
+    return jax.tree.map(lambda term: jnp.where(weights > 0, term, 0), loss.terms(local, y, curvature, width))
+
+
 @partial(jit, static_argnums=4, elementwise=True)
 def _now(loss: RowLoss, local: Array, y: Any, weights: Array, curvature: bool, width: Array) -> Terms:
-    return row_terms(loss, on_this_thread(local, never=weights[0] < 0), y, weights, curvature, width)
+    return _counted(loss, on_this_thread(local, never=weights[0] < 0), y, weights, curvature, width)
 
 
 def weigh(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array | None, hessian: bool) -> Weighed:

@@ -24,7 +24,7 @@ class Extra(NamedTuple):
 class Terms(NamedTuple):
     value: Array
     slope: Array
-    curvature: Array | None = None
+    curvature: Array = None  # if asked for
     # With smoothing only:
     error: Array | None = None  # of `value`, which is a quadrature
     bias: Array | None = None  # this row's share of the duality gap that smoothing leaves
