@@ -22,4 +22,5 @@ def costs(X: Any, outputs: int, size: int) -> Costs:
     lengths = np.diff(X[:256].tocsr().indptr)
     mean, longest = lengths.mean(), int(lengths.max())
     row, flops = 30 + 4 * mean * outputs, min(longest**2 * FLOPS_PER_PAIR / 2, width * (width + 100))
+    flops += width**2 / 70  # each block fills a whole matrix
     return Costs(row, 1.5 + flops * outputs * (outputs + 1) / (2 * 20 * row))

@@ -68,7 +68,9 @@ class Sparse:
             scatter.coords = cells, rows[: len(cells)]
             half += scatter @ weights
         pairs = half.reshape(side, side)[:-1, :-1]
-        return pairs + pairs.T + np.diag(self.weighted_squares(weights[None])[0])
+        whole = np.add(pairs, pairs.T, order="C")
+        whole.ravel()[:: self.width + 1] += self.weighted_squares(weights[None])[0]
+        return whole
 
     @cached_property
     def _slots(self) -> tuple[np.ndarray, np.ndarray | None]:

@@ -27,7 +27,7 @@ from jaxgd.xp import plus_diagonal
 
 MOST_HESSIANS = 14
 MOST_CELLS = 1_000_000  # beyond, two cores and a sample's head start save more than Python costs
-MOST_PRODUCTS = 2e8  # in a Hessian
+MOST_PRODUCTS = 2e8  # in a Hessian. The general route gains sooner from a warm start, or with groups
 DEAR = 3e6  # products, from which a Hessian is used again while that is quicker
 DRIFT = 4  # how many times its own curvature a row may have in the last Hessian
 
@@ -38,7 +38,7 @@ def attempt(problem: Problem, settings: Settings) -> Solution | None:
     if (
         (settings.solver, settings.max_steps, bool(settings.progress), spec.rows) != (None, None, False, None)
         or cells > MOST_CELLS / (2 if is_sparse(spec.data.X) else 1)
-        or spec.count * layout.size**2 > MOST_PRODUCTS
+        or spec.count * layout.size**2 > MOST_PRODUCTS / (1 if spec.init is None and spec.groups is None else 4)
         or (layout.width + layout.intercept >= spec.count and spec.is_smooth and spec.l2 is None)
     ):
         return None
@@ -80,13 +80,14 @@ class _Held:
         return bool((abs(self._curvature) <= DRIFT * abs(terms.curvature)).all())
 
     def proves(self, x: np.ndarray, gradient: np.ndarray, target: np.ndarray, penalty: Penalty, allowed: float) -> bool:
-        """Whether each free direction has curvature, and the model at `target` is within `allowed` of its least."""
-        free = None
-        if penalty:
-            slope = penalty.slope(target, gradient + self.hessian @ (target - x)) * self._unit
-            if not slope @ slope <= allowed * COLLAPSED:
-                return False
-            free = penalty.free(target, slope)
+        """Whether the model has a clear minimum, and is within `allowed` of it at `target`."""
+        if not penalty:
+            return self.is_sound()
+        slope = penalty.slope(target, gradient + self.hessian @ (target - x)) * self._unit
+        return bool(slope @ slope <= allowed * COLLAPSED) and self.is_sound(penalty.free(target, slope))
+
+    def is_sound(self, free: np.ndarray | None = None) -> bool:
+        """Whether each direction among the `free` parameters still has curvature."""
         return bool(np.isfinite(cholesky(self._scaled, -COLLAPSED, free).lower[-1:, -1:]).all())
 
 
@@ -115,6 +116,8 @@ def _descend(spec: Spec, model: LinearModel, x: np.ndarray, tol: float) -> np.nd
             stale = quadratic or bool(gap < before / 5 and (held.serves(terms) if left <= 0 else left < price))
         if held is None or not stale:
             held, spent = _Held(rows.hessian(terms), terms, held), spent + 1
+            if not (trail or penalty or quadratic) and products > DEAR and not held.is_sound():
+                return None  # before more is wasted
             target, gap = held.step(x, gradient, penalty)
         if not 0 <= gap < np.inf:
             return None

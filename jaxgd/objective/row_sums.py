@@ -55,7 +55,7 @@ def weigh(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array | No
 def _product(weighed: Array, other: Array) -> Array:
     """Summed over all axes but the rows'. NumPy sums those too, in one call; XLA is quicker if that waits."""
     if namespace(weighed, other) is host:
-        return np.vecdot(weighed, other).sum()[None]
+        return np.einsum("...i,...i", weighed, other).sum()[None]  # BLAS would wake its threads
     return jnp.where(weighed == 0, 0, weighed * other).reshape(-1, other.shape[-1]).sum(0)
 
 
