@@ -84,7 +84,7 @@ def _by_singular_values(matrix: np.ndarray, centred: bool) -> _Span:
 
 
 def _by_products(matrix: np.ndarray, centred: bool) -> _Span:
-    """Fifteen times as quick, for columns whose ridge makes a larger basis harmless."""
+    """Far quicker, for columns whose ridge makes a larger basis harmless."""
     products = matrix @ matrix.T
     longest = products.diagonal().max()
     if centred:  # as if with a constant column, which the intercept makes needless, so that the rows are independent
