@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxgd.errors import ConvergenceError, FitWarning, InputError, JaxgdError, NoOptimumError
+from jaxgd.forks import watch_for_forks
 
 if TYPE_CHECKING:
     from jaxgd import datasets, losses, penalties
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from jaxgd.solvers.newton import Newton
     from jaxgd.summary import Summary
 
-__version__ = "0.3.0"
+watch_for_forks()
+
+__version__ = "0.4.0"
 __all__ = [
     "LBFGS",
     "ConvergenceError",

@@ -11,6 +11,7 @@ import numpy as np
 from jaxgd.certificate import Verdict, certify, equilibrate, stiffest
 from jaxgd.driver import NEVER, drive
 from jaxgd.errors import ConvergenceError, InputError, NoOptimumError
+from jaxgd.forks import require_working_jax
 from jaxgd.objective.base import Evaluable, Objective
 from jaxgd.progress import ProgressBar
 from jaxgd.result import History, Result, Status
@@ -31,6 +32,7 @@ class Settings:
 
     @classmethod
     def of(cls, solver: Any, max_steps: Any, tol: Any, progress: bool | None, default_tol: float) -> "Settings":
+        require_working_jax()
         if not (solver is None or isinstance(solver, Solver) or is_optax(solver)):
             raise InputError(
                 f"solver must be None, GradientDescent(), Newton(), LBFGS() or an optax optimiser, not {solver!r}"

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,12 +20,21 @@ def replacing(path: str | os.PathLike) -> Iterator[TextIO]:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    # This file has no name, so nothing is left of it however the process ends.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=target.parent) as file:
+        yield file
+        file.seek(0)
+        _put_in_place(file, target)
+
+
+def _put_in_place(content: TextIO, target: Path) -> None:
+    """Copy to a file beside the target, since only a file with a name can be renamed."""
     draft = target.with_name(f".jaxgd-{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("x", encoding="utf-8", newline="") as file:
+        with draft.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)
-            yield file
+            shutil.copyfileobj(content.buffer, file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)

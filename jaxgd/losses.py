@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,9 +12,11 @@ import numpy as np
 from jax.scipy import special
 from jax.tree_util import Partial
 
-from jaxgd import targets
+from jaxgd import densities, targets
 from jaxgd.arrays import is_traced
+from jaxgd.compiling import inside_transformation
 from jaxgd.errors import InputError
+from jaxgd.fitted_function import FittedFunction
 from jaxgd.tracing import trace
 from jaxgd.xp import Array, host, namespace
 
@@ -36,6 +38,9 @@ class Likelihood(NamedTuple):
 
     constant: Callable[[Any], Array] | None = None  # of y: what a row's loss lacks of it. None if that is not known
     dispersed: bool = False  # it is one only up to a scale, which is estimated from the residuals
+    # A `jax.tree_util.Partial` of (eta, y, precision), for where `constant` is None or gives NaN. See `densities`.
+    log_density: Callable[[Array, Array, Array], Array] | None = None
+    shows_dispersion: bool = False  # the scale is 1 in theory but seldom in real data, so a summary shows its estimate
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +58,7 @@ class Loss:
         smooth: it has no kink, though its code has branches. That saves time that would go on smoothing.
         convex: it is convex in `eta`. With `smooth`, that spares a small fit a look at the loss's shape.
         likelihood: see `Likelihood`.
+        alias: its name, if that is not its function's.
     """
 
     function: Callable[..., Array]
@@ -64,10 +70,13 @@ class Loss:
     smooth: bool = False
     convex: bool = False
     likelihood: Likelihood | None = None
+    alias: str | None = None
 
     @property
     def name(self) -> str:
         """As `resolve` reads it, for a built-in loss; else the function's own."""
+        if self.alias is not None:
+            return self.alias
         function = getattr(self.function, "func", self.function)
         name = str(getattr(function, "__name__", "loss"))
         if not self.is_built_in:
@@ -81,6 +90,9 @@ class Loss:
     @property
     def classifies(self) -> bool:
         return self.target in (targets.two_classes, targets.many_classes)
+
+    def with_mean(self, mean: Callable[[Array], Array] | None) -> "Loss":
+        return self if mean is self.mean else replace(self, mean=mean)
 
     def __call__(self, eta: Array, y: Any, **extra: Array) -> Array:
         return self.function(eta, y, **extra)
@@ -211,6 +223,20 @@ def mean_name(mean: Callable[[Array], Array], shape: tuple[int, ...]) -> str | N
         return _listed_programs(shape).get(trace("the loss's mean", mean, np.zeros(shape)).program)
 
 
+def fixed_mean(mean: Callable[[Array], Array] | None, shape: tuple[int, ...]) -> Callable[[Array], Array] | None:
+    """Return the mean as it is now, for an eta of this shape, whatever becomes of the values that it reads."""
+    if mean is None or mean in MEANS.values() or inside_transformation():
+        return mean
+    eta = np.zeros(shape)
+    try:
+        if name := mean_name(mean, shape):
+            return MEANS[name]
+        with jax.enable_x64(True):
+            return FittedFunction("the loss's mean", mean, (eta,), trace("the loss's mean", mean, eta))
+    except Exception:  # the fit does not need it, and `predict` will raise the same error
+        return mean
+
+
 @cache
 def _listed_programs(shape: tuple[int, ...]) -> dict[Any, str]:
     return {
@@ -230,19 +256,28 @@ def _log_factorial(y: Array) -> Array:
     return special.gammaln(y + 1)
 
 
-_BINARY: dict[str, Any] = {"target": targets.two_classes, "likelihood": Likelihood(_if_binary)}
-_COUNTS: dict[str, Any] = {"mean": _exp, "target": targets.non_negative, "likelihood": Likelihood(_log_factorial)}
-_DISPERSED = Likelihood(dispersed=True)
+def _binary(function: Callable[[Array, Array], Array], mean: Callable[[Array], Array]) -> Loss:
+    likelihood = Likelihood(_if_binary, log_density=Partial(densities.binomial, Partial(function)))
+    return _built_in(function, mean=mean, target=targets.two_classes, likelihood=likelihood)
 
-squared = _built_in(_squared, likelihood=_DISPERSED)
+
+def _dispersed(log_density: Callable[..., Array], *constants: float) -> Likelihood:
+    return Likelihood(dispersed=True, log_density=Partial(log_density, *map(float, constants)))
+
+
+_COUNTS: dict[str, Any] = {"mean": _exp, "target": targets.non_negative}
+
+squared = _built_in(_squared, likelihood=Likelihood(dispersed=True))
 absolute = _built_in(_absolute, smooth=False)
-logistic = _built_in(_logistic, mean=_sigmoid, **_BINARY)
-probit = _built_in(_probit, mean=_ndtr, **_BINARY)
+logistic = _binary(_logistic, _sigmoid)
+probit = _binary(_probit, _ndtr)
 hinge = _built_in(_hinge, smooth=False, target=targets.two_classes)
 multinomial = _built_in(_multinomial, mean=_softmax, target=targets.many_classes, likelihood=Likelihood(_no_constant))
-poisson = _built_in(_poisson, **_COUNTS)
-gamma = _built_in(_gamma, mean=_exp, target=targets.positive, likelihood=_DISPERSED)
-negative_binomial = _built_in(_negative_binomial, extra={"alpha": positive(1.0)}, **_COUNTS)
+poisson = _built_in(_poisson, likelihood=Likelihood(_log_factorial, shows_dispersion=True), **_COUNTS)
+gamma = _built_in(_gamma, mean=_exp, target=targets.positive, likelihood=_dispersed(densities.gamma))
+negative_binomial = _built_in(
+    _negative_binomial, extra={"alpha": positive(1.0)}, likelihood=Likelihood(_log_factorial), **_COUNTS
+)
 
 
 def huber(delta: float) -> Loss:
@@ -260,13 +295,16 @@ def quantile(tau: float) -> Loss:
 
 
 def tweedie(power: float) -> Loss:
-    """Log link, variance mean**power. Power 1 is Poisson and 2 is gamma; between, y may be 0."""
+    """Log link, variance mean**power. Power 1 is quasi-Poisson and 2 is gamma; between, y may be 0."""
     if not 1 <= power < float("inf"):
         raise InputError(f"tweedie needs power >= 1, not {power}")
-    if power in (1, 2):
-        return poisson if power == 1 else gamma
+    if power == 1:  # Poisson's estimates, with a dispersion, and so with no likelihood
+        return replace(poisson, likelihood=Likelihood(dispersed=True), alias="tweedie(1.0)")
+    if power == 2:
+        return gamma
     target = targets.non_negative if power < 2 else targets.positive
-    return _built_in(_tweedie, power, convex=power < 2, mean=_exp, target=target, likelihood=_DISPERSED)
+    likelihood = _dispersed(densities.compound_poisson if power < 2 else densities.tilted_stable, power)
+    return _built_in(_tweedie, power, convex=power < 2, mean=_exp, target=target, likelihood=likelihood)
 
 
 NAMED = {

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,8 +14,10 @@ from jaxgd.arrays import is_traced, real_array, reject
 from jaxgd.compiling import jit
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError
-from jaxgd.losses import MEANS, Loss, mean_name
-from jaxgd.observations import read_x
+from jaxgd.fitted_function import FittedFunction
+from jaxgd.forks import require_working_jax
+from jaxgd.losses import MEANS, Loss, fixed_mean, mean_name, resolve
+from jaxgd.observations import read_x, require_offset_per_output
 from jaxgd.result import Result, register
 from jaxgd.summary import Summary
 from jaxgd.tables.columns import gaps
@@ -96,6 +98,7 @@ class Model(_Fitted):
     dependent: list[int]  # columns that earlier ones determine
     loss: Loss = field(repr=False)
     has_offset: bool = field(repr=False)
+    shares_offset: bool = field(repr=False)  # one offset may serve all its outputs
     has_intercept: bool = field(repr=False)
     encoding: Encoding | None = field(repr=False)
 
@@ -109,13 +112,16 @@ class Model(_Fitted):
 
         Args:
             offset: per row, or a column or expression of the table. One given that way in the fit is read again.
-            unseen: for a level that the fit did not see: "error", "reference" (as the baseline) or "nan".
+            unseen: for a level or a combination of levels that the fit did not see, or a value outside a spline's
+                range: "error", "nan", or "reference" (the baseline level, or the nearer end of the range).
             missing: "raise", or "drop" for NaN at such rows. By default arrays raise, and tables warn and give NaN.
         """
         width = len(self.coef)
         X, offset, blank = read_new_rows(self.encoding, width, X, offset, unseen, missing)
         if offset is None and self.has_offset:
             raise InputError("the model was fitted with an offset, so give one here too (offset=0 for none)")
+        if offset is not None and not self.shares_offset:
+            require_offset_per_output(offset, len(self.intercept))
         if is_traced(self.coef) or is_traced(X) or is_traced(offset):
             eta = matmul(jnp.asarray(X, float), jnp.asarray(self.coef, float)) + self.intercept
             return eta if offset is None else (eta.T + jnp.transpose(jnp.asarray(offset))).T
@@ -167,15 +173,27 @@ class Model(_Fitted):
 register(
     Model,
     *("message", "minima", "runs", "classes", "unbounded", "dependent"),
-    *("loss", "has_offset", "has_intercept", "encoding"),
+    *("loss", "has_offset", "shares_offset", "has_intercept", "encoding"),
     omitted="evidence",
 )
 
 
 def load(path: str | os.PathLike, loss: Any = None) -> Model:
     """Open what `Model.save` wrote. `loss` is needed only to predict with a mean of your own."""
-    found, summary = model_file.read(path, loss)
-    return Model(**found, evidence=Stored(summary))
+    found, summary = model_file.read(path)
+    model = Model(**found, evidence=Stored(summary))
+    return model if loss is None else _with_loss(model, resolve(loss))
+
+
+def _with_loss(saved: Model, loss: Loss) -> Model:
+    """Give a loaded model its loss's code. What the file knows of the loss stays, unless `loss` supplies it."""
+    mean = saved.loss.mean if loss.mean is None else fixed_mean(loss.mean, np.shape(saved.intercept))
+    target = saved.loss.target if saved.loss.classifies else loss.target
+    model = replace(saved, loss=replace(loss, mean=mean, target=target))
+    before, after = model_file.mean_values(saved), model_file.mean_values(model)
+    if before is not None and not (np.shape(after) == before.shape and np.allclose(after, before, equal_nan=True)):
+        raise InputError("the mean of this loss is not the one that the model was fitted with")
+    return model
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,12 +201,14 @@ class CurveFit(_Fitted):
     """The result of `fit_curve`."""
 
     fun: Callable[[Any, Any], Array] = field(repr=False)
+    fitted: FittedFunction = field(repr=False)  # `fun` as it was at the time of the fit
     loss: Loss = field(repr=False)
 
     def predict(self, x: Any) -> np.ndarray:
         """`fun(params, x)`, or the mean that it stands for if the loss names one."""
+        require_working_jax()
         with jax.enable_x64(True):
-            eta = np.asarray(self.fun(*jax.tree.map(jnp.asarray, (self.params, read_x(x)))))
+            eta = np.asarray(self.fitted(*jax.tree.map(jnp.asarray, (self.params, read_x(x)))))
         return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta.ravel()).reshape(eta.shape)
 
 

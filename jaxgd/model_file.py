@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from dataclasses import fields, replace
+import re
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,9 +17,9 @@ from jaxgd.files import replacing
 from jaxgd.losses import MEANS
 from jaxgd.result import Status
 from jaxgd.summary import COLUMNS, Summary
-from jaxgd.tables.encoding import Encoding, Source, Term, Variable
+from jaxgd.tables.encoding import Cells, Encoding, Source, Term, Variable
 
-FORMAT, VERSION = "jaxgd model", 1
+FORMAT, VERSION = "jaxgd model", 2
 LARGEST = 1 << 31  # bytes
 _LARGE = ("covariance", "draws")  # of a summary
 
@@ -26,7 +27,8 @@ _LARGE = ("covariance", "draws")  # of a summary
 def write(path: str | os.PathLike, model: Any, summary: Summary | None) -> None:
     classes, encoding = model.classes, model.encoding
     content = _plain({
-        "loss": {"name": model.loss.name, "built_in": model.loss.is_built_in, "mean": _mean_name(model)},
+        "loss": {"name": model.loss.name, "built_in": model.loss.is_built_in, "mean": _mean_name(model)}
+        | {"mean_values": mean_values(model) if _mean_name(model) == "own" else None},
         "coef": model.coef,
         "outputs": np.shape(model.intercept),
         "intercept": model.intercept if model.has_intercept else None,
@@ -35,6 +37,7 @@ def write(path: str | os.PathLike, model: Any, summary: Summary | None) -> None:
             "type": classes.dtype.str, "labels": classes.astype(str) if classes.dtype.kind in "SmM" else classes
         },
         "has_offset": model.has_offset,
+        "shares_offset": model.shares_offset,
         "encoding": encoding and {
             "variables": [
                 {**each.source._asdict(), "levels": each.levels, "parts": each.parts, "shrunk": each.shrunk}
@@ -43,6 +46,7 @@ def write(path: str | os.PathLike, model: Any, summary: Summary | None) -> None:
             "terms": [term._asdict() for term in encoding.terms],
             "state": encoding.state,
             "offset": encoding.offset and encoding.offset._asdict(),
+            "cells": [cells._asdict() for cells in encoding.cells],
         },
         "fit": {name: getattr(model, name) for name in ("value", "message", "steps", "unbounded", "dependent")}
         | {"status": str(model.status)},
@@ -56,7 +60,7 @@ def write(path: str | os.PathLike, model: Any, summary: Summary | None) -> None:
         file.write("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def read(path: str | os.PathLike, loss: Any) -> tuple[dict[str, Any], Summary | None]:
+def read(path: str | os.PathLike) -> tuple[dict[str, Any], Summary | None]:
     """The fields of a `Model`, and the summary that was saved with it."""
     if Path(path).stat().st_size > LARGEST:
         raise InputError(f"{path} is over {LARGEST >> 30} GB, which is too large for a jaxgd model")
@@ -71,14 +75,34 @@ def read(path: str | os.PathLike, loss: Any) -> tuple[dict[str, Any], Summary | 
         raise InputError(
             f"{path} is from a newer jaxgd (format version {version}; this reads {VERSION}); upgrade jaxgd"
         )
-    if version != VERSION or content.pop("checksum", None) != _checksum(content):
+    if version not in (1, VERSION) or content.pop("checksum", None) != _checksum(content):
         raise InputError(f"{path} is damaged: it has changed since it was saved")
     try:
-        found, summary = _model_fields(content), content["summary"]
-        summary = summary and Summary(**summary | {name: np.array(summary[name], float) for name in COLUMNS})
+        content = _from_version_1(content) if version == 1 else content
+        return _model_fields(content), content["summary"] and _summary(content["summary"])
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
-    return found if loss is None else found | {"loss": losses.resolve(loss)}, summary
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 added a single offset to every output, and did not record empty cells or the values of a mean."""
+    encoding, summary = content["encoding"], content["summary"]
+    if summary:
+        resamples = re.search(r"bootstrap, ([\d,]+) resamples", " ".join(summary["notes"]))
+        floor = 2 / (int(resamples[1].replace(",", "")) + 1) if resamples else None
+        summary = summary | {"pvalue_is_bound": [pvalue == floor for pvalue in summary["pvalue"]]}
+    return content | {
+        "loss": content["loss"] | {"mean_values": None},
+        "shares_offset": True,
+        "encoding": encoding and encoding | {"cells": []},
+        "summary": summary,
+    }
+
+
+def _summary(saved: dict[str, Any]) -> Summary:
+    arrays: dict[str, Any] = {name: np.array(saved[name], float) for name in COLUMNS}
+    arrays["pvalue_is_bound"] = np.array(saved["pvalue_is_bound"], bool)
+    return Summary(**saved | arrays)
 
 
 def _model_fields(content: dict[str, Any]) -> dict[str, Any]:
@@ -99,6 +123,7 @@ def _model_fields(content: dict[str, Any]) -> dict[str, Any]:
         "classes": classes and np.array(classes["labels"], np.dtype(classes["type"])),
         "loss": _loss(**content["loss"]),
         "has_offset": bool(content["has_offset"]),
+        "shares_offset": bool(content["shares_offset"]),
         "has_intercept": has_intercept,
         "encoding": encoding,
         "history": None,
@@ -117,7 +142,8 @@ def _encoding(saved: dict[str, Any]) -> Encoding:
     offset = saved["offset"] and Source(**saved["offset"])
     for source in [*(variable.source for variable in variables), *([offset] if offset else [])]:
         _ = source.columns  # which refuses an expression that is not on the list
-    return Encoding(variables, terms, _with_number_keys(saved["state"]), offset)
+    cells = [Cells(tuple(each["variables"]), np.array(each["seen"], np.int64)) for each in saved["cells"]]
+    return Encoding(variables, terms, _with_number_keys(saved["state"]), offset, cells)
 
 
 def _name(saved: Any) -> Any:
@@ -130,25 +156,44 @@ def _with_number_keys(state: Any) -> Any:
     return {int(key) if key.isdigit() else key: _with_number_keys(value) for key, value in state.items()}
 
 
+@dataclass(frozen=True, eq=False)
+class _AbsentMean:
+    """Stands for a mean of the user's own, whose code no file holds."""
+
+    values: np.ndarray | None  # see `mean_values`
+
+    def __call__(self, eta: Any) -> NoReturn:
+        raise InputError(
+            "this model's loss has a mean of its own, and a file holds no code. Open it with "
+            "jaxgd.load(path, jaxgd.Loss(function, mean=...)), or use linear_predictor"
+        )
+
+
+def mean_values(model: Any) -> Any:
+    """Return the model's mean at a few fixed etas, by which to recognise it; None if it has none, or is not known."""
+    mean, shape = model.loss.mean, np.shape(model.intercept)
+    if mean is None or isinstance(mean, _AbsentMean):
+        return mean and mean.values
+    etas = np.add.outer([-2.5, -0.25, 0.5, 3.0], np.arange(np.prod(shape)).reshape(shape) / 8)
+    return model.mean_of(etas)
+
+
 def _mean_name(model: Any) -> str | None:
     mean = model.loss.mean
-    return mean and ((mean is not _absent_mean and losses.mean_name(mean, np.shape(model.intercept))) or "own")
+    if mean is None:
+        return None
+    return "own" if isinstance(mean, _AbsentMean) else losses.mean_name(mean, np.shape(model.intercept)) or "own"
 
 
-def _loss(name: str, built_in: bool, mean: str | None) -> losses.Loss:
+def _loss(name: str, built_in: bool, mean: str | None, mean_values: list | None) -> losses.Loss:
     def absent(*args: Any, **named: Any) -> NoReturn:
         raise InputError(f"a saved model does not hold the code of its loss, {name}; give it to jaxgd.load(path, loss)")
 
     absent.__name__ = str(name)
     loss = losses.resolve(str(name)) if built_in else losses.Loss(absent)
-    return replace(loss, mean=mean and (_absent_mean if mean == "own" else MEANS[mean]))  # type: ignore
-
-
-def _absent_mean(eta: Any) -> NoReturn:
-    raise InputError(
-        "this model's loss has a mean of its own, and a file holds no code. "
-        "Open it with jaxgd.load(path, loss), or use linear_predictor"
-    )
+    if mean == "own":
+        return replace(loss, mean=_AbsentMean(None if mean_values is None else np.array(mean_values, float)))
+    return loss.with_mean(None if mean is None else MEANS[mean])
 
 
 def _plain(value: Any) -> Any:

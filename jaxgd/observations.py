@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgd.arrays import real_array, reject
+from jaxgd.arrays import is_traced, real_array, reject
 from jaxgd.errors import InputError
 from jaxgd.losses import Loss, Positive
 from jaxgd.objective.function import is_number_list
@@ -53,6 +53,20 @@ def require_numbers(name: str, array: np.ndarray, live: np.ndarray | None, valid
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         bad = ~valid(array) if live is None else (~valid(array).T & live).T
         reject(name, array, bad, "drop the row, fill it in, or give it a weight of 0")
+
+
+def outputs_are_alike(loss: Loss, outputs: int | None) -> bool:
+    """Whether one offset can serve all the outputs. Those of a user's loss may be a mean and a scale, say."""
+    return loss.is_built_in or (outputs or 1) == 1
+
+
+def require_offset_per_output(offset: Any, outputs: int | None) -> None:
+    """Refuse a single offset, unless it is zero."""
+    if np.shape(offset)[1:] != (outputs,) and (is_traced(offset) or np.any(offset)):
+        raise InputError(
+            f"the loss has {outputs} outputs, so say which of them the offset belongs to. Give it a column for each, "
+            'as in np.column_stack([offset, 0 * offset]); or with a table, as in offset="log(exposure), 0"'
+        )
 
 
 def read_loss(

@@ -4,12 +4,15 @@ Each term is smooth on a face (the points with the same signs, zeros and active 
 move within a face and use these methods to meet its edge and to leave it. A `z` may be several points, as rows.
 """
 
-from functools import reduce
+from contextlib import suppress
+from functools import partial, reduce
 
+import jax
 import numpy as np
 
+from jaxgd.arrays import is_traced, static
 from jaxgd.arrays import pytree as pytree
-from jaxgd.arrays import static
+from jaxgd.tracing import cache_context, trace
 from jaxgd.xp import Array, group_sums, namespace, put
 
 
@@ -167,6 +170,28 @@ class GroupLasso(Term):
         return xp.where(self.pinned(x), along * ray, xp.where(crossed, 0, z))
 
 
+# How many vectors each method takes. `hessian` is left out: it may be large, and it follows from `gradient`.
+_VECTORS = {"change": 2, "gradient": 1, "bend": 2, "pinned": 1, "resist": 2, "reach": 2, "project": 3, "feasible": 1}
+
+
+def code_digest(term: Term, size: int) -> str:
+    """Return a hash of what the term's methods compute today, with its own arrays as their inputs.
+
+    JAX keys a compiled program on the term's class, and so would miss a change to a global that a method reads.
+    """
+
+    def call(method: str, term: Term, *vectors: Array) -> Array:
+        return getattr(term, method)(*vectors)
+
+    term = jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf).view(), term)
+    digests = []
+    for method, count in _VECTORS.items():
+        if getattr(type(term), method) is not getattr(Term, method):
+            with suppress(Exception):  # a method that cannot be traced is never compiled
+                digests.append(trace(method, partial(call, method), term, *np.zeros((count, size))).digest())
+    return "".join(digests)
+
+
 @pytree
 class OnCoefficients(Term):
     """A term of the user's coefficients, as one of the solver's parameters."""
@@ -174,6 +199,11 @@ class OnCoefficients(Term):
     term: Term
     unit: Array  # a coefficient over its parameter
     first: int = static()  # the parameter that is the first coefficient
+    code: str = static()  # the term's `code_digest`
+
+    def _call(self, method: str, *vectors: Array) -> Array:
+        with cache_context(self.code):  # for any helper that the method has under `jit`
+            return getattr(self.term, method)(*vectors)
 
     @property
     def _place(self) -> tuple:
@@ -186,33 +216,35 @@ class OnCoefficients(Term):
         return gradient[self._place] / self.unit
 
     def change(self, x: Array, z: Array) -> Array:
-        return self.term.change(self._point(x), self._point(z))
+        return self._call("change", self._point(x), self._point(z))
 
     def gradient(self, x: Array) -> Array:
-        return put(0 * x, self._place, self.term.gradient(self._point(x)) * self.unit)
+        return put(0 * x, self._place, self._call("gradient", self._point(x)) * self.unit)
 
     def hessian(self, x: Array) -> Array:
-        if not np.ndim(own := self.term.hessian(self._point(x))):
+        if not np.ndim(own := self._call("hessian", self._point(x))):
             return 0.0
         return put(np.zeros(x.shape * 2, x.dtype), self._place[1:] * 2, own * self.unit * self.unit[:, None])
 
     def bend(self, x: Array, z: Array) -> Array:
-        return put(0 * x, self._place, self.term.bend(self._point(x), self._point(z)) * self.unit)
+        return put(0 * x, self._place, self._call("bend", self._point(x), self._point(z)) * self.unit)
 
     def pinned(self, x: Array) -> Array:
-        return put(np.zeros(x.shape, bool), self._place, self.term.pinned(self._point(x)))
+        return put(np.zeros(x.shape, bool), self._place, self._call("pinned", self._point(x)))
 
     def resist(self, x: Array, gradient: Array) -> Array:
-        return put(gradient, self._place, self.term.resist(self._point(x), self._slope(gradient)) * self.unit)
+        return put(gradient, self._place, self._call("resist", self._point(x), self._slope(gradient)) * self.unit)
 
     def reach(self, x: Array, step: Array) -> Array:
-        return self.term.reach(self._point(x), self._point(step))
+        return self._call("reach", self._point(x), self._point(step))
 
     def project(self, x: Array, z: Array, slope: Array) -> Array:
-        return put(z, self._place, self.term.project(self._point(x), self._point(z), self._slope(slope)) / self.unit)
+        return put(
+            z, self._place, self._call("project", self._point(x), self._point(z), self._slope(slope)) / self.unit
+        )
 
     def feasible(self, x: Array) -> Array:
-        return put(x, self._place, self.term.feasible(self._point(x)) / self.unit)
+        return put(x, self._place, self._call("feasible", self._point(x)) / self.unit)
 
 
 @pytree

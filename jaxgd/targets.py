@@ -1,6 +1,6 @@
 """What `y` may hold for each family of loss, and how it becomes numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -15,6 +15,18 @@ class Target(NamedTuple):
     values: Array
     classes: np.ndarray | None = None  # the labels that were given, in the order of their codes
     outputs: int | None = None  # set when the target decides how many outputs a row has
+
+    def in_order(self, order: Sequence) -> "Target":
+        """Recode the classes to follow `order`, that of a categorical y. It may list labels that no row has."""
+        classes = self.classes
+        if classes is None and list(order) == [1, 0]:  # these pass for proportions, and so have no classes yet
+            classes = np.arange(2)
+        if classes is None or not order:
+            return self
+        rank = {label: index for index, label in enumerate(order)}
+        places = np.argsort([rank.get(label, len(rank)) for label in classes.tolist()], kind="stable")
+        codes = np.argsort(places).astype(np.int16).take(self.values.astype(int), mode="clip")
+        return Target(codes, classes[places], self.outputs)
 
 
 # Takes y and a mask of the rows that count (None for all). The other rows may hold anything.

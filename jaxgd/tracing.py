@@ -3,11 +3,17 @@
 JAX keys its cache on a function's identity. A fresh lambda would then compile again, and a
 function whose closed-over value has changed would silently give the old answer. So the function
 is traced on every call, unless its fingerprint has been seen, and the trace's content is the key.
+
+JAX also keeps, by identity, the traces of helpers under `jit`, `lax.scan`, `cond` and the like.
+A function that has such a helper is traced in a context of its own, where none of them is found.
 """
 
 import hashlib
 import inspect
+import os
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -21,7 +27,12 @@ from jaxgd.arrays import pytree, static
 from jaxgd.compiling import inside_transformation
 from jaxgd.errors import InputError
 from jaxgd.fingerprint import fingerprint
+from jaxgd.forks import require_working_jax
 from jaxgd.xp import Array
+
+# JAX reuses a trace only under the value of this context that it was made under.
+cache_context = jax.make_user_context(None)
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 _ADVICE = {
     jax.errors.TracerArrayConversionError: "calls NumPy on a traced value; use jax.numpy, as in jnp.exp",
@@ -50,6 +61,11 @@ class _Program:
     def _hash(self) -> int:  # each compiled call asks for it
         return hash(self.key)
 
+    @cached_property
+    def text(self) -> str:
+        """The key with no memory addresses, so that it is the same in any process."""
+        return re.sub("0x[0-9a-f]{6,}", "", repr(self.key))
+
 
 @pytree
 class Traced:
@@ -64,6 +80,11 @@ class Traced:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.program.jaxpr.outvars[0].aval.shape
+
+    def digest(self) -> str:
+        """Return a hash of the code and of the arrays that it closed over."""
+        content = repr((self.program.text, [_digest(constant) for constant in self.constants]))
+        return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
 
     def is_quadratic(self) -> bool:
         """Whether the code is a polynomial of degree two or less in its first argument."""
@@ -92,6 +113,7 @@ MOST_KEPT = 1 << 16  # bytes of constants in one
 
 def trace(name: str, function: Callable[..., Any], /, *args: Any, **named: Any) -> Traced:
     """Trace `function` at arrays of these shapes. That takes longer than a small fit, so it is not repeated."""
+    require_working_jax()
     leaves, structure = jax.tree.flatten((args, named))
     if inside_transformation() or (known := fingerprint((function, structure))) is None:
         return _trace(name, function, args, named)
@@ -107,6 +129,26 @@ def trace(name: str, function: Callable[..., Any], /, *args: Any, **named: Any) 
 
 
 def _trace(name: str, function: Callable[..., Any], args: tuple, named: dict) -> Traced:
+    # A new context makes JAX trace its own functions again too, which takes 4 to 80 times as long.
+    with suppress(Exception):  # an old trace of a helper may not even suit today's shapes
+        traced = _trace_once(name, function, args, named)
+        if not _has_helper(traced.program.jaxpr):
+            return traced
+    with cache_context(object()):
+        return _trace_once(name, function, args, named)
+
+
+def _has_helper(jaxpr: Any) -> bool:
+    """Whether any part of the trace may have come from JAX's cache of a function that is not JAX's own."""
+    for eqn in jaxpr.eqns:
+        is_call = eqn.primitive.name == "jit" or eqn.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+        for inner in core.jaxprs_in_params(eqn.params):
+            if not (is_call and _JAX_FOLDER in (inner.debug_info.func_src_info or "")) or _has_helper(inner):
+                return True
+    return False
+
+
+def _trace_once(name: str, function: Callable[..., Any], args: tuple, named: dict) -> Traced:
     def fresh(args: tuple, named: dict) -> Array:  # a new object each time, or JAX reuses a stale trace
         result = function(*args, **named)
         if result is None or isinstance(result, tuple | list | dict):

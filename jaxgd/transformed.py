@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.sparse.linalg import cg
 
-from jaxgd.arrays import epsilon
+from jaxgd.arrays import epsilon, is_traced
 from jaxgd.descent import Settings
 from jaxgd.driver import NEVER, drive_traced
 from jaxgd.objective.base import Objective, Query
@@ -116,6 +116,29 @@ def with_derivatives(objective: Objective, optimum: Array, dense: bool, width: A
         return x, pinned_move - unit * jnp.linalg.solve(matrix.T, unit * push)
 
     return solution(objective, lax.stop_gradient(optimum), lax.stop_gradient(jnp.asarray(width, optimum.dtype)))
+
+
+def differentiable_if(converged: Array, x: Array, settings: Any) -> Array:
+    """Return `x`, with a derivative of NaN unless `converged`.
+
+    The implicit function theorem gives the derivative of the optimum, which says nothing of a run that stopped short.
+    Such a run also depends on its `settings`, a pytree of its start and its solver, as an optimum does not.
+    """
+    traced = [jnp.sum(leaf).astype(x.dtype) for leaf in jax.tree.leaves(settings) if is_traced(leaf)]
+    return _nan_derivative_unless(converged, x, sum(traced, jnp.zeros((), x.dtype)))
+
+
+@jax.custom_jvp
+def _nan_derivative_unless(converged: Array, x: Array, settings: Array) -> Array:
+    return x
+
+
+@_nan_derivative_unless.defjvp
+def _tangent_or_nan(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    converged, x, _ = primals
+    _, x_tangent, settings_tangent = tangents
+    zero_or_nan = jnp.where(converged, 0, jnp.nan).astype(x.dtype)
+    return _nan_derivative_unless(*primals), (1 + zero_or_nan) * x_tangent + zero_or_nan * settings_tangent
 
 
 def _anchor(objective: Objective, x: Array) -> Array:

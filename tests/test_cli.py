@@ -92,7 +92,7 @@ def test_text_classes_and_names_that_look_like_markup(tmp_path):
         (CLEAN, 'l2 = "big"', "l2 in"),
         (CLEAN, "l2 = ", "not a TOML file"),
         (CLEAN, 'loss = "quantile"', "quantile(NUMBER)"),
-        (CLEAN, 'features = ["A"]', "did you mean 'a'"),
+        (CLEAN, 'features = ["aa"]', "did you mean 'a'"),
         (CLEAN, 'features = ["y"]', "also listed"),
         (CLEAN + "1,NA,1,1,1\n", 'missing = "raise"', "'b' has a missing value at row 240"),
         (CLEAN + "1,1,oops,1,1\n", "", "holds 'oops'"),

@@ -69,7 +69,7 @@ def test_a_mean_of_ones_own(tmp_path):
     [
         (lambda text: text[:-50], "damaged"),
         (lambda text: text.replace("north", "nortn"), "damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer jaxgd"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "newer jaxgd"),
         (lambda text: "[]", "not a jaxgd model"),
     ],
 )

@@ -59,8 +59,7 @@ def test_against_statsmodels(name):
     robust = peer(name, X, y, cov_type="HC1" if name == "squared" else "HC0")
     assert_allclose(model.summary("robust").stderr, np.ravel(robust.bse), rtol=1e-5)
     clustered = peer(name, X, y, cov_type="cluster", cov_kwds={"groups": CLUSTERS})
-    tolerance = 2e-2 if name == "multinomial" else 1e-5  # statsmodels counts its parameters as if for one class
-    assert_allclose(model.summary(clusters=CLUSTERS).stderr, np.ravel(clustered.bse), rtol=tolerance)
+    assert_allclose(model.summary(clusters=CLUSTERS).stderr, np.ravel(clustered.bse), rtol=1e-5)
 
 
 def test_both_meanings_of_weights():

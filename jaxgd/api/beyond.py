@@ -58,9 +58,14 @@ def fit_source(
         source.confirm()
         return solved(request, spec, target, settings)
 
-    rows: Rows | None = None if not source.seen[0] else source.streamed() if batches else source.resident()
+    rows: Rows | None = None
+    if source.seen[0] and batches:
+        rows = source.streamed()
+    elif source.seen[0]:
+        rows, checksum = source.resident()
+        spec = replace(spec, checksum=checksum)
     problem = spec.loss, spec.layout, spec.extras, spec.l1, spec.l2, spec.groups, spec.bounds, spec.init
-    rest = [options.standardize, *filter(None, [spec.penalty])]
+    rest = [options.standardize, *filter(None, [spec.penalty, spec.penalty_code])]
     manner = repr(replace(settings, progress=None))
     same = digest(((*problem, *rest), manner, own.encoding and own.encoding.names))
     processes.gather(same, None)

@@ -63,10 +63,10 @@ def fit(
         y: a target per row, or a tuple of them for a loss of your own. With a table, `y`, `weights` and `offset`
             may be a column's name or an expression, such as "log(exposure)"; those columns are then not features.
         loss: a name in `jaxgd.losses.NAMED`, a `jaxgd.Loss`, or a function `loss(eta, y)` of one row.
-        l1, l2: a strength, or one per column.
+        l1, l2: a strength, or one per column. With a table, a dict may name some columns; the others get none.
         groups: a label per column. `l1` then keeps or drops whole groups (the group lasso).
         weights: per row. A row of weight 0 is ignored, whatever it holds.
-        offset: per row, added to eta.
+        offset: per row, added to eta. For a loss of your own with several outputs, it has a column for each.
         bounds: `(lower, upper)` for the coefficients; each None, a number or one per column.
         penalty: any other convex penalty of the coefficients, as a `jaxgd.penalties.Term`.
         standardize: penalise each coefficient times its column's standard deviation.
@@ -174,7 +174,7 @@ def _inside(request: Request, settings: Settings) -> Model:
     params, value, status, steps = transformed.solve(spec, request.options.standardize, settings)
     request.warn()
     return Model(
-        **parameters(request, spec, target, jnp.where(valid, params, jnp.nan)),
+        **parameters(request, spec, target, params * jnp.where(valid, 1, jnp.nan)),
         value=value,
         status=select(valid, status, Status.BAD_START),
         message=MESSAGE,

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,13 +18,15 @@ from jaxgd.compiling import inside_transformation
 from jaxgd.descent import Settings, require_success
 from jaxgd.design.blocks import Data
 from jaxgd.errors import InputError, JaxgdError
-from jaxgd.fitting.inputs import Options
+from jaxgd.fitting.inputs import Options, Spec
 from jaxgd.fitting.problem import Solution
 from jaxgd.model import Model
-from jaxgd.paths.folds import make_folds
+from jaxgd.paths.folds import Fold, make_folds
+from jaxgd.paths.grid import DefaultGrid, Scores
 from jaxgd.paths.walk import Walker, at_strength
 from jaxgd.progress import ProgressBar
 from jaxgd.tables.reading import read_clusters
+from jaxgd.targets import Target
 
 LONGEST_GRID = 10_000
 
@@ -80,7 +83,9 @@ def fit_path(
 
     Args:
         l1: a decreasing grid. By default, `count` strengths in equal ratios, from the least that leaves every
-            coefficient at zero down to `ratio` times that: 1e-3, or 1e-2 with more columns than rows.
+            coefficient at zero down to `ratio` times that.
+        ratio: by default 1e-3, or 1e-2 with more columns than rows. It is lowered for columns of unequal scale,
+            and with `cv`, while the held-out loss is still falling at the end of the grid.
         cv: a number of folds (shuffled by `seed`, and balanced by class), a scikit-learn splitter,
             or pairs of row indices to train and test on.
         clusters: a label per row, or a column's name. Rows with one label stay in one fold.
@@ -112,41 +117,61 @@ def fit_path(
         folds = [] if cv is None else make_folds(cv, spec, definition.classifies, clusters, seed)
         walker = Walker(spec, standardize, settings)
         walker.expect(folds)
-        if grid is None:
-            ratio = ratio or (1e-2 if spec.layout.width > spec.count else 1e-3)
-            grid = walker.strongest() * np.geomspace(1, ratio, count)
-        applied, strengths, fits, scores = walker.spec, grid.copy(), list[Solution](), []
+        default = None
+        if grid is None and ratio is not None:
+            grid = walker.entry_strengths().max() * np.geomspace(1, ratio, count)
+        elif grid is None:
+            wide = spec.layout.width > spec.count
+            default = DefaultGrid.of(walker.entry_strengths(), walker.column_scales(), count, wide)
+            grid = default.strengths
+        run = partial(_run, walker, folds, partial(model_of, request), target, settings, progress)
+        path, scores, warning = run(grid)
+        while scores is not None and default is not None and (default := default.deeper(scores)) is not None:
+            path, scores, warning = run(default.strengths)
+    request.warn(warning)
+    return path
 
-        def model(index: int) -> Model:
-            return model_of(request, at_strength(applied, strengths[index]), target, fits[index])
 
-        with ProgressBar(progress, len(grid) * (1 + len(folds)), "fits") as bar:
-            for solution in walker.walk(grid):
-                fits.append(solution)
-                if not solution.outcome.converged:
-                    require_success(model(len(fits) - 1), settings)
-                bar.update(len(fits))
-            for index, fold in enumerate(folds):
-                try:
-                    scores.append(walker.score(fold, grid))
-                except JaxgdError as error:
-                    error.args = (f"In fold {index + 1} of the cross-validation: {error}",)
-                    raise
-                bar.update(len(grid) * (index + 2))
+def _run(
+    walker: Walker,
+    folds: list[Fold],
+    as_model: Callable[[Spec, Target, Solution], Model],
+    target: Target,
+    settings: Settings,
+    progress: bool | None,
+    grid: np.ndarray,
+) -> tuple[Path, Scores | None, str]:
+    """Fit each strength on all the rows and in each fold. Also return the notes on the best fit, or on the last."""
+    spec, strengths, fits, by_fold = walker.spec, grid.copy(), list[Solution](), []
+
+    def model(index: int) -> Model:
+        return as_model(at_strength(spec, strengths[index]), target, fits[index])
+
+    with ProgressBar(progress, len(grid) * (1 + len(folds)), "fits") as bar:
+        for solution in walker.walk(grid):
+            fits.append(solution)
+            if not solution.outcome.converged:
+                require_success(model(len(fits) - 1), settings)
+            bar.update(len(fits))
+        for index, fold in enumerate(folds):
+            try:
+                by_fold.append(walker.score(fold, grid))
+            except JaxgdError as error:
+                error.args = (f"In fold {index + 1} of the cross-validation: {error}",)
+                raise
+            bar.update(len(grid) * (index + 2))
 
     intercepts, coefs, _ = spec.layout.split(np.array([solution.outcome.params for solution in fits]))
     only: Any = 0 if spec.loss.outputs is None else slice(None)
     path = Path(grid, coefs[..., only], intercepts[..., only], model)
-    chosen = -1
-    if folds:
-        means, sizes = (np.array(part) for part in zip(*scores, strict=True))
-        with np.errstate(invalid="ignore", divide="ignore"):
-            pooled = np.average(means, axis=0, weights=sizes)
-            stderr = np.sqrt(np.average((means - pooled) ** 2, axis=0, weights=sizes) / (len(folds) - 1))
-        chosen = int(np.nan_to_num(pooled, nan=np.inf).argmin())
-        path = replace(path, best=model(chosen), best_l1=float(grid[chosen]), cv_loss=pooled, cv_stderr=stderr)
-    request.warn(notes(spec, fits[chosen]))
-    return path
+    if not folds:
+        return path, None, notes(spec, fits[-1])
+    means, sizes = (np.array(part) for part in zip(*by_fold, strict=True))
+    pooled = np.average(means, axis=0, weights=sizes)
+    scores = Scores(pooled, np.sqrt(np.average((means - pooled) ** 2, axis=0, weights=sizes) / (len(folds) - 1)))
+    best = scores.best
+    path = replace(path, best=model(best), best_l1=float(grid[best]), cv_loss=scores.loss, cv_stderr=scores.stderr)
+    return path, scores, notes(spec, fits[best])
 
 
 def _read_grid(l1: Any) -> np.ndarray:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from jaxgd.api.request import Request
 from jaxgd.descent import Settings, describe, require_success
 from jaxgd.errors import listed
@@ -12,6 +14,7 @@ from jaxgd.fitting.routes import solve_spec
 from jaxgd.inference.linear import LinearEvidence
 from jaxgd.model import Model
 from jaxgd.objective.rowwise import name_extras
+from jaxgd.observations import outputs_are_alike
 from jaxgd.targets import Target
 from jaxgd.xp import Array
 
@@ -26,11 +29,16 @@ def parameters(request: Request, spec: Spec, target: Target, flat: Array) -> dic
         "intercept": intercept[0] if scalar else intercept,
         "extra": name_extras(spec.loss.extras, extras, lambda value: value),
         "classes": target.classes,
-        "loss": request.loss,
+        "loss": request.loss.with_mean(spec.mean),
         "has_offset": spec.data.offset is not None,
+        "shares_offset": _shares_offset(request, spec),
         "has_intercept": spec.layout.intercept,
         "encoding": request.encoding,
     }
+
+
+def _shares_offset(request: Request, spec: Spec) -> bool:
+    return outputs_are_alike(request.loss, spec.loss.outputs) and np.ndim(spec.data.offset) < 2
 
 
 def model_of(request: Request, spec: Spec, target: Target, solution: Solution) -> Model:
@@ -44,6 +52,7 @@ def model_of(request: Request, spec: Spec, target: Target, solution: Solution) -
         dependent=solution.dependent,
         unbounded=solution.unbounded,
         encoding=request.encoding,
+        checksum=spec.checksum,
         classes=target.classes,
         table=request.table,
         dropped=request.dropped.rows,

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxgd.design.blocks import Data
+from jaxgd.design.checksum import Checksum
 from jaxgd.errors import InputError, warn
 from jaxgd.fitting.inputs import Options, Spec, read_spec
 from jaxgd.losses import Loss
+from jaxgd.tables.by_term import by_column
 from jaxgd.tables.columns import Table
 from jaxgd.tables.encoding import Encoding
-from jaxgd.tables.reading import Dropped, Reader, as_table, by_column
+from jaxgd.tables.reading import Dropped, Reader, as_table
 from jaxgd.targets import Target
 
 
@@ -23,26 +25,32 @@ class Request:
     encoding: Encoding | None = None
     dropped: Dropped = Dropped()  # noqa: RUF009
     table: Table | None = None
+    class_order: Sequence = ()  # that of a categorical y
 
     @classmethod
     def of(cls, given: Data, loss: Loss, options: Options, aside: Sequence = ()) -> "Request":
         """Any text in `aside` names a column of the table that is not a feature."""
         given = as_table(given)
         reader = Reader.of(given, options.intercept, options.categorical, options.missing, not loss.pure, aside)
-        data, live, dropped = reader.complete(given)
+        data, live, dropped, class_order = reader.complete(given)
         if live is not None and not live.any():
             raise InputError(
                 f"there are no rows to fit. {dropped}" if dropped.rows else "weights are all zero, so no row counts"
             )
         if reader.plan is None:
-            return cls(loss, data, options, dropped=dropped)
+            return cls(loss, data, options, dropped=dropped, class_order=class_order)
         census = reader.census()
         census.add(data.X, live)
-        encoding, spread = by_column(options._asdict(), reader, census)
-        return cls(loss, data._replace(X=encoding.encode(data.X, live).X), Options(**spread), encoding, dropped, data.X)
+        encoding, spread = by_column(options._asdict(), census, reader.offset)
+        encoded = data._replace(X=encoding.encode(data.X, live).X)
+        return cls(loss, encoded, Options(**spread), encoding, dropped, data.X, class_order)
 
     def spec(self) -> tuple[Spec, Target]:
         spec, target = read_spec(self.loss, self.data, self.options)
+        if self.loss.classifies:
+            target = target.in_order(self.class_order)
+            spec = spec.in_memory(y=target.values)
+        spec = replace(spec, checksum=Checksum.of(spec.data))
         return spec if self.encoding is None else replace(spec, labels=_Labels(self.encoding)), target
 
     def warn(self, notes: str = "") -> None:

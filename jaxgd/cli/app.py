@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
@@ -24,12 +25,18 @@ app = typer.Typer(
 
 def main() -> None:
     _keep_compiled_code()
+    signal.signal(signal.SIGTERM, _exit_on_signal)
     # Searching all of JAX's objects for garbage, while importing and at exit, would take a third of a short run.
     gc.set_threshold(100_000)
     try:
         app(prog_name="jaxgd")
     finally:
         gc.freeze()
+
+
+def _exit_on_signal(number: int, frame: object) -> None:
+    """Unwind, as Ctrl-C does, so that an output that is half in place is removed."""
+    sys.exit(128 + number)
 
 
 def _keep_compiled_code() -> None:
@@ -74,6 +81,7 @@ def _text(metavar: str, help: str) -> Any:
 
 
 Data = Annotated[list[str], typer.Argument(metavar="FILE...", help="CSV, TSV or Parquet files, or a glob of them.")]
+Encoding = Annotated[str | None, _text("NAME", "That of a text file, as in cp1252 or utf-16; else UTF-8.")]
 Decimal = Annotated[str | None, _text("MARK", "The file's decimal mark: . or ,")]
 Thousands = Annotated[str | None, _text("MARK", "The file's thousands mark.")]
 Na = Annotated[list[str] | None, _text("WORD", "A further word for a missing value. May be repeated.")]
@@ -121,6 +129,7 @@ def fit(
     cov: Annotated[str | None, _text("KIND", "Standard errors: classical, robust, cluster, bootstrap or none.")] = None,
     clusters: Annotated[str | None, _text("COLUMN", "Rows that share its value are not independent.")] = None,
     missing: Missing = None,
+    encoding: Encoding = None,
     decimal: Decimal = None,
     thousands: Thousands = None,
     na: Na = None,
@@ -151,9 +160,12 @@ def predict(
     out: Annotated[Path | None, _text("FILE", "Write the CSV here, not to the screen.")] = None,
     keep: Annotated[list[str] | None, _text("A,B", "Columns to copy to the output, such as an id.")] = None,
     offset: Offset = None,
-    unseen: Annotated[str, _text("error|reference|nan", "What to do with a level that the fit did not see.")] = "error",
+    unseen: Annotated[
+        str, _text("error|reference|nan", "For a level, or a spline's value, that the fit did not see.")
+    ] = "error",
     missing: Missing = None,
     loss: Annotated[str | None, _text("FILE.PY:NAME", "Needed only for a loss with a mean of its own.")] = None,
+    encoding: Encoding = None,
     decimal: Decimal = None,
     thousands: Thousands = None,
     na: Na = None,
@@ -163,4 +175,4 @@ def predict(
         from jaxgd.cli.predicting import run
 
         marks = {"decimal": decimal, "thousands": thousands, "na": na or []}
-        run(model, data, out, _names(keep) or [], offset, loss, unseen, missing, **marks)
+        run(model, data, out, _names(keep) or [], offset, loss, unseen, missing, encoding, **marks)

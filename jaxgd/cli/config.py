@@ -25,6 +25,7 @@ KEYS: dict[str, Any] = {
     "weights": str,
     "offset": str,
     "missing": str,
+    "encoding": str,
     "decimal": str,
     "thousands": str,
     "na": list,

@@ -1,60 +1,86 @@
-"""CSV, TSV and Parquet files as batches of named columns, read by DuckDB."""
+"""CSV, TSV and Parquet files as batches of named columns."""
 
+import codecs
 import csv
 import glob
-import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
-import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from jaxgd.cli.cells import Cells
+from jaxgd.cli.delimited import HEADER_LINES, DelimitedFile
 from jaxgd.errors import InputError, suggestion
-from jaxgd.threads import cores
+from jaxgd.tables.arrow import saved_index, with_category_order
+from jaxgd.tables.columns import is_saved_index
 
-LARGE_BYTES = 1 << 28  # above this, the files are read a batch at a time
+LARGE_BYTES = 1 << 28  # above this, a fit reads the files again on each pass
 BATCH_CELLS = 1 << 21
-_HEADER_LINES = 30
-
-
-class _Header(NamedTuple):
-    names: list[str]
-    separator: str
-    lines: int  # up to the first row of data
 
 
 class Files:
-    """`wanted` are columns that the header is known to have. They tell it from a title above it."""
+    """Files with the same columns, in any order.
 
-    def __init__(self, patterns: Sequence[Any], wanted: Sequence[str]) -> None:
+    Args:
+        patterns: paths or globs.
+        wanted: columns of which the header is known to have some. They tell it from a title above it.
+        mentioned: other columns that the user has named. A file's name that differs only in case takes that spelling.
+        encoding: of the text files.
+    """
+
+    def __init__(
+        self, patterns: Sequence[Any], wanted: Sequence[str], mentioned: Sequence[str] = (), encoding: str | None = None
+    ) -> None:
+        self._encoding = encoding or "UTF-8"
+        try:
+            codecs.encode("", self._encoding).decode(self._encoding)  # which also refuses a codec that is not for text
+        except (LookupError, TypeError, AttributeError):
+            raise InputError(f"--encoding {encoding!r} is not known; examples are cp1252, latin-1 and utf-16") from None
         self._paths = [path for pattern in patterns for path in _expand(pattern)]
-        self._headers = {path: _find_header(path, wanted) for path in self._paths if not _is_parquet(path)}
-        self.names, self.bytes = list[str](), 0
+        self._texts: dict[Path, DelimitedFile] = {}
+        self._own_names: dict[Path, dict[str, str]] = {}  # from the name in use to the file's
+        self.names: list[str] = []
+        self.index_columns: set[str] = set()  # where pandas has stored a data frame's index
+        self.bytes = 0
         for path in self._paths:
-            if path in self._headers:
-                names, size = [name for name in self._headers[path].names if name], path.stat().st_size
-            else:
-                with _reading(path) as database:
-                    relation = database.read_parquet(_literal(path))
-                    names, size = relation.columns, 8 * relation.shape[0] * relation.shape[1]
-            for name in set(names) ^ set(self.names or names):
-                raise InputError(f"the column {name!r} is in only one of {self._paths[0]} and {path}")
-            self.names, self.bytes = self.names or names, self.bytes + size
+            with self._reading(path):
+                self._add(path, wanted, self.names or [*wanted, *mentioned])
+        for path, names in self._own_names.items():
+            for name in sorted((names.keys() ^ set(self.names)) - self.index_columns)[:1]:
+                raise InputError(f"the column {name!r} is in only one of {self._paths[0]} and {path}{self._hint(path)}")
+
+    def _add(self, path: Path, wanted: Sequence[str], spellings: Sequence[str]) -> None:
+        if path.suffix.lower() in (".parquet", ".pq"):
+            with pq.ParquetFile(path) as file:
+                own, index = file.schema_arrow.names, saved_index(file.schema_arrow)
+                self.bytes += 8 * file.metadata.num_rows * len(own)
+        else:
+            self._texts[path] = DelimitedFile.open(path, self._encoding, wanted)
+            own, index = list(filter(None, self._texts[path].names)), set()
+            self.bytes += path.stat().st_size
+        names = self._own_names[path] = _respelt(own, spellings)
+        self.names = self.names or list(names)
+        self.index_columns |= {name for name in names if names[name] in index or is_saved_index(name)}
 
     @property
     def large(self) -> bool:
         return self.bytes > LARGE_BYTES
 
     def require(self, names: Sequence[str]) -> None:
-        for name in (name for name in names if name not in self.names):
-            raise InputError(f"{self._paths[0]} has no column {name!r}; {suggestion(name, self.names)}")
+        for path, known in self._own_names.items():
+            for name in (name for name in names if name not in known):
+                raise InputError(f"{path} has no column {name!r}{self._hint(path)}; {suggestion(name, known)}")
+
+    def _hint(self, path: Path) -> str:
+        text = self._texts.get(path)
+        if text is None or text.searched_all:
+            return ""
+        return f" (only its first {HEADER_LINES} lines are searched for the header)"
 
     def require_other(self, out: Any) -> None:
         """Check an output's path before the work, not after."""
@@ -75,36 +101,73 @@ class Files:
     def batches(
         self, names: list[str], cells: Cells, rows: int | None = None, whole: bool = False
     ) -> Iterator[pa.Table]:
+        """Yield tables of these columns: one for each file if `whole`, else of at most so many `rows`."""
         self.require(names)
+        names = names or self.names[:1]  # a table with no columns would have no rows
+        rows = None if whole else rows or max(2048, BATCH_CELLS // len(names))
         for path in self._paths:
-            with _reading(path) as database, TemporaryDirectory() as folder:
-                header, first_row = self._headers.get(path), 0
-                if header is None:
-                    quoted = ('"{}"'.format(name.replace('"', '""')) for name in names or self.names[:1])
-                    # Each thread holds a row group, and the fit needs cores too.
-                    database.execute(f"set threads = {cores() if whole else max(1, min(4, cores() // 2))}")
-                    relation = database.read_parquet(_literal(path)).project(", ".join(quoted))
+            with self._reading(path):
+                if path in self._texts:
+                    yield from self._of_text(path, names, cells, rows)
                 else:
-                    cells.semicolons = header.separator == ";"
-                    relation = _as_text(database, path, header, None if self.large else Path(folder))
-                reader = relation.to_arrow_reader(rows or max(2048, BATCH_CELLS // len(relation.columns)))
-                for table in [reader.read_all()] if whole else _read_ahead(reader):
-                    if header is None:
-                        yield _with_plain_numbers(table)
-                    else:
-                        yield cells.read(
-                            table.rename_columns(header.names), names or self.names[:1], str(path), first_row
-                        )
-                    first_row += len(table)
+                    yield from self._of_parquet(path, names, rows)
+
+    def _of_text(self, path: Path, names: list[str], cells: Cells, rows: int | None) -> Iterator[pa.Table]:
+        text = self._texts[path]
+        in_use = {own: name for name, own in self._own_names[path].items()}
+        cells.semicolons = text.separator == ";"
+        blocks = _read_ahead(text.blocks())
+        if rows is None and (parts := list(blocks)):
+            blocks = iter([pa.concat_tables(parts)])
+        first_row = 0
+        for block in blocks:
+            block = block.rename_columns([in_use.get(own, "") for own in text.names])
+            for start in range(0, len(block), rows or len(block)):
+                table = block.slice(start, rows)
+                yield cells.read(table, names, str(path), first_row)
+                first_row += len(table)
+
+    def _of_parquet(self, path: Path, names: list[str], rows: int | None) -> Iterator[pa.Table]:
+        own = [self._own_names[path][name] for name in names]
+        with pq.ParquetFile(path, pre_buffer=False) as file:
+            if rows is None:
+                tables = iter([file.read(own)])
+            else:
+                tables = _read_ahead(pa.Table.from_batches([batch]) for batch in file.iter_batches(rows, columns=own))
+            for table in tables:
+                table = with_category_order(table.replace_schema_metadata(file.schema_arrow.metadata))
+                yield pa.table([_plain(table[name]) for name in own], names=names)
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError:
+            raise InputError(
+                f"{path} is not text in {self._encoding}. Name its encoding, as in --encoding cp1252 or "
+                "--encoding utf-16; or unpack it, if it is compressed"
+            ) from None
+        except (pa.ArrowException, csv.Error, OSError) as error:
+            raise InputError(f"cannot read {path} as a table: {' '.join(str(error).split())[:300]}") from None
 
 
-def _read_ahead(reader: Any) -> Iterator[pa.Table]:
-    """The next batch is read while this one is used."""
+def _respelt(own: list[str], spellings: Sequence[str]) -> dict[str, str]:
+    """Map each name in use to the file's own. They differ where just one of the file's is a spelling but for case."""
+    names = dict(zip(own, own, strict=True))
+    for spelling in set(spellings) - set(own):
+        alike = [name for name in own if name.casefold() == spelling.casefold()]
+        if len(alike) == 1 and alike[0] not in spellings:
+            names[alike[0]] = spelling
+    return {name: own_name for own_name, name in names.items()}
+
+
+def _read_ahead(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """The next table is read while this one is used."""
     with ThreadPoolExecutor(1) as thread:
-        following = thread.submit(next, reader, None)
-        while (batch := following.result()) is not None:
-            following = thread.submit(next, reader, None)
-            yield pa.Table.from_batches([batch])
+        following = thread.submit(next, tables, None)
+        while (table := following.result()) is not None:
+            following = thread.submit(next, tables, None)
+            yield table
 
 
 def _expand(pattern: Any) -> list[Path]:
@@ -116,69 +179,6 @@ def _expand(pattern: Any) -> list[Path]:
     return found
 
 
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
-
-
-def _literal(path: Path) -> str:
-    return glob.escape(str(path.resolve()))
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[Any]:
-    try:
-        with duckdb.connect(
-            config={"autoinstall_known_extensions": False, "enable_external_file_cache": False}
-        ) as database:
-            yield database
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not text in UTF-8; unpack it, or save it as CSV UTF-8") from None
-    except (duckdb.Error, pa.ArrowException, csv.Error, OSError) as error:
-        reason = " ".join(str(error).split("Possible")[0].split())[:300]
-        hint = ". Every column needs a name, and a cell that holds the separator needs quotes" * (
-            "Number of Columns" in reason
-        )
-        raise InputError(f"cannot read {path} as a table: {reason}{hint}") from None
-
-
-def _find_header(path: Path, wanted: Sequence[str]) -> _Header:
-    """Of the first lines, the widest that names a wanted column, under whichever separator."""
-    with _reading(path), path.open(encoding="utf-8-sig") as file:
-        lines = list(itertools.islice(file, _HEADER_LINES))
-        options = []
-        for separator in ",;\t| ":
-            reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
-            options += [
-                _Header([cell.strip() for cell in row], separator, reader.line_num) for row in reader if any(row)
-            ]
-    if not any(line.strip() for line in lines):
-        raise InputError(f"{path} is empty")
-
-    def fitness(option: _Header) -> tuple:
-        found = len(set(wanted) & set(option.names))
-        return found > 0, option.separator != " ", found or -option.lines, sum(map(bool, option.names)), -option.lines
-
-    header = max(options, key=fitness)
-    while header.names and not header.names[-1]:  # spreadsheets leave a separator at the end of each line
-        header.names.pop()
-    for name in (name for name, count in Counter(header.names).items() if name and count > 1):
-        raise InputError(f"{path} has two columns named {name!r}; its names must be on the first line, each once")
-    return header
-
-
-def _as_text(database: Any, path: Path, header: _Header, folder: Path | None) -> Any:
-    """Every cell as text, so that no guess at a type can change a value."""
-    skip = header.lines
-    if folder is not None:  # DuckDB refuses mixed line ends and lines of spaces
-        with path.open(encoding="utf-8-sig") as lines, (folder / path.name).open("w", encoding="utf-8") as copy:
-            tidy = (line if line.strip() else "\n" for line in itertools.islice(lines, skip, None))
-            copy.writelines(itertools.chain(["-\n"] * skip, tidy))
-        path = folder / path.name
-    columns = {f"c{index}": "VARCHAR" for index in range(len(header.names))}
-    dialect = {"sep": header.separator, "quotechar": '"', "escapechar": '"', "compression": "none"}
-    return database.read_csv(_literal(path), auto_detect=False, header=False, skiprows=skip, columns=columns, **dialect)
-
-
-def _with_plain_numbers(table: pa.Table) -> pa.Table:
-    fields = [field.with_type(pa.float64()) if pa.types.is_decimal(field.type) else field for field in table.schema]
-    return table.cast(pa.schema(fields))
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Decimals as floats, by way of text because Arrow's own cast does not round correctly."""
+    return column.cast(pa.string()).cast(pa.float64()) if pa.types.is_decimal(column.type) else column

@@ -18,9 +18,10 @@ from jaxgd.cli.files import Files
 from jaxgd.errors import InputError
 from jaxgd.inference.inquiry import KINDS, MOST_PARAMETERS
 from jaxgd.summary import COLUMNS, Summary, printable
+from jaxgd.tables.columns import Table
 from jaxgd.tables.expressions import expression
-from jaxgd.tables.plan import is_expression, parse_formula, source_of
-from jaxgd.tables.reading import is_saved_index
+from jaxgd.tables.formula import parse_formula
+from jaxgd.tables.plan import is_expression, source_of
 
 _PASSED_ON = ("l2", "intercept", "standardize", "max_steps", "tol", "weights", "offset", "missing", "categorical")
 
@@ -32,8 +33,8 @@ def run(config: dict[str, Any]) -> None:
     if config.get("cov") not in (None, "none", *KINDS):
         raise InputError(f"cov must be one of: {', '.join(KINDS)}, none")
     target = formula or config["target"]
-    first = [name for source in parse_formula(formula, []).targets for name in source.columns] if formula else [target]
-    files = Files(config["data"], first)
+    first, mentioned = _named_columns(config)
+    files = Files(config["data"], first, mentioned, config.get("encoding"))
     if "out" in config:
         files.require_other(config["out"])
     names, factors, stateful = _columns(files, config)
@@ -43,10 +44,10 @@ def run(config: dict[str, Any]) -> None:
     cells.classes = set(first if loss.classifies else ())
 
     options = {key: config[key] for key in _PASSED_ON if key in config} | {"solver": _solver(config.get("solver"))}
-    groups, chosen = None, None
+    groups, chosen, handpicked = None, None, "features" in config
     if files.large and not (stateful or clusters or "cv" in config):
         model = jaxgd.fit_batches(
-            lambda: files.batches(names, cells),
+            lambda: (Table(batch, handpicked) for batch in files.batches(names, cells)),
             loss,
             target=target,
             l1=config.get("l1", 0),
@@ -55,7 +56,7 @@ def run(config: dict[str, Any]) -> None:
         )
     else:
         table = files.whole(list(dict.fromkeys([*names, clusters] if clusters else names)), cells)
-        table, groups = table.select(names), table[clusters] if clusters else None
+        table, groups = Table(table.select(names), handpicked), table[clusters] if clusters else None
         if "cv" not in config:
             model = jaxgd.fit(
                 table, target, loss, l1=config.get("l1", 0), checkpoint=config.get("checkpoint"), **options
@@ -78,9 +79,26 @@ def run(config: dict[str, Any]) -> None:
         print(f"There are no standard errors above {MOST_PARAMETERS:,} parameters.")
     if chosen is not None:
         print(f"Cross-validation chose l1 = {chosen:.6g}.")
-    if model.classes is not None and model.coef.ndim == 1:
-        print(printable(f"Positive coefficients favour {model.classes.tolist()[1]!r}."))
     print(f"Objective {model.value:.10g}. {printable(model.message).split('. ')[0].rstrip('.')}.")
+
+
+def _named_columns(config: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Return the names that the target may refer to, and those that the other options do."""
+    others = [name for key in ("features", "drop", "categorical") for name in config.get(key, ())]
+    for key in config.keys() & {"weights", "offset", "clusters"}:
+        others += possible_columns(config[key])
+    if "formula" not in config:
+        return possible_columns(config["target"]), others
+    plan = parse_formula(config["formula"], [])
+    return [name for source in plan.targets for name in source.columns], [*others, *plan.inputs, *plan.named]
+
+
+def possible_columns(text: str) -> list[str]:
+    """Text such as "price (net)" may be a column's name or an expression, and only the file can tell."""
+    try:
+        return list(dict.fromkeys([text, *source_of(text, []).columns]))
+    except InputError:
+        return [text]
 
 
 def _columns(files: Files, config: dict[str, Any]) -> tuple[list[str], set[str], bool]:
@@ -91,11 +109,12 @@ def _columns(files: Files, config: dict[str, Any]) -> tuple[list[str], set[str],
     taken = [name for text in texts for name in source_of(text, files.names).columns]
     if config.get("target") in config.get("features", ()):
         raise InputError(f"the target {config['target']!r} is also listed under features")
-    aside = {*taken, *config.get("drop", ()), config.get("clusters")}
-    features = config.get("features", [name for name in files.names if name not in aside and not is_saved_index(name)])
+    aside = {*taken, *config.get("drop", ()), config.get("clusters"), *files.index_columns}
+    features = config.get("features", [name for name in files.names if name not in aside])
     if "formula" not in config:
         return list(dict.fromkeys([*features, *taken])), set(), False
     plan = parse_formula(config["formula"], features)
+    files.require([name for source in plan.targets for name in source.columns])
     taken += [name for source in plan.targets for name in source.columns] + config.get("categorical", [])
     uses = Counter([*taken, *(name for source in plan.sources for name in source.columns)])
     factors = Counter(filter(None, (expression(source.name).category_of for source in plan.sources if source.computed)))
@@ -139,9 +158,11 @@ def _as_object(model: jaxgd.Model, summary: Summary, l1: float | None) -> dict[s
     return {
         "names": summary.names,
         **{name: listed(getattr(summary, name)) for name in COLUMNS},
+        "pvalue_is_bound": summary.pvalue_is_bound.tolist(),
         "value": float(model.value),
         "converged": bool(model.converged),
         "message": model.message,
         **{name: getattr(summary, name) for name in ("cov", "rows", "dropped", "loglik", "aic", "r2")},
+        **{name: getattr(summary, name) for name in ("r2_about_zero", "dispersion", "notes")},
         **({} if l1 is None else {"l1": l1}),
     }

@@ -12,10 +12,11 @@ import numpy as np
 import jaxgd
 from jaxgd.cli.cells import Cells
 from jaxgd.cli.files import Files
-from jaxgd.cli.fitting import read_loss
+from jaxgd.cli.fitting import possible_columns, read_loss
 from jaxgd.errors import InputError, warn
 from jaxgd.files import replacing
 from jaxgd.tables.columns import Table
+from jaxgd.tables.encoding import as_offset
 from jaxgd.tables.expressions import expression
 from jaxgd.tables.plan import source_of
 from jaxgd.tables.text import looks_like_a_number
@@ -25,12 +26,14 @@ BATCH_ROWS = 1 << 16
 
 def run(
     path: Path, data: list[str], out: Path | None, keep: list[str], offset: str | None, loss: str | None,
-    unseen: str, missing: str | None, **marks: Any,
+    unseen: str, missing: str | None, file_encoding: str | None, **marks: Any,
 ) -> None:  # fmt: skip
     model = jaxgd.load(path, loss and read_loss(loss))
     encoding = model.encoding
     names = [] if encoding is None else encoding.inputs
-    files = Files(data, names)
+    mentioned = [*keep, *(encoding.offset.columns if encoding and encoding.offset else ())]
+    files = Files(data, names, mentioned + (possible_columns(offset) if offset else []), file_encoding)
+    files.require(names)
     if out is not None:
         files.require_other(out)
         if out.exists() and out.samefile(path):
@@ -38,7 +41,7 @@ def run(
     source = source_of(offset, files.names) if offset else encoding and encoding.offset
     extra = source.columns if source else []
     if encoding is None:  # it was fitted on an array, so the columns go by their order
-        names = [name for name in files.names if name not in keep + extra]
+        names = [name for name in files.names if name not in {*keep, *extra, *files.index_columns}]
     variables = [each for each in (encoding.variables if encoding else ()) if not each.source.computed]
     cells = Cells(**marks, keeps_empty_rows=True)
     cells.numeric = {each.source.name: True for each in variables if each.levels is None}
@@ -74,7 +77,7 @@ def run(
             heading, rows, blank = [], rows + len(eta), blank + int(np.isnan(eta.reshape(len(eta), -1)[:, 0]).sum())
         writer.writerows(heading)
     if blank:
-        warn(f"{blank:,} of {rows:,} rows have a missing value or an unseen level, so their prediction is nan.")
+        warn(f"{blank:,} of {rows:,} rows have a missing or an unseen value, so their prediction is nan.")
 
 
 def _linear_predictor(
@@ -82,7 +85,7 @@ def _linear_predictor(
 ) -> np.ndarray:
     if model.encoding is not None:
         return model.linear_predictor(table, source and source.name, unseen=unseen, missing=missing)
-    offset = source and source.read(Table(table), None, {})
+    offset = source and as_offset(source.name, source.read(Table(table), None, {}))
     return model.linear_predictor(table.select(names), offset, missing=missing)
 
 

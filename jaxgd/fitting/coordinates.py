@@ -27,7 +27,7 @@ def linear_model(spec: Spec, frame: Frame, traits: Traits) -> LinearModel:
 def _penalty(spec: Spec, unit: Array) -> Penalty:
     layout, terms = spec.layout, list[Term]()
     if spec.penalty is not None:
-        terms.append(OnCoefficients(spec.penalty, unit.repeat(layout.outputs), layout.coef.start))
+        terms.append(OnCoefficients(spec.penalty, unit.repeat(layout.outputs), layout.coef.start, spec.penalty_code))
     if spec.l1 is not None and spec.groups is None:
         terms.append(L1(layout.per_column(spec.l1 * unit)))
     if spec.bounds is not None:

@@ -1,5 +1,6 @@
 """The arguments of `fit`, checked and put in one form."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,15 +10,25 @@ import numpy as np
 
 from jaxgd import targets
 from jaxgd.arrays import is_traced, real_array, reject
+from jaxgd.bounds import require_two_sides
 from jaxgd.design.blocks import Data, Rows
+from jaxgd.design.checksum import Checksum
 from jaxgd.design.costs import Costs, costs
 from jaxgd.design.thin import as_matrix
 from jaxgd.errors import InputError, NoOptimumError
-from jaxgd.losses import Loss
+from jaxgd.losses import Loss, fixed_mean
 from jaxgd.objective.layout import Layout
 from jaxgd.objective.rowwise import RowLoss
-from jaxgd.observations import form_of, per_row, read_loss, read_targets, require_numbers
-from jaxgd.penalties import Term
+from jaxgd.observations import (
+    form_of,
+    outputs_are_alike,
+    per_row,
+    read_loss,
+    read_targets,
+    require_numbers,
+    require_offset_per_output,
+)
+from jaxgd.penalties import Term, code_digest
 from jaxgd.threads import on_accelerator
 from jaxgd.xp import Array, namespace
 
@@ -30,17 +41,19 @@ class Spec:
     loss: RowLoss
     layout: Layout
     extras: np.ndarray  # their starting values, as the solver sees them
-    mean: Any = None  # the loss's, if it has one
+    mean: Any = None  # the loss's, as it was at the time of the fit
     convex: bool = False  # the loss is said to be
     l1: np.ndarray | None = None
     l2: np.ndarray | None = None
     groups: np.ndarray | None = None  # numbered from 0
     bounds: tuple[np.ndarray, np.ndarray] | None = None  # (width, outputs) each
     penalty: Term | None = None  # any other, on the flat coefficients
+    penalty_code: str = ""  # its `code_digest`
     init: Array | None = None  # flat, with NaN for an intercept that is ours to choose
     labels: Any = None  # what messages call each column, by its index
     rows: Rows | None = None  # how to read the rows, if not the usual way
     total: int | None = None  # how many `rows` has, if `data` is only a sample of them
+    checksum: Checksum | None = None  # of the user's arrays that `data` or `rows` refers to
 
     @property
     def positive(self) -> np.ndarray:
@@ -137,18 +150,20 @@ def read_spec(loss: Loss, given: Data, options: Options) -> tuple[Spec, targets.
     layout = Layout(width, outputs or 1, len(extras), bool(options.intercept))
     if not layout.size:
         raise InputError("X has no columns and there is no intercept, so there is nothing to fit")
+    penalty = read_penalty(options.penalty)
     spec = Spec(
         data,
         row_loss,
         layout,
         extras,
-        loss.mean,
+        fixed_mean(loss.mean, () if outputs is None else (outputs,)),
         loss.convex,
         l1=read_strength("l1", options.l1, width),
         l2=read_strength("l2", options.l2, width),
         groups=read_groups(options.groups, width),
         bounds=read_bounds(options.bounds, layout),
-        penalty=read_penalty(options.penalty),
+        penalty=penalty,
+        penalty_code="" if penalty is None else code_digest(penalty, width * layout.outputs),
     )
     return spec if init is None else replace(spec, init=read_init(init, spec)), target
 
@@ -185,6 +200,8 @@ def read_outputs(loss: Loss, data: Data, target: targets.Target, init: Any) -> i
         raise InputError(f"outputs must be a whole number above 0, not {outputs!r}")
     if data.offset is not None and data.offset.ndim == 2 and data.offset.shape[1] != outputs:
         raise InputError(f"offset has shape {data.offset.shape}, but a row has {outputs or 1} output(s)")
+    if data.offset is not None and not outputs_are_alike(loss, outputs):
+        require_offset_per_output(data.offset, outputs)
     return outputs
 
 
@@ -193,6 +210,8 @@ def read_strength(name: str, value: Any, width: int) -> np.ndarray | None:
         return None
     if isinstance(value, float) and 0 < value < np.inf:
         return np.full(width, value) if width else None
+    if isinstance(value, Mapping):
+        raise InputError(f"{name} can be given by name only if X is a table")
     strength = real_array(name, value).astype(np.float64)
     if strength.shape not in ((), (width,)):
         raise InputError(f"{name} has shape {strength.shape}; give one number, or one for each of {width} columns")
@@ -213,10 +232,7 @@ def read_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray] | 
     if bounds is None:
         return None
     usage = "bounds must be (lower, upper), each None, a number or an array with an entry per column"
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise InputError(usage)
-    if isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds):
-        raise InputError(f"{usage}; not a list of pairs")
+    require_two_sides(bounds, usage)
     shape, sides = (layout.width, layout.outputs), []
     for side, infinite in zip(bounds, (-np.inf, np.inf), strict=True):
         cells = np.asarray(side, object)

@@ -113,6 +113,7 @@ def solve(spec: Spec, standardize: bool, settings: Settings) -> tuple[Array, Arr
         memory = found.state.memory
         faded = (jnp.diag(memory.hessian) < epsilon(x) ** 0.75 * memory.peak) & (model.ridge == 0)
         status = jnp.where(faded.any() & (status <= Status.STALLED), Status.UNBOUNDED, status)
+    x = transformed.differentiable_if(status == Status.CONVERGED, x, (start, settings.solver))
     status = jnp.where((status == Status.CONVERGED) & ~traits.convex, Status.LOCAL_MINIMUM, status)
     intercept, coef, extras = layout.split(x)
     value = objective.evaluate(Query.first(x), False).value

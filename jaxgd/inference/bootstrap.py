@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxgd.errors import InputError, listed
+from jaxgd.errors import InputError
 from jaxgd.inference.inquiry import Errors, Inquiry
 from jaxgd.progress import ProgressBar
 
@@ -40,7 +40,7 @@ def by_resampling(inquiry: Inquiry) -> Errors:
         share = np.count_nonzero(weights) / inquiry.totals["rows"]
         draws = inquiry.evidence.outcome.params + (draws - np.nanmean(np.vstack([draws, inquiry.flat]), 0)) * share**0.5
         of = f"a sample of {np.count_nonzero(weights):,} rows, rescaled"
-    draws = inquiry.reported(np.where(inquiry.set_aside(inquiry.evidence.dependent)[1], np.nan, draws))
+    draws = inquiry.reported(np.where(inquiry.unknown, np.nan, draws))
     known = ~np.isnan(draws)
     centred = np.where(known, draws - np.where(known, draws, 0).sum(0) / known.sum(0), 0)
     covariance = centred.T @ centred / np.sqrt(np.outer(known.sum(0) - 1, known.sum(0) - 1))
@@ -48,7 +48,7 @@ def by_resampling(inquiry: Inquiry) -> Errors:
     if (some := known.any(0) & ~known.all(0)).any():
         inquiry.notes.append(
             f"Up to {np.sum(~known[:, some], 0).max()} resamples gave no value for "
-            f"{listed(itertools.compress(inquiry.names, some), 5)}; "
+            f"{inquiry.named(some)}; "
             "where over a fifth gave none, there is no standard error."
         )
     covariance[shaky] = covariance[:, shaky] = np.nan

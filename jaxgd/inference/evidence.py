@@ -1,6 +1,5 @@
-"""From a fit's data to its `Summary`."""
+"""The data behind a fit, kept for its `Summary`."""
 
-import math
 import numbers
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,11 +10,12 @@ import numpy as np
 
 from jaxgd import losses
 from jaxgd.descent import Outcome
+from jaxgd.design.checksum import Checksum
 from jaxgd.errors import InputError
 from jaxgd.fitting.inputs import Spec
-from jaxgd.inference.bootstrap import by_resampling
-from jaxgd.inference.inquiry import KINDS, Errors, Inquiry, Wanted
-from jaxgd.inference.sandwich import by_formula
+from jaxgd.forks import require_working_jax
+from jaxgd.inference.inquiry import KINDS, Inquiry, Wanted
+from jaxgd.inference.tabulation import tabulate
 from jaxgd.summary import Summary
 from jaxgd.tables.columns import Table
 from jaxgd.threads import one_blas_thread
@@ -28,6 +28,8 @@ class Evidence:
     loss: losses.Loss
     outcome: Outcome
     remarks: list[str]
+    checksum: Checksum | None = field(kw_only=True)  # of the user's own arrays
+    classes: np.ndarray | None = field(kw_only=True)
     table: Table | None = field(default=None, kw_only=True)
     dropped: int = field(default=0, kw_only=True)
     dependent: dict[int, list[int]] = field(default_factory=dict, kw_only=True)
@@ -48,13 +50,15 @@ class Evidence:
         """Whether R^2 is about the mean, not zero."""
         return True
 
-    def at_a_bound(self) -> bool:
-        raise NotImplementedError
+    def offset_is_known(self) -> bool:
+        """Whether the offset of `linear` was given, not fitted. R^2 is then that of y less the offset."""
+        return True
 
     def refit(self, weights: Iterable[np.ndarray], width: float) -> Iterator[np.ndarray]:
         raise NotImplementedError
 
     def summarise(self, **given: Any) -> Summary:
+        require_working_jax()
         options = Wanted(**given)
         if options.cov not in (None, "none", *KINDS):
             raise InputError(f"cov must be one of {', '.join(map(repr, KINDS))} or 'none', not {options.cov!r}")
@@ -69,73 +73,5 @@ class Evidence:
         if not isinstance(options.replicates, numbers.Integral) or options.replicates < 10:
             raise InputError(f"replicates must be a whole number, 10 or more, not {options.replicates!r}")
         with jax.enable_x64(True), np.errstate(all="ignore"), one_blas_thread(with_scipy=True):
-            self.latest = _summary(Inquiry(self, options))
+            self.latest = tabulate(Inquiry(self, options))
         return self.latest
-
-
-def _summary(inquiry: Inquiry) -> Summary:
-    from scipy import special
-
-    errors = (
-        by_resampling(inquiry)
-        if inquiry.cov == "bootstrap"
-        else Errors("")
-        if inquiry.cov == "none"
-        else by_formula(inquiry)
-    )
-    estimate, tail = inquiry.reported(inquiry.evidence.outcome.params), (1 - inquiry.options.level) / 2
-    positive = inquiry.reported(inquiry.spec.positive * 1.0) > 0
-    natural = np.where(positive, np.exp(estimate), estimate)
-    rate = np.where(positive, natural, 1)
-    covariance = None if errors.covariance is None else errors.covariance * rate * rate[:, None]
-    spread = np.full(len(estimate), np.nan) if errors.covariance is None else np.sqrt(errors.covariance.diagonal())
-    if errors.draws is None:
-        ends = estimate + np.outer([1, -1], special.stdtrit(errors.freedom, tail) * spread)
-        pvalue = 2 * special.stdtr(errors.freedom, -np.abs(estimate / spread))
-    else:
-        draws = np.where(np.isnan(spread), 0, errors.draws)
-        ends = np.nanquantile(draws, [tail, 1 - tail], axis=0) + 0 * spread
-        beyond = np.minimum(np.sum(draws <= 0, 0), np.sum(draws >= 0, 0))
-        pvalue = np.minimum(1, 2 * (beyond + 1) / (np.sum(~np.isnan(draws), 0) + 1)) + 0 * spread
-    lower, upper = np.where(positive, np.exp(ends), ends)
-    return Summary(
-        inquiry.names,
-        natural,
-        spread * rate,
-        np.where(positive, np.nan, pvalue),
-        lower,
-        upper,
-        cov=inquiry.cov,
-        level=float(inquiry.options.level),
-        rows=round(inquiry.rows),
-        dropped=inquiry.evidence.dropped,
-        notes=[note for note in (errors.note, *inquiry.notes, *_meanings(inquiry), *inquiry.evidence.remarks) if note],
-        covariance=covariance,
-        draws=None if errors.draws is None else np.where(positive, np.exp(errors.draws), errors.draws),
-        **_measures(inquiry, errors.rank),
-    )
-
-
-def _meanings(inquiry: Inquiry) -> Iterator[str]:
-    totals = inquiry.totals
-    if inquiry.options.counts:
-        yield "Each weight counts identical rows."
-    elif totals["weight"] != totals["rows"] or totals["log weight"]:
-        yield "Each row is one observation, weighted by its precision or trials. For counts of rows, use counts=True."
-    if inquiry.penalised and inquiry.cov != "none":
-        yield "The penalty shrinks the estimates; the intervals are for the shrunken values, at this penalty."
-
-
-def _measures(inquiry: Inquiry, rank: float) -> dict[str, Any]:
-    totals, layout, found = inquiry.totals, inquiry.spec.layout, dict[str, Any]()
-    loglik = -(totals["value"] + totals.get("constant", np.nan))
-    if inquiry.loss.name == "squared" and inquiry.loss.is_built_in and layout.outputs == 1:
-        # The residuals also sum to zero when the columns hold a constant between them.
-        centred = inquiry.evidence.has_constant() or totals["slope"] ** 2 < 1e-12 * totals["weight"] * totals["value"]
-        about = totals["y"] / totals["weight"] if centred else -inquiry.kernel.level
-        found["r2"] = 1 - 2 * totals["value"] / (totals["y^2"] - 2 * about * totals["y"] + about**2 * totals["weight"])
-        loglik = -inquiry.rows / 2 * (np.log(4 * math.pi * totals["value"] / inquiry.rows) + 1)
-        loglik += 0 if inquiry.options.counts else totals["log weight"] / 2
-    if inquiry.evidence.outcome.converged:
-        found |= {"loglik": loglik, "aic": np.nan if inquiry.penalised else 2 * (rank - loglik)}
-    return {name: float(value) for name, value in found.items() if np.isfinite(value)}

@@ -15,7 +15,6 @@ from jaxgd.tables.encoding import Encoding
 class LinearEvidence(Evidence):
     spec: Spec
     encoding: Encoding | None
-    classes: np.ndarray | None
 
     def linear(self) -> tuple[Spec, np.ndarray]:
         return self.spec, self.outcome.params
@@ -34,9 +33,5 @@ class LinearEvidence(Evidence):
     def has_constant(self) -> bool:
         return self.spec.layout.intercept
 
-    def at_a_bound(self) -> bool:
-        coef = self.spec.layout.split(self.outcome.params)[1]
-        return self.spec.bounds is not None and any((coef == side).any() for side in self.spec.bounds)
-
     def refit(self, weights: Iterable[np.ndarray], width: float) -> Iterator[np.ndarray]:
-        return refitting.refit(self.spec.in_memory(), self.outcome.params, width, weights)
+        return refitting.refit(self.spec.in_memory(), self.outcome.params, width, weights, self.dependent)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,66 +13,141 @@ from jaxgd.compiling import jit
 from jaxgd.design.blocks import Block, Sums
 from jaxgd.design.storage import densified
 from jaxgd.fitting.problem import Problem
-from jaxgd.losses import Loss
 from jaxgd.objective.linear import LinearModel
-from jaxgd.objective.rowwise import RowLoss
+from jaxgd.objective.rowwise import RowLoss, Terms
 from jaxgd.xp import Array, like
 
-_CELLS_AT_ONCE = 1 << 20
+if TYPE_CHECKING:
+    from jaxgd.inference.inquiry import Inquiry
+
+CELLS_AT_ONCE = 1 << 20
+
+
+class _Needs(NamedTuple):
+    """Which of the optional sums to take."""
+
+    matrices: tuple[str, ...]  # "information" and "scores", for `Layout.matrix`
+    information: str  # each row's: "observed", "expected" (Fisher's), or "unit" for that of the design alone
+    curvature: bool
+    pearson: bool
+    constant: Callable | None  # the likelihood's
+    mean: Callable | None  # the loss's: the curvature with y there is the expected one
+    net_of_offset: bool  # whether "y" and "y^2" are of y less the offset
 
 
 @pytree
 class Moments:
-    """A kernel. It gives each named matrix ("information", "scores") for `Layout.matrix`, and scalars."""
+    """A kernel. It gives the products for each of `matrices`, and the sums of `by_row`."""
 
     model: LinearModel
     x: Array
     level: Array  # a typical y, so that its variance does not cancel
     counts: Array  # whether a weight stands for that many rows
-    matrices: tuple[str, ...] = static()
-    constant: Callable | None = static()
-    expected: Callable | None = static()  # the mean: take the curvature with y there, as Fisher's information does
+    needs: _Needs = static()
 
     @classmethod
-    def of(cls, problem: Problem, loss: Loss, x: Array, matrices: tuple, counts: bool, classical: bool) -> "Moments":
-        likelihood = loss.likelihood
-        expected = loss.mean if classical and likelihood and likelihood.dispersed else None
-        level = np.median(jax.tree.leaves(problem.sample.y)[0])
-        return cls(problem.model, x, level, np.bool_(counts), matrices, likelihood and likelihood.constant, expected)
+    def of(cls, inquiry: "Inquiry", matrices: tuple[str, ...]) -> "Moments":
+        likelihood, sample = inquiry.loss.likelihood, inquiry.problem.sample
+        pearson = (likelihood.dispersed or likelihood.shows_dispersion) if likelihood else inquiry.is_dispersed
+        needs = _Needs(
+            matrices,
+            information={"classical": "expected", "bootstrap": "unit"}.get(inquiry.cov, "observed"),
+            curvature=pearson or inquiry.cov not in ("bootstrap", "none"),
+            pearson=pearson,
+            constant=likelihood.constant if likelihood else None,
+            mean=inquiry.loss.mean if likelihood and likelihood.dispersed else None,
+            net_of_offset=sample.offset is not None and inquiry.evidence.offset_is_known(),
+        )
+        y = _first_output(jax.tree.leaves(sample.y)[0].T)
+        level = np.median(y - _first_output(sample.offset.T) if needs.net_of_offset else y)
+        return cls(inquiry.problem.model, inquiry.x, level, np.bool_(inquiry.options.counts), needs)
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        return self.needs.matrices
+
+    @property
+    def pearson(self) -> bool:
+        return self.needs.pearson
 
     @property
     def forms_gram(self) -> bool:
         return bool(self.matrices)
 
-    def __call__(self, block: Block) -> Sums:
+    def by_row(self, block: Block) -> dict[str, Array]:
         local = self.model.local(self.x, block)
         inputs = self.model.loss, local, block.y, block.weights, block.offset, self.level, self.counts
-        by_row = _of_rows(*inputs, self.matrices, self.constant, self.expected)
-        by_row = {name: like(local, values) for name, values in by_row.items()}
+        return {name: like(local, values) for name, values in _of_rows(*inputs, self.needs).items()}
+
+    def __call__(self, block: Block) -> Sums:
+        by_row = self.by_row(block)
         return Sums({name: self.model.layout.products(block.design, by_row[name]) for name in self.matrices}, by_row)
 
 
-@partial(jit, static_argnums=(7, 8, 9))
+def _first_output(values: Array) -> Array:
+    return values[0] if values.ndim == 2 else values
+
+
+@partial(jit, static_argnums=7)
 def _of_rows(
-    loss: RowLoss, local: Array, y: Any, weights: Array, offset: Any, level: Array, counts: Array,
-    matrices: tuple[str, ...], constant: Callable | None, expected: Callable | None,
-) -> dict[str, Array]:  # fmt: skip
-    terms = loss.terms(local, y, curvature="information" in matrices)
-    first = jnp.atleast_2d(jax.tree.leaves(y)[0])[0]
-    centred = first - level - (0 if offset is None else jnp.atleast_2d(offset)[0])
+    loss: RowLoss, local: Array, y: Any, weights: Array, offset: Any, level: Array, counts: Array, needs: _Needs
+) -> dict[str, Array]:
+    """Return each row's share of each sum, with the rows along the last axis."""
+    outputs = loss.outputs or 1
+    terms = loss.terms(local, y, needs.curvature)
+    target = _first_output(jax.tree.leaves(y)[0])
+    centred = (target - _first_output(offset) if needs.net_of_offset else target) - level
     found = {"weight": 1, "value": terms.value, "size": jnp.abs(terms.value), "y": centred, "y^2": centred**2}
-    found["slope"] = terms.slope[0]
-    if constant is not None:
-        found["constant"] = constant(y)
-    if terms.curvature is not None:
-        curvature = terms.curvature if expected is None else loss.terms(local, expected(local[0]), True).curvature
-        own = jnp.diagonal(curvature).T
-        found |= {"information": curvature, "slope^2": terms.slope**2, "pearson": terms.slope**2 / own}
-    if "scores" in matrices:
+    found |= {"slope": terms.slope[0], "eta^2": local[:outputs] ** 2}
+    if needs.constant is not None:
+        found["constant"] = needs.constant(y)
+    if needs.curvature:
+        found |= _of_curvature(loss, local, terms, needs)
+    if needs.matrices and needs.information == "unit":
+        found["information"] = jnp.eye(len(local))[..., None]
+    if "scores" in needs.matrices:
         found["scores"] = jnp.where(counts, 1, weights) * terms.slope * terms.slope[:, None]
     live = weights > 0
     found = {name: jnp.where(live, weights * values, 0) for name, values in found.items()}
     return found | {"rows": jnp.where(live, 1.0, 0.0), "log weight": jnp.log(jnp.where(live, weights, 1))}
+
+
+def _of_curvature(loss: RowLoss, local: Array, terms: Terms, needs: _Needs) -> dict[str, Array]:
+    outputs = loss.outputs or 1
+    observed = terms.curvature
+    expected = observed if needs.mean is None else loss.terms(local, needs.mean(local[0]), True).curvature
+    slope = terms.slope[:outputs]
+    own = jnp.diagonal(expected).T[:outputs]
+    off_diagonal = 1 - np.eye(len(local))[..., None]
+    found = {"curvature": jnp.abs(own), "slope^2": slope**2, "coupling": jnp.abs(observed * off_diagonal).sum((0, 1))}
+    if needs.matrices:
+        found["information"] = expected if needs.information == "expected" else observed
+    if needs.pearson:
+        residual = jnp.where(own > 0, slope / jnp.sqrt(own), 0)
+        found["pearson"] = residual * residual[:, None]
+    return found
+
+
+def log_likelihood(problem: Problem, x: np.ndarray, log_density: Callable, dispersion: float, counts: bool) -> float:
+    """Sum `log_density(eta, y, precision)`. A weight scales the precision, unless it `counts` identical rows."""
+    kernel = jax.tree_util.Partial(_log_densities, problem.model, x, log_density, np.float64(dispersion), counts)
+    return float(problem.rows.sweep(kernel, problem.model.frame).by_row)
+
+
+def _log_densities(
+    model: LinearModel, x: Array, log_density: Callable, dispersion: Array, counts: Array, block: Block
+) -> Sums:
+    eta = model.local(x, block)[0]
+    return Sums((), like(eta, _weighted_log_densities(log_density, eta, block.y, block.weights, dispersion, counts)))
+
+
+@jit
+def _weighted_log_densities(
+    log_density: Callable, eta: Array, y: Array, weights: Array, dispersion: Array, counts: Array
+) -> Array:
+    copies = jnp.where(counts, weights, 1)
+    precision = jnp.where(counts, 1, weights) / dispersion
+    return jnp.where(weights > 0, copies * jax.vmap(log_density)(eta, y, precision), 0)
 
 
 def cluster_scores(problem: Problem, x: np.ndarray, clusters: np.ndarray) -> np.ndarray:
@@ -82,7 +157,7 @@ def cluster_scores(problem: Problem, x: np.ndarray, clusters: np.ndarray) -> np.
     order = np.argsort(clusters, kind="stable")[np.sum(clusters < 0) :]
     total, unfinished = np.zeros((layout.size, layout.size)), np.zeros(layout.size)
     closes = np.append(np.diff(clusters[order]) != 0, True)
-    step = max(256, _CELLS_AT_ONCE // layout.size)
+    step = max(256, CELLS_AT_ONCE // layout.size)
     for first in range(0, len(order), step):
         rows, ends = order[first : first + step], np.flatnonzero(closes[first : first + step])
         cells = np.asarray(densified(X[rows]), np.float64)

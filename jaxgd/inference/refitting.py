@@ -1,7 +1,7 @@
 """Refitting on resampled rows. A resample is a vector of weights, so no data is copied."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxgd.certificate import NARROW
 from jaxgd.compiling import jit
 from jaxgd.descent import Settings
 from jaxgd.design.compiled_rows import compiled_rows
+from jaxgd.design.storage import densified
 from jaxgd.driver import drive_traced
 from jaxgd.errors import JaxgdError
 from jaxgd.fitting.coordinates import enter
@@ -31,17 +32,20 @@ BATCH = 25  # replicates in one compiled call
 MOST_PRODUCTS = 3e7  # in a Hessian; beyond, a fit that starts from a sample is quicker
 
 
-def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+def refit(
+    spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndarray], dependent: Container[int]
+) -> Iterator[np.ndarray]:
     """The flat parameters for each vector of weights; NaN for those that a resample leaves undetermined.
 
-    `width` is where smoothing starts, for a loss with a kink; else 0.
+    `width` is where smoothing starts, for a loss with a kink; else 0. The `dependent` columns are redundant
+    in the whole data already.
     """
     # Newton's last step squares this, and sampling noise is a million times as large.
     settings = Settings(None, None, min(1e-6, 1e-3 / spec.count), progress=False)
     spec, weights = replace(spec, init=start), iter(weights)
     problem = Problem(spec)
     if spec.count * spec.layout.size**2 > MOST_PRODUCTS or spec.count > 100_000 or spec.layout.size > NARROW:
-        yield from (_refit_one(spec, each, settings) for each in weights)
+        yield from (_refit_one(spec, each, settings, dependent) for each in weights)
         return
 
     objective = Resident(replace(problem.model, smoothing=width > 0), compiled_rows(spec.data, one_block=True))
@@ -59,10 +63,10 @@ def refit(spec: Spec, start: np.ndarray, width: float, weights: Iterable[np.ndar
         with one_blas_thread(with_scipy=True):  # XLA calls its LAPACK
             found = np.concatenate(in_parallel(quickly, [some[i : i + BATCH] for i in range(0, len(some), BATCH)]))
         for each, params in zip(some, found, strict=True):
-            yield _refit_one(spec, each, settings) if np.isnan(params).any() else params
+            yield _refit_one(spec, each, settings, dependent) if np.isnan(params).any() else params
 
 
-def _refit_one(spec: Spec, weights: np.ndarray, settings: Settings) -> np.ndarray:
+def _refit_one(spec: Spec, weights: np.ndarray, settings: Settings, dependent: Container[int]) -> np.ndarray:
     failed = np.full(spec.layout.size, np.nan)
     try:
         solution = solve(Problem(spec.in_memory(weights=weights)), settings)
@@ -70,7 +74,12 @@ def _refit_one(spec: Spec, weights: np.ndarray, settings: Settings) -> np.ndarra
         return failed
     params = solution.outcome.params.copy()
     params[[index for index in solution.unbounded if index >= spec.layout.coef.start]] = np.nan
-    spec.layout.split(params)[1][list(solution.dependent)] = np.nan
+    coef = spec.layout.split(params)[1]
+    for column, others in solution.dependent.items():
+        coef[column] = np.nan
+        if column not in dependent and densified(spec.data.X[:, [column]])[weights > 0].any():
+            # The column is not just empty, as when the baseline level is absent. The others then change their meaning.
+            coef[others] = params[: spec.layout.coef.start] = np.nan
     return params if solution.outcome.converged else failed
 
 

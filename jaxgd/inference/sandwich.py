@@ -5,96 +5,65 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.errors import listed
-from jaxgd.fitting.conditioning import untangle
-from jaxgd.fitting.problem import Problem
 from jaxgd.inference.inquiry import Errors, Inquiry
+from jaxgd.inference.inverse import undetermined
 from jaxgd.inference.moments import cluster_scores
-from jaxgd.solvers.cholesky import cholesky
-
-SINGULAR = 1e-12  # of a Hessian with a unit diagonal
 
 
-def by_formula(inquiry: Inquiry, untangled: bool = False) -> Errors:
-    problem, layout, weight = inquiry.problem, inquiry.spec.layout, inquiry.totals["weight"]
-    matrices = {name: layout.matrix(part, inquiry.totals[name]) / weight for name, part in inquiry.products.items()}
-    held, unknown = inquiry.set_aside(problem.dependent or inquiry.evidence.dependent)
-    singular = 1e-9 if inquiry.evidence.unbounded else SINGULAR
-    inverse = invert(problem.model.with_quadratic(matrices["information"]), ~held, singular)
-    if inverse.least < 1e-7 and not untangled and not inquiry.evidence.unbounded:
-        first = [column for column in range(layout.width) if column not in inquiry.evidence.dependent]
-        if better := untangle(problem, 1, first):
-            inquiry.problem = better
-            inquiry.take_sums()
-            return by_formula(inquiry, untangled=True)
-
-    rank = float(np.sum(inverse.matrix * matrices["information"]))
-    rank = rank if inquiry.penalised else round(rank)
-    middle, freedom, note = _middle(inquiry, matrices, rank / layout.outputs)
-    half = inquiry.reported(problem.leave(inverse.matrix))
-    covariance = half.T @ middle @ half
-    unknown = inquiry.reported(np.where(unknown | undetermined(problem, inverse.flat), np.nan, 0))
-    if inquiry.rows <= rank / layout.outputs:
-        unknown, note = unknown + np.nan, "There are no more rows than parameters, so no standard errors."
-    elif np.isnan(unknown).any() and not (inquiry.evidence.dependent or inquiry.evidence.unbounded):
-        named = listed(name for name, gap in zip(inquiry.names, unknown, strict=True) if gap != 0)
-        inquiry.notes.append(f"The data does not determine {named}.")
-    return Errors(note, covariance + unknown + unknown[:, None], freedom, rank)
+class _Meat(NamedTuple):
+    variance: np.ndarray  # of the gradient of the mean loss
+    freedom: float  # of Student's t
+    description: str
 
 
-def _middle(inquiry: Inquiry, matrices: dict[str, np.ndarray], rank: float) -> tuple[np.ndarray, float, str]:
-    """The variance of the mean loss's gradient, the degrees of freedom, and what to call them."""
-    totals, rows, layout = inquiry.totals, inquiry.rows, inquiry.spec.layout
-    weight, left, likelihood = totals["weight"], np.float64(inquiry.rows - rank), inquiry.loss.likelihood
-    quadratic = inquiry.spec.is_quadratic()
-    if inquiry.clusters is not None:
-        count = int(inquiry.clusters.max()) + 1
-        scores = cluster_scores(inquiry.problem, inquiry.x, inquiry.clusters) * count / (count - 1) * (rows - 1) / left
-        return (
-            scores / weight**2,
-            count - 1,
-            f"Standard errors: cluster-robust, {count:,} clusters; t on {count - 1:,} degrees of freedom.",
-        )
-    if inquiry.cov == "robust":
-        scores = matrices["scores"] / weight * (rows / left if quadratic else 1)
-        return scores, np.inf, f"Standard errors: robust (sandwich, {'HC1' if quadratic else 'HC0'})."
-    if not (likelihood.dispersed if likelihood else quadratic or inquiry.loss.is_built_in):
-        reading = "" if likelihood else ", reading the loss as a negative log-likelihood"
-        return matrices["information"] / weight, np.inf, f"Standard errors: classical{reading}."
-    own = totals["pearson"] if likelihood else totals["slope^2"] * weight / totals["information"].diagonal()
-    dispersion = own[: layout.outputs] / left
-    scale = np.resize(np.sqrt(dispersion), layout.size)
-    estimated = listed(f"{each:.6g}" for each in dispersion)
-    note = f"Standard errors: classical, dispersion {estimated}; t on {left:,.6g} degrees of freedom."
-    return matrices["information"] / weight * scale * scale[:, None], left, note
+def by_formula(inquiry: Inquiry) -> Errors:
+    """Return H^-1 M H^-1, where H is the Hessian and M is the "meat" that `inquiry.cov` names."""
+    meat = {"classical": _classical, "robust": _robust, "cluster": _clustered}[inquiry.cov](inquiry)
+    if inquiry.residual_freedom <= 0:
+        nothing = np.full((len(inquiry.names),) * 2, np.nan)
+        return Errors("There are no more rows than parameters, so no standard errors.", nothing)
+    bread = inquiry.reported(inquiry.problem.leave(inquiry.inverse.matrix))
+    covariance = bread.T @ meat.variance @ bread
+    flat = undetermined(inquiry.problem, inquiry.inverse.flat)
+    unknown = inquiry.reported_mask((inquiry.unknown | flat) & ~inquiry.fixed)
+    if unknown.any() and not (inquiry.evidence.dependent or inquiry.evidence.unbounded):
+        inquiry.notes.append(f"The data does not determine {inquiry.named(unknown)}.")
+    covariance[unknown] = covariance[:, unknown] = np.nan
+    return Errors(f"Standard errors: {meat.description}.", covariance, meat.freedom)
 
 
-class Inverse(NamedTuple):
-    matrix: np.ndarray
-    flat: np.ndarray  # as rows, the directions with no curvature, which `matrix` leaves out
-    least: float  # about the smallest eigenvalue, on a unit diagonal
+def _clustered(inquiry: Inquiry) -> _Meat:
+    """CR1: the outer products of the G clusters' scores, times G / (G - 1) * (n - 1) / (n - k)."""
+    assert inquiry.clusters is not None
+    count = int(inquiry.clusters.max()) + 1
+    correction = count / (count - 1) * (inquiry.rows - 1) / inquiry.residual_freedom
+    scores = cluster_scores(inquiry.problem, inquiry.x, inquiry.clusters)
+    description = f"cluster-robust, {count:,} clusters; t on {count - 1:,} degrees of freedom"
+    return _Meat(scores * correction / inquiry.totals["weight"] ** 2, count - 1, description)
 
 
-def invert(hessian: np.ndarray, free: np.ndarray, singular: float = SINGULAR) -> Inverse:
-    """Of the `free` rows and columns; zero elsewhere."""
-    from scipy.linalg import lapack
-
-    size, diagonal = len(hessian), np.abs(hessian.diagonal()[free])
-    unit = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1))
-    scaled = np.nan_to_num(hessian[np.ix_(free, free)] * unit * unit[:, None], posinf=0, neginf=0)
-    inverse, flat, least = np.zeros((size, size)), np.zeros((0, size)), 1.0
-    if free.any():
-        lower = np.tril(lapack.dpotri(cholesky(scaled).lower, lower=1)[0])
-        found, least = lower + np.tril(lower, -1).T, 1 / lower.diagonal().max()
-        if not least > singular:
-            values, vectors = np.linalg.eigh(scaled)
-            kept, least = values > singular, 0.0
-            found, flat = vectors[:, kept] / values[kept] @ vectors[:, kept].T, np.zeros((int(np.sum(~kept)), size))
-            flat[:, free] = vectors[:, ~kept].T * unit
-        inverse[np.ix_(free, free)] = found * unit * unit[:, None]
-    return Inverse(inverse, flat, least)
+def _robust(inquiry: Inquiry) -> _Meat:
+    """HC0: the outer products of the rows' scores. For least squares HC1, which is that times n / (n - k)."""
+    scores = inquiry.matrix("scores") / inquiry.totals["weight"]
+    if inquiry.spec.is_quadratic():
+        return _Meat(scores * inquiry.rows / inquiry.residual_freedom, np.inf, "robust (sandwich, HC1)")
+    return _Meat(scores, np.inf, "robust (sandwich, HC0)")
 
 
-def undetermined(problem: Problem, flat: np.ndarray) -> np.ndarray:
-    """Which of the user's parameters move along these directions."""
-    sizes = np.abs(problem.leave(flat)) / problem.spec.layout.per_column(problem.model.frame.unit, 1)
-    return (sizes > 1e-5 * np.abs(flat).max(axis=1, keepdims=True)).any(axis=0)
+def _classical(inquiry: Inquiry) -> _Meat:
+    """The information matrix, times Pearson's estimate of the dispersion if the loss has one."""
+    information = inquiry.matrix("information") / inquiry.totals["weight"]
+    if not inquiry.is_dispersed:
+        reading = "" if inquiry.loss.likelihood else ", reading the loss as a negative log-likelihood"
+        return _Meat(information, np.inf, f"classical{reading}")
+    dispersion = inquiry.dispersion
+    outputs = len(dispersion)
+    if outputs == 1:
+        variance = information * dispersion
+    else:  # the outputs share X and their residuals are correlated, which gives X'WX (Kronecker product) Sigma
+        curvature = inquiry.totals["curvature"]
+        scale = np.sqrt(curvature / curvature[0])
+        variance = np.kron(information[::outputs, ::outputs], dispersion * np.outer(scale, scale))
+    estimates = listed(f"{each:.6g}" for each in dispersion.diagonal())
+    freedom = inquiry.residual_freedom
+    return _Meat(variance, freedom, f"classical, dispersion {estimates}; t on {freedom:,.10g} degrees of freedom")

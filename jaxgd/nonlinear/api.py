@@ -13,7 +13,10 @@ import numpy as np
 from jaxgd import losses, transformed
 from jaxgd.compiling import inside_transformation, jit
 from jaxgd.descent import Outcome, Settings, require_success, result_of
+from jaxgd.design.blocks import Data
+from jaxgd.design.checksum import Checksum
 from jaxgd.errors import InputError
+from jaxgd.fitted_function import FittedFunction
 from jaxgd.model import CurveFit
 from jaxgd.nonlinear import inputs
 from jaxgd.nonlinear import starts as many
@@ -104,7 +107,8 @@ def fit_curve(
     with jax.enable_x64(True):
         x = read_x(x)
         function, start = Flat.of("fun", fun, init, (x,))
-        row_loss, targets, weights = inputs.read_points(y, weights, definition, function.traced.shape)
+        row_loss, target, weights = inputs.read_points(y, weights, definition, function.traced.shape)
+        targets = target.values
         count = len(jax.tree.leaves(targets)[0])
         shares = np.float64(1 / count) if weights is None else weights / weights.sum(dtype=float)
         penalty = inputs.read_bounds(bounds, function.packing)
@@ -119,8 +123,11 @@ def fit_curve(
             result = result_of(outcome, function.packing.unpack)
         flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result.params)])
     ended = Outcome(flat, result.value, result.status, np.zeros((0, 2)), None)
-    evidence = CurveEvidence(definition, ended, [], objective, weights)
-    result = CurveFit(**vars(result), fun=fun, loss=definition, evidence=evidence)
+    checksum = Checksum.of(Data(function.arrays, targets, weights))
+    evidence = CurveEvidence(definition, ended, [], objective, weights, checksum=checksum, classes=target.classes)
+    fitted = FittedFunction("fun", fun, (result.params, x), function.traced)
+    definition = definition.with_mean(losses.fixed_mean(definition.mean, ()))
+    result = CurveFit(**vars(result), fun=fun, fitted=fitted, loss=definition, evidence=evidence)
     require_success(result, settings)
     return result
 
@@ -136,6 +143,7 @@ def _inside(objective: FunctionObjective, start: Array, starts: Any, settings: S
     solver, dense = choose_solver(objective, len(start), settings), len(start) <= FEW
     found = transformed.solve(objective, solver, jnp.asarray(start), settings, dense)
     x, status = transformed.with_derivatives(objective, found.params, dense), found.status
+    x = transformed.differentiable_if(status == Status.CONVERGED, x, (start, solver))
     if solver.uses_hessian:
         status = jnp.where(
             (status == Status.CONVERGED) & (found.state.memory.gauges.bent > 0), Status.LOCAL_MINIMUM, status

@@ -13,6 +13,7 @@ from jaxgd.design.blocks import Data
 from jaxgd.errors import JaxgdError
 from jaxgd.fitting.inputs import Spec
 from jaxgd.inference.evidence import Evidence
+from jaxgd.nonlinear.inputs import box
 from jaxgd.nonlinear.local import descend
 from jaxgd.objective.curve import CurveObjective
 from jaxgd.objective.layout import Layout
@@ -30,7 +31,12 @@ class CurveEvidence(Evidence):
         if np.isnan(columns).any():
             eta, columns = map(np.asarray, _linearised(replace(self.objective, differenced=True), x))
         data = Data(columns.T, self.objective.y, self.weights, eta)
-        return Spec(data, self.objective.loss, Layout(len(x), 1, 0, intercept=False), np.zeros(0)), np.zeros(len(x))
+        layout = Layout(len(x), 1, 0, intercept=False)
+        # The linear model's coefficients are moves from the fit, and so are its bounds.
+        lower, upper = (side[:, None] - x[:, None] for side in box(self.objective.goal.penalty, len(x)))
+        binding = (lower == 0) | (upper == 0)
+        bounds = (np.where(binding, lower, -np.inf), np.where(binding, upper, np.inf)) if binding.any() else None
+        return Spec(data, self.objective.loss, layout, np.zeros(0), bounds=bounds), np.zeros(len(x))
 
     def names(self, contrasts: bool) -> list[str]:
         packing = self.objective.function.packing
@@ -45,8 +51,8 @@ class CurveEvidence(Evidence):
             names += [f"{stem}{list(place) or ''}" for place in np.ndindex(leaf.shape)]
         return names
 
-    def at_a_bound(self) -> bool:
-        return bool(self.objective.goal.penalty.pinned(self.outcome.params).any())
+    def offset_is_known(self) -> bool:
+        return False
 
     def refit(self, weights: Iterable[np.ndarray], width: float) -> Iterator[np.ndarray]:
         start, settings = self.outcome.params, Settings(None, None, 1e-10, progress=False)

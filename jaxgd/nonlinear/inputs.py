@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.arrays import is_traced, real_array
+from jaxgd.bounds import require_two_sides
 from jaxgd.errors import InputError
 from jaxgd.losses import Loss
 from jaxgd.objective.rowwise import RowLoss
 from jaxgd.observations import read_loss, read_targets
 from jaxgd.packing import Packing
 from jaxgd.penalties import Bounds, Penalty
+from jaxgd.tables.columns import category_order
+from jaxgd.targets import Target
 from jaxgd.xp import Array
 
 
@@ -21,11 +24,8 @@ def read_bounds(bounds: Any, packing: Packing) -> Penalty:
     if bounds is None:
         return Penalty()
     usage = "bounds must be (lower, upper), each None, a number, or shaped like init"
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise InputError(usage)
+    require_two_sides(bounds, usage)
     like = packing.structure.unflatten([np.zeros(shape) for shape in packing.shapes])
-    if isinstance(bounds, list) and not isinstance(like, tuple) and all(isinstance(side, tuple) for side in bounds):
-        raise InputError(f"{usage}; not a list of pairs")
     try:
         sides = [_flat_side(side, like, far) for side, far in zip(bounds, (-np.inf, np.inf), strict=True)]
     except (ValueError, TypeError) as error:
@@ -65,7 +65,7 @@ def box(penalty: Penalty, size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(penalty.feasible(np.full(size, -np.inf))), np.asarray(penalty.feasible(np.full(size, np.inf)))
 
 
-def read_points(y: Any, weights: Any, loss: Loss, shape: tuple[int, ...]) -> tuple[RowLoss, Any, Array]:
+def read_points(y: Any, weights: Any, loss: Loss, shape: tuple[int, ...]) -> tuple[RowLoss, Target, Array]:
     """The loss, the flat targets, and their weights if any. `shape` is that of the predictions."""
     several = isinstance(y, tuple) and all(np.ndim(part) for part in y)
     given = np.shape(y[0] if several else y)
@@ -78,8 +78,10 @@ def read_points(y: Any, weights: Any, loss: Loss, shape: tuple[int, ...]) -> tup
     target, weights, _ = read_targets(
         tuple(map(np.ravel, y)) if several else np.ravel(y), weights, math.prod(given), loss
     )
+    if loss.classifies:
+        target = target.in_order(category_order(y))
     if loss.extra or loss.outputs or target.outputs:
         raise InputError("fit_curve takes a loss of one output per point, with no parameters of its own")
     row_loss, _ = read_loss(loss, target.values, None, None)
     values = jax.tree.map(lambda array: array.astype(np.float64, copy=False).view(), target.values)
-    return row_loss, values, weights
+    return row_loss, target._replace(values=values), weights

@@ -53,8 +53,8 @@ class Walker:
             self._parts = {id(fold): self._hessian_sums(HostRows(spec.data.take(fold.held_out))) for fold in folds}
             self._sums = add_up(list(self._parts.values()))
 
-    def strongest(self) -> float:
-        """The least strength that keeps every coefficient at zero."""
+    def entry_strengths(self) -> np.ndarray:
+        """For each column, the least strength that keeps it at zero while all the others are."""
         problem, spec, layout = self._problem, self._problem.spec, self._spec.layout
         if self._shortcut is not None:
             gradient = -self._shortcut.pull[:, None]
@@ -73,9 +73,17 @@ class Walker:
             pull = np.where(np.where(pull > 0, spec.bounds[0] >= 0, spec.bounds[1] <= 0), 0, pull)
         if spec.groups is not None:
             pull = np.sqrt(np.bincount(spec.groups, np.sum(pull**2, axis=1)) / np.bincount(spec.groups))
+            pull = pull[spec.groups, None]
         if not np.any(pull):
             raise InputError("no column of X is related to y, so there is no grid of l1 to choose; give one")
-        return float(np.abs(pull).max() * (1 + 1e-9))
+        return np.abs(pull).max(axis=1) * (1 + 1e-9)
+
+    def column_scales(self) -> np.ndarray:
+        """Each column's standard deviation over its penalty's multiplier. All are 1 with `standardize`."""
+        if self._standardize:
+            return np.ones(self._spec.layout.width)
+        mean, deviation = self._problem.moments()
+        return deviation if self._spec.layout.intercept else np.hypot(mean, deviation)
 
     @property
     def spec(self) -> Spec:

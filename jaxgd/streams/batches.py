@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import jax
@@ -19,10 +20,11 @@ from jaxgd.fitting.bad_cells import require_finite
 from jaxgd.fitting.inputs import read_data
 from jaxgd.losses import Loss
 from jaxgd.streams.processes import Processes
-from jaxgd.tables.columns import Table, is_table
+from jaxgd.tables.by_term import by_column
+from jaxgd.tables.columns import Table, is_table, merged_order
 from jaxgd.tables.encoding import Encoding
 from jaxgd.tables.expressions import expression
-from jaxgd.tables.reading import Complete, Dropped, Reader, as_table, by_column
+from jaxgd.tables.reading import Complete, Dropped, Reader, as_table
 
 
 class Classes:
@@ -32,6 +34,7 @@ class Classes:
         self._encoder, self._numbers = loss.target, dict[Any, float]()
         self._proportions = False
         self.target = targets.Target(None)
+        self.order: list = []  # that of a categorical y
 
     def as_numbers(self, y: np.ndarray, live: np.ndarray | None) -> targets.Target:
         """The encoder for a batch."""
@@ -52,9 +55,10 @@ class Classes:
         """Once every row has been seen."""
         seen = processes.gather("classes", (list(self._numbers) + [0.5] * self._proportions))
         labels = np.array(list(dict.fromkeys(label for each in seen for label in each)), object)
+        order = reduce(merged_order, processes.gather("order of classes", self.order))
         if len(labels):
             mixed = len({isinstance(label, str) for label in labels}) > 1
-            self.target = self._encoder(labels if mixed else np.array(labels.tolist()), None)
+            self.target = self._encoder(labels if mixed else np.array(labels.tolist()), None).in_order(order)
             numbers = np.array(list(map(_number, labels)))
             self._keys, self._codes = np.sort(numbers), self.target.values[np.argsort(numbers)]
 
@@ -112,7 +116,7 @@ class Batches:
         if census is None or self._reader is None:
             raise InputError("with tables, every process needs at least one batch that has a row")
         census.merge([state for state in states if state is not None])
-        self.encoding, options = by_column(options, self._reader, census)
+        self.encoding, options = by_column(options, census, self._reader.offset)
         return options
 
     def _after_the_first(self, batches: Iterator) -> Iterator:
@@ -123,7 +127,8 @@ class Batches:
         """The rows that count. All have weights."""
 
         def check(batch: Complete) -> Data | None:
-            data, live, dropped = batch
+            data, live, dropped, class_order = batch
+            self.classes.order = merged_order(self.classes.order, class_order)
             self.dropped += dropped if first_pass else Dropped()
             weights = None if data.weights is None else real_array("weights", data.weights)
             if weights is not None and not weights.any():

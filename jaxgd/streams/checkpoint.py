@@ -4,6 +4,7 @@ A fit is a function of those results, whatever its solver. So a new run repeats 
 finds each pass already answered, and reaches the rows again just where the old one stopped.
 """
 
+import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -15,6 +16,13 @@ from jaxgd.design.blocks import Kernel, Rows, Sums
 from jaxgd.design.frame import Frame
 from jaxgd.errors import InputError
 from jaxgd.streams.serial import digest, pack, unpack
+
+_SEAL_BYTES = 16
+
+
+def _seal(asked: str, content: bytes) -> bytes:
+    """Return a hash that ties a recorded answer to its question."""
+    return hashlib.blake2b(asked.encode() + content, digest_size=_SEAL_BYTES).digest()
 
 
 class Checkpointed:
@@ -33,7 +41,9 @@ class Checkpointed:
                 database.executemany("insert into identity values (?, ?)", identity.items())
             saved = dict(database.execute("select name, digest from identity"))
         for name in (name for name in identity if saved.get(name) != identity[name]):
-            raise InputError(f"the checkpoint {path} is from other {name}; delete it, or give another path")
+            raise InputError(
+                f"the checkpoint {path} is from other {name}, or is damaged; delete it, or give another path"
+            )
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
@@ -41,19 +51,24 @@ class Checkpointed:
             with closing(sqlite3.connect(self._path.resolve())) as database, database:
                 database.execute("begin")
                 yield database
-        except sqlite3.Error as error:
-            raise InputError(f"cannot use {self._path} as a checkpoint: {error}") from None
+        except (sqlite3.Error, UnicodeDecodeError) as error:  # the message about a damaged table may quote its bytes
+            raise InputError(
+                f"cannot use {self._path} as a checkpoint ({error}). If it is a damaged one, delete it to start afresh"
+            ) from None
 
     def sweep(self, kernel: Kernel, frame: Frame, stride: int = 1) -> Sums:
         if not self.recording:
             return self._rows.sweep(kernel, frame, stride)
         asked = digest((kernel, frame, stride))
         with self._opened() as database:
-            for (sums,) in database.execute("select sums from passes where asked = ?", [asked]).fetchall():
-                return Sums(*unpack(sums))
+            records = database.execute("select cast(sums as blob) from passes where asked = ?", [asked]).fetchall()
+        for (record,) in records:  # SQLite does not check what it stores, so a damaged pass is made again
+            if record and record[:_SEAL_BYTES] == _seal(asked, record[_SEAL_BYTES:]):
+                return Sums(*unpack(record[_SEAL_BYTES:]))
         found = self._rows.sweep(kernel, frame, stride)
+        content = pack(found)
         with self._opened() as database:
-            database.execute("insert or replace into passes values (?, ?)", [asked, pack(found)])
+            database.execute("insert or replace into passes values (?, ?)", [asked, _seal(asked, content) + content])
         return found
 
     def per_row(self, kernel: Kernel, frame: Frame) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgd.arrays import bucket
 from jaxgd.design.blocks import Data, Rows
+from jaxgd.design.checksum import Checksum
 from jaxgd.design.host_rows import BLOCK_ROWS, HostRows
 from jaxgd.design.pieces import Streamed
 from jaxgd.design.rows import PIECE_BYTES, arrange, spread
@@ -57,10 +58,10 @@ class Source:
 
         return Streamed(pieces)
 
-    def resident(self) -> Rows:
+    def resident(self) -> tuple[Rows, Checksum]:
         """For a source of one batch, which is in memory anyway."""
         (batch,) = self._batches.checked(first_pass=False)
-        return self._laid_out(batch, arrange)
+        return self._laid_out(batch, arrange), Checksum.of(batch)
 
     def _laid_out(self, data: Data, lay_out: Callable[[Data], Rows]) -> Rows:
         data, devices = self._batches.classes.coded(data), self._processes.devices

@@ -1,17 +1,22 @@
 """Any data frame as named columns, each of numbers or of labels."""
 
 import datetime
+import itertools
 import numbers
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError, suggestion
+from jaxgd.tables.arrow import saved_index, with_category_order
+
+_TEMPORAL = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class Labels(NamedTuple):
@@ -19,7 +24,7 @@ class Labels(NamedTuple):
     levels: list
     declared: bool = False  # the user called it a category, so its text needs no second look
     ordered: bool = False  # `levels` is in the user's own order
-    dated: bool = False  # they were dates or times
+    dated: bool = False  # they were dates, times or durations
 
     def as_given(self) -> np.ndarray:
         return np.array([*self.levels, None], object)[self.codes]
@@ -33,9 +38,17 @@ def is_table(value: Any) -> bool:
 
 
 class Table:
-    """A pandas, Polars or Arrow table, or a dict of columns. Each column is read when first asked for."""
+    """A pandas, Polars or Arrow table, or a dict of columns. Each column is read when first asked for.
 
-    def __init__(self, source: Any) -> None:
+    `handpicked` says that the user has chosen these columns by name, so that none is there by oversight.
+    """
+
+    def __init__(self, source: Any, handpicked: bool = False) -> None:
+        self.handpicked = handpicked
+        self._index_columns: set[str] = set()
+        if (arrow := sys.modules.get("pyarrow")) and isinstance(source, arrow.Table | arrow.RecordBatch):
+            source = with_category_order(arrow.table(source) if isinstance(source, arrow.RecordBatch) else source)
+            self._index_columns = saved_index(source.schema)
         self._frame: Any
         self._read: dict[Any, Column] = {}
         self._matrix: tuple[list, np.ndarray] | None = None
@@ -56,6 +69,11 @@ class Table:
     @classmethod
     def of(cls, source: Any) -> "Table":
         return source if isinstance(source, Table) else cls(source)
+
+    @property
+    def variables(self) -> list:
+        """The names of the columns, but for those in which pandas has stored an index."""
+        return [name for name in self.names if name not in self._index_columns and not is_saved_index(name)]
 
     def __contains__(self, name: Any) -> bool:
         return name in self._known
@@ -87,11 +105,18 @@ class Table:
             native = self._frame.to_native()
             if hasattr(native, "iloc") and all(isinstance(dtype, np.dtype) for dtype in set(native.dtypes)):
                 self._matrix = names, (native if names == self.names else native[names]).to_numpy()
+            elif hasattr(native, "iloc"):  # nullable columns
+                self._matrix = names, native[names].to_numpy(np.float64, na_value=np.nan)
             elif hasattr(native, "to_batches"):  # Arrow, for which narwhals takes longer than the copy
                 self._matrix = names, np.array([native.column(name).to_numpy() for name in names]).T
             else:
                 self._matrix = names, self._frame.select(names).to_numpy()
         return self._matrix[1]
+
+
+def is_saved_index(name: Any) -> bool:
+    """Whether pandas gives this name to an index that has none, in an Arrow table or a Parquet file."""
+    return isinstance(name, str) and name.startswith("__index_level_")
 
 
 def same_order(given: dict[str, Any], index: Any = None) -> Any:
@@ -111,8 +136,6 @@ def same_order(given: dict[str, Any], index: Any = None) -> Any:
 def _narwhals_frame(source: Any) -> Any:
     import narwhals
 
-    if (arrow := sys.modules.get("pyarrow")) and isinstance(source, arrow.RecordBatch):
-        source = arrow.Table.from_batches([source])
     try:
         return narwhals.from_native(source, eager_only=True)
     except narwhals.exceptions.DuplicateError as error:
@@ -140,6 +163,10 @@ def read_column(name: Any, values: Any) -> Column:
     if not isinstance(values, np.ndarray | list | tuple):
         import narwhals
 
+        if hasattr(values, "categories") and hasattr(values, "codes"):  # a pandas Categorical, outside any series
+            return _of_pandas_category(values)
+        if (arrow := sys.modules.get("pyarrow")) and isinstance(values, arrow.Array):
+            values = arrow.chunked_array([values])
         series = narwhals.from_native(values, series_only=True, pass_through=True)
         if isinstance(series, narwhals.Series):
             return _of_series(name, series)
@@ -164,13 +191,52 @@ def _of_series(name: Any, series: Any) -> Column:
     if hasattr(native.dtype if hasattr(native, "dtype") else None, "pyarrow_dtype"):
         native = native.array.__arrow_array__()
     if hasattr(native, "chunks"):
-        coded = (native if declared else native.dictionary_encode()).unify_dictionaries().combine_chunks()
-        codes = coded.indices.cast("int32").fill_null(-1).to_numpy()
-        return Labels(codes, _simple(coded.dictionary.to_pylist()), declared, coded.type.ordered)
+        return _of_dictionaries(native if declared else native.dictionary_encode(), declared)
     if declared:
-        return Labels(native.array.codes, _simple(native.array.categories.tolist()), True, True)
+        return _of_pandas_category(native.array)
     codes, levels = native.factorize()
     return Labels(codes, _simple(levels.tolist()))
+
+
+def _of_pandas_category(category: Any) -> Labels:
+    return Labels(np.asarray(category.codes), _simple(category.categories.tolist()), True, True)
+
+
+def _of_dictionaries(column: Any, declared: bool) -> Labels:
+    """Read an Arrow dictionary column. Each chunk may have its own dictionary, and that may hold a null."""
+    runs = [list(run) for _, run in itertools.groupby(column.chunks, lambda chunk: chunk.dictionary)]
+    dictionaries = [
+        [None if is_missing(entry) else _simple([entry])[0] for entry in run[0].dictionary.to_pylist()] for run in runs
+    ]
+    known = ([entry for entry in entries if entry is not None] for entries in dictionaries)
+    levels: list = reduce(merged_order, known, [])
+    index = {level: code for code, level in enumerate(levels)}
+    codes = [np.zeros(0, np.int32)]
+    for run, entries in zip(runs, dictionaries, strict=True):
+        recoded = np.array([*(index.get(entry, -1) for entry in entries), -1], np.int32)
+        codes += [recoded[chunk.indices.cast("int32").fill_null(-1).to_numpy()] for chunk in run]
+    return Labels(np.concatenate(codes), levels, declared, column.type.ordered)
+
+
+def merged_order(first: Sequence, second: Sequence) -> list:
+    """Return `first`, with each level that only `second` has placed before the next one that both have."""
+    ahead: dict[Any, list] = {level: [] for level in first}
+    waiting: list = []
+    for level in dict.fromkeys(second):
+        if level in ahead:
+            ahead[level], waiting = waiting, []
+        else:
+            waiting.append(level)
+    return [each for level, before in ahead.items() for each in (*before, level)] + waiting
+
+
+def category_order(values: Any) -> list:
+    """Return the levels of a categorical column in their own order; nothing for any other column."""
+    kind = getattr(values, "dtype", getattr(values, "type", None))
+    if not (isinstance(values, Labels) or re.match("category|dictionary|Enum", str(kind))):
+        return []
+    column = read_column("y", values)
+    return column.levels if isinstance(column, Labels) and column.ordered else []
 
 
 def _of_array(name: Any, array: np.ndarray) -> Column:
@@ -195,7 +261,7 @@ def _of_array(name: Any, array: np.ndarray) -> Column:
         return (values.astype(np.float64) if values.dtype == object else values)[codes]
     if any(isinstance(level, complex) for level in distinct):
         raise InputError(f"column {name!r} must hold real numbers, not complex ones")
-    return Labels(codes, _simple(distinct), dated=any(hasattr(level, "isoformat") for level in distinct))
+    return Labels(codes, _simple(distinct), dated=any(isinstance(level, _TEMPORAL) for level in distinct))
 
 
 def is_missing(cell: Any) -> bool:

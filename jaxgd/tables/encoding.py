@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -27,8 +27,18 @@ class Source(NamedTuple):
     def columns(self) -> list:
         return expression(self.name).columns if self.computed else [self.name]
 
-    def read(self, table: Table, live: np.ndarray | None, state: dict[str, dict], learning: bool = False) -> Any:
-        """An expression sees only the `live` rows, so that the others cannot shape or break it."""
+    def read(
+        self,
+        table: Table,
+        live: np.ndarray | None,
+        state: dict[str, dict],
+        learning: bool = False,
+        on_unseen: Callable[[np.ndarray, str], None] | None = None,
+    ) -> Any:
+        """An expression sees only the `live` rows, so that the others cannot shape or break it.
+
+        `on_unseen` is told of the rows that lie outside a spline's range, with a description of the first.
+        """
         if not self.computed:
             return table[self.name]
 
@@ -51,7 +61,12 @@ class Source(NamedTuple):
 
         if live is not None and not live.any():
             return np.zeros(table.rows)
-        found = expression(self.name)(Scope(column, state, learning))
+
+        def on_outside(rows: np.ndarray, description: str) -> None:
+            if on_unseen is not None:
+                on_unseen(spread(rows), description)
+
+        found = expression(self.name)(Scope(column, state, learning, on_outside))
         return {part: spread(values) for part, values in found.items()} if isinstance(found, dict) else spread(found)
 
 
@@ -66,13 +81,32 @@ class Term(NamedTuple):
     """A product of variables."""
 
     variables: tuple[int, ...]
-    reduced: tuple[bool, ...]  # for each, whether its first level is left out
+    reduced: tuple[bool, ...]  # for each, whether its first level, or a spline's first column, is left out
     owner: int  # the table's column or the formula's term that it comes from
+
+
+class Cells(NamedTuple):
+    """The combinations of some factors' levels that the fit saw. Nothing determines the prediction for any other."""
+
+    variables: tuple[int, ...]
+    seen: np.ndarray  # as flat indices into an array with an axis for each factor
+
+    @classmethod
+    def of(cls, crossed: tuple[int, ...], variables: list[Variable], combinations: set[tuple]) -> "Cells | None":
+        """Return None if no combination is missing."""
+        codes = [{level: code for code, level in enumerate(variables[index].levels or ())} for index in crossed]
+        shape = tuple(map(len, codes))
+        if len(combinations) == math.prod(shape):
+            return None
+        axes = [
+            [code[level] for level in axis] for code, axis in zip(codes, zip(*combinations, strict=True), strict=True)
+        ]
+        return cls(crossed, np.sort(np.ravel_multi_index(tuple(axes), shape)))
 
 
 class Encoded(NamedTuple):
     X: Any
-    unknown: np.ndarray | None  # rows with an unseen level
+    unknown: np.ndarray | None  # rows that get no prediction
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +115,7 @@ class Encoding:
     terms: list[Term]
     state: dict[str, dict] = field(default_factory=dict)  # what each transform has learnt
     offset: Source | None = None
+    cells: list[Cells] = field(default_factory=list)  # of each unpenalised interaction that has an empty one
 
     @cached_property
     def inputs(self) -> list:
@@ -120,13 +155,16 @@ class Encoding:
         table.require(self.inputs)
         if self.is_plain and self.inputs and table.plain.issuperset(self.inputs):
             return Encoded(table.matrix(self.inputs), None)
-        values = [variable.source.read(table, live, self.state) for variable in self.variables]
-        unknown = np.zeros(table.rows, bool)
+        strangers = _Unseen(unseen, live, np.zeros(table.rows, bool))
+        values = [variable.source.read(table, live, self.state, on_unseen=strangers.add) for variable in self.variables]
         for index, variable in enumerate(self.variables):
             if variable.levels is None:
                 values[index] = _numbers(variable, values[index])
             else:
-                values[index] = _recoded(variable, as_labels(values[index]), live, unseen, unknown)
+                values[index] = _recoded(variable, as_labels(values[index]), strangers)
+        for cells in self.cells:
+            self._find_empty_cells(cells, values, strangers)
+        unknown = strangers.unknown
 
         width, first = sum(self.widths), 0
         numbers: dict[int, np.ndarray] = {}
@@ -145,12 +183,24 @@ class Encoding:
             X[:, column] = product
         return Encoded(X, unknown if unknown.any() else None)
 
+    def _find_empty_cells(self, cells: Cells, values: list, strangers: "_Unseen") -> None:
+        variables = [self.variables[index] for index in cells.variables]
+        codes = [level[own] for own, level in (values[index] for index in cells.variables)]
+        levels = [variable.levels or [] for variable in variables]
+        empty = ~np.isin(np.ravel_multi_index(tuple(codes), tuple(map(len, levels))), cells.seen)
+        if strangers.live is not None:
+            empty &= strangers.live
+        if empty.any():
+            row = empty.argmax()
+            named = (f"{v.source.name} = {each[c[row]]!r}" for v, each, c in zip(variables, levels, codes, strict=True))
+            strangers.add(empty, f"the combination {', '.join(named)} occurs", has_reference=False)
+
     def _products(self, term: Term, values: list) -> Iterator[tuple[int, Any, tuple | None]]:
         """For each product of the numeric variables: its place, its values, and the factors' joint codes and places."""
         joint, numeric, stride = None, [], 1
         for index, reduced, size in zip(term.variables, term.reduced, self._sizes(term), strict=True):
             if self.variables[index].levels is None:
-                numeric.append([(part * stride, column) for part, column in enumerate(values[index])])
+                numeric.append([(part * stride, column) for part, column in enumerate(values[index][reduced:])])
             else:
                 codes, level = values[index]
                 place = np.where(level < reduced, -1, (level - reduced) * stride)
@@ -165,6 +215,25 @@ class Encoding:
             yield sum(place for place, _ in chosen), product, joint
 
 
+class _Unseen(NamedTuple):
+    """Deals with new rows that the fit saw nothing like, as `choice` (one of UNSEEN) says."""
+
+    choice: str
+    live: np.ndarray | None
+    unknown: np.ndarray  # gains the rows that get no prediction
+
+    def add(self, rows: np.ndarray, description: str, has_reference: bool = True) -> None:
+        """`description` is of the first of the marked rows."""
+        if self.choice == "error":
+            remedy = '"reference" or "nan"' if has_reference else '"nan"'
+            raise InputError(
+                f"{description} at row {rows.argmax()}, which the model was not fitted on. "
+                f"To go on, set unseen to {remedy}"
+            )
+        if self.choice == "nan" or not has_reference:
+            self.unknown[rows] = True
+
+
 def missing_rows(table: Table, names: list) -> dict[Any, np.ndarray]:
     """For each of these columns that has a missing value, the rows where it has."""
     table.require(names)
@@ -177,7 +246,7 @@ def _words(variable: Variable, reduced: bool) -> list[str]:
     name = variable.source.name
     if variable.levels is not None:
         return [f"{name}[{'T.' * reduced}{level}]" for level in variable.levels[reduced:]]
-    return [f"{name}[{part}]" for part in variable.parts] if variable.parts else [str(name)]
+    return [f"{name}[{part}]" for part in variable.parts[reduced:]] if variable.parts else [str(name)]
 
 
 def _numbers(variable: Variable, values: Any) -> list[np.ndarray]:
@@ -199,9 +268,14 @@ def as_numbers(name: Any, values: Any) -> np.ndarray:
     return np.array([*(np.nan if isinstance(each, str) else each for each in values.levels), np.nan])[values.codes]
 
 
-def _recoded(
-    variable: Variable, labels: Labels, live: np.ndarray | None, unseen: str, unknown: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def as_offset(name: Any, values: Any) -> np.ndarray:
+    """Return a column, or for an expression such as "log(exposure), 0", one for each output."""
+    if isinstance(values, dict):
+        return np.column_stack([as_numbers(name, part) for part in values.values()])
+    return as_numbers(name, values)
+
+
+def _recoded(variable: Variable, labels: Labels, strangers: _Unseen) -> tuple[np.ndarray, np.ndarray]:
     """The table's own codes, and for each (the last is for a missing value) the model's level, or -1."""
     assert variable.levels is not None
     index = {level: code for code, level in enumerate(variable.levels)}
@@ -212,14 +286,12 @@ def _recoded(
             differs = (each for each in labels.levels if isinstance(each, str) != isinstance(variable.levels[0], str))
             index = {each: loose[_loose(each)] for each in differs if _loose(each) in loose} | index
     level = np.array([*(index.get(each, -1) for each in labels.levels), 0])
-    if level.min() < 0 and (rows := (level < 0)[labels.codes] & (True if live is None else live)).any():
-        if unseen == "error":
-            row = int(rows.argmax())
-            raise InputError(
-                f"column {variable.source.name!r} has the level {labels.levels[labels.codes[row]]!r} at row {row}, "
-                'which the model was not fitted on. To go on, set unseen to "reference" or "nan"'
-            )
-        unknown |= rows & (unseen == "nan")
+    if (
+        level.min() < 0
+        and (rows := (level < 0)[labels.codes] & (True if strangers.live is None else strangers.live)).any()
+    ):
+        first = labels.levels[labels.codes[rows.argmax()]]
+        strangers.add(rows, f"column {variable.source.name!r} has the level {first!r}")
     return labels.codes, level if variable.shrunk else np.maximum(level, 0)
 
 

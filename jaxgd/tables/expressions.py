@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import inspect
 import operator
 import re
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from jaxgd.errors import InputError, needs
 from jaxgd.tables.columns import Column, Labels, as_labels
 
 LONGEST = 2000  # characters
+DEEPEST = 150  # nested operations; Python's own functions on syntax trees overflow the stack at about 300
 LARGEST_SETTING = 200  # a spline's degrees of freedom, say
 ELEMENTWISE = {
     name: getattr(np, name)
@@ -71,10 +73,11 @@ class Scope(NamedTuple):
     column: Callable[[str], Column]
     state: dict[str, dict]
     learning: bool
+    on_outside: Callable[[np.ndarray, str], None]  # takes the rows beyond a spline's range, and describes the first
 
 
 class Expression:
-    """Making one checks all of it against the list. It gives a column, or a dict of them for a spline."""
+    """Making one checks all of it against the list. It gives a column, or a dict of them for a spline or a tuple."""
 
     def __init__(self, text: str) -> None:
         self.text, self.columns, self.stateful = text, list[str](), False
@@ -84,10 +87,15 @@ class Expression:
             raise InputError(f"an expression may have {LONGEST:,} characters, not {len(text):,}")
         quoted = re.sub(r"""('[^']*'|"[^"]*")|`([^`]*)`""", lambda found: found[1] or f"Q({found[2]!r})", text)
         try:
-            self._run = self._compile(ast.parse(quoted.strip(), mode="eval").body)
+            tree = ast.parse(quoted.strip(), mode="eval").body
+            if _depth(tree) > DEEPEST:
+                raise too_deep()
+            self._run = self._tuple(tree.elts) if isinstance(tree, ast.Tuple) else self._compile(tree)
         except InputError:
             raise
-        except (SyntaxError, ValueError, TypeError, RecursionError):
+        except (RecursionError, MemoryError):  # both are how Python's parser gives up
+            raise too_deep() from None
+        except (SyntaxError, ValueError, TypeError):
             raise InputError(f"{text!r} is not a column or an expression that jaxgd can read") from None
 
     def __call__(self, scope: Scope) -> Any:
@@ -143,6 +151,10 @@ class Expression:
                     return self._transform(name, self._compile(inner), settings, named, ast.unparse(node))
         raise self._unlisted(node)
 
+    def _tuple(self, nodes: list[ast.expr]) -> Callable[[Scope], dict]:
+        parts = [self._compile(node) for node in nodes]
+        return lambda scope: {str(index): self._plain(part(scope)) for index, part in enumerate(parts)}
+
     def _lookup(self, name: str) -> Callable[[Scope], Column]:
         self.columns.append(name)
         return lambda scope: scope.column(name)
@@ -172,10 +184,12 @@ class Expression:
 
     def _category(self, inner: Callable, contrasts: list, keywords: list[ast.keyword]) -> Callable[[Scope], Labels]:
         order: list = []
+        listed: list | None = None
         for option in [*(keyword.value for keyword in keywords), *contrasts]:
             match option:
                 case ast.List() | ast.Tuple():
-                    order = [*order, *ast.literal_eval(option)]
+                    listed = list(ast.literal_eval(option))
+                    order = [*order, *listed]
                 case ast.Call(func=func, args=given, keywords=named) if ast.unparse(func) in (
                     "contr.treatment",
                     "Treatment",
@@ -186,6 +200,8 @@ class Expression:
 
         def run(scope: Scope) -> Labels:
             labels = as_labels(inner(scope))
+            if listed is not None and scope.learning:
+                self._require_listed(labels, listed)
             if not (order and scope.learning):
                 return labels
             own = labels.levels if labels.ordered else sorted(labels.levels, key=level_order)
@@ -196,6 +212,15 @@ class Expression:
         self.first_level = order[0] if order else None
         return run
 
+    def _require_listed(self, labels: Labels, listed: list) -> None:
+        allowed = {*listed, *map(str, listed)}
+        for code in np.flatnonzero(np.bincount(labels.codes[labels.codes >= 0])):
+            if labels.levels[code] not in allowed:
+                raise InputError(
+                    f"{self.text} does not list the level {labels.levels[code]!r}, which the data has. List it, or "
+                    "drop its rows. To choose only the first level, write C(x, contr.treatment(level))"
+                )
+
     def _transform(self, name: str, inner: Callable, arguments: list, named: dict, key: str) -> Callable[[Scope], Any]:
         self.stateful = True
 
@@ -203,7 +228,11 @@ class Expression:
             with needs("formula", f"{name}(...)"):
                 from formulaic.transforms import TRANSFORMS
             state = scope.state.setdefault(key, {}) if scope.learning else copy.deepcopy(scope.state[key])
-            found = TRANSFORMS[name](self._plain(inner(scope)), *arguments, _state=state, **named)  # type: ignore
+            transform: Any = TRANSFORMS[name]
+            values = self._plain(inner(scope))
+            if "lower_bound" in state and not scope.learning and _refuses_to_extrapolate(transform, arguments, named):
+                values = _within_range(values, state["lower_bound"], state["upper_bound"], key, scope)
+            found = transform(values, *arguments, _state=state, **named)
             found = getattr(found, "__wrapped__", found)
             if isinstance(found, dict):
                 return {str(part): np.asarray(values) for part, values in found.items()}
@@ -220,6 +249,34 @@ class Expression:
             f"{text!r} is not allowed in a formula; compute it as a column first. A formula may use "
             f"arithmetic, comparisons, C, I, Q, {', '.join([*STATEFUL, *ELEMENTWISE])}"
         )
+
+
+def too_deep() -> InputError:
+    return InputError(
+        f"an expression may chain or nest {DEEPEST} operations, and no more; compute it as a column first"
+    )
+
+
+def _depth(tree: ast.expr) -> int:
+    depth, level = 0, [tree]
+    while level := [child for node in level for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]:
+        depth += 1
+    return depth
+
+
+def _refuses_to_extrapolate(spline: Callable, arguments: list, named: dict) -> bool:
+    settings = inspect.signature(spline).bind_partial(None, *arguments, **named)
+    settings.apply_defaults()
+    return settings.arguments["extrapolation"] in ("raise", "na")
+
+
+def _within_range(values: np.ndarray, low: float, high: float, spline: str, scope: Scope) -> np.ndarray:
+    """Report the values outside a spline's range, and move each to the nearer end."""
+    outside = (values < low) | (values > high)
+    if outside.any():
+        first = values[outside.argmax()]
+        scope.on_outside(outside, f"{spline} spans {low:.10g} to {high:.10g}, but has the value {first:.10g}")
+    return np.clip(values, low, high)
 
 
 def level_order(level: Any) -> tuple[bool, Any]:

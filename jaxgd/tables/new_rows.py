@@ -8,7 +8,7 @@ from jaxgd.arrays import is_traced, real_array
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError, listed, warn
 from jaxgd.tables.columns import Table, gaps, is_table
-from jaxgd.tables.encoding import UNSEEN, Encoding, Source, Term, Variable, as_numbers, missing_rows
+from jaxgd.tables.encoding import UNSEEN, Encoding, Source, Term, Variable, as_offset, missing_rows
 from jaxgd.tables.plan import source_of
 from jaxgd.tables.reading import any_gap, check_missing
 
@@ -22,7 +22,7 @@ def read_new_rows(
         raise InputError(f"unseen must be one of {', '.join(map(repr, UNSEEN))}, not {unseen!r}")
     if is_table(X):
         table = Table.of(X)
-        X, offset, blank = _of_table(encoding or _side_by_side(table.names), table, offset, unseen, missing)
+        X, offset, blank = _of_table(encoding or _side_by_side(table.variables), table, offset, unseen, missing)
     elif encoding is not None and not encoding.is_plain:
         raise InputError(f"X must be a table with the columns {listed(map(str, encoding.inputs))}")
     else:
@@ -48,7 +48,7 @@ def _of_table(encoding: Encoding, table: Table, offset: Any, unseen: str, missin
     live = None if blank is None else ~blank
     X, unknown = encoding.encode(table, live, unseen)
     if source is not None:
-        offset = as_numbers(source.name, source.read(table, live, {}))
+        offset = as_offset(source.name, source.read(table, live, {}))
     return X, offset, blank if unknown is None else unknown if blank is None else blank | unknown
 
 

@@ -1,26 +1,31 @@
 """What a user asks of a table, and the `Encoding` that follows once its levels are known."""
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd.errors import InputError, needs
-from jaxgd.tables.columns import Labels, Table, as_labels
-from jaxgd.tables.encoding import Encoding, Source, Term, Variable
-from jaxgd.tables.expressions import LONGEST, expression, level_order
-from jaxgd.tables.text import require_category
+from jaxgd.errors import InputError
+from jaxgd.tables.columns import Labels, Table, as_labels, merged_order
+from jaxgd.tables.encoding import Cells, Encoding, Source, Term, Variable
+from jaxgd.tables.expressions import expression, level_order
+from jaxgd.tables.text import named_like_an_id, require_category, require_other_than_an_id
 
 MOST_COLUMNS = 20_000_000
+MOST_FACTORS = 10  # in one term, whose coding looks at every subset of them
+MOST_SPLINE_PRODUCTS = 50_000  # in one term; each is a dense column
 
 
 class Plan(NamedTuple):
     terms: list[tuple[Source, ...]]
     targets: list[Source]
     intercept: bool = True
+    named: frozenset = frozenset()  # the columns that a formula writes out
 
     @property
     def sources(self) -> list[Source]:
@@ -32,7 +37,7 @@ class Plan(NamedTuple):
 
 
 def is_expression(text: str) -> bool:
-    return any(sign in text for sign in "(*/+-<>=")
+    return any(sign in text for sign in "(*/+-<>=,")
 
 
 def source_of(text: str, names: Sequence) -> Source:
@@ -40,50 +45,32 @@ def source_of(text: str, names: Sequence) -> Source:
     return Source(text, computed=text not in names and is_expression(text))
 
 
-def parse_formula(formula: Any, available: Sequence) -> Plan:
-    """`available` are the columns that "." stands for."""
-    with needs("formula", "a formula"):
-        import formulaic
-    usage = 'a formula has the form "y ~ a + b"'
-    if not isinstance(formula, str) or formula.count("~") < 1:
-        raise InputError(f"{usage}, not {formula!r}")
-    if len(formula) > 50 * LONGEST:
-        raise InputError(f"a formula may have {50 * LONGEST:,} characters, not {len(formula):,}")
-    try:
-        context = {"__formulaic_variables_available__": [name for name in available if isinstance(name, str)]}
-        parsed: Any = formulaic.Formula.from_spec(formula, context=context, ordering="none")
-    except (formulaic.errors.FormulaicError, SyntaxError) as error:
-        raise InputError(f"cannot read the formula {formula!r}: {str(error).splitlines()[0]}") from None
-    sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
-    if not all(isinstance(side, formulaic.SimpleFormula) for side in sides) or not sides[0]:
-        raise InputError(f"{usage}, not {formula!r}")
-    left, right = (
-        [tuple(Source(each.expr, each.eval_method.name != "LOOKUP") for each in term.factors) for term in side]  # type: ignore
-        for side in sides
-    )
-    if any(len(term) > 1 for term in left):
-        raise InputError(f"the left of {formula!r} has a product; write it as I(a * b)")
-    for (target,) in set(left) & set(right):
-        raise InputError(f"{target.name} is on both sides of the formula")
-    one = (Source("1", True),)
-    return Plan([term for term in right if term != one], [term[0] for term in left], one in right)
-
-
 @dataclass
 class _Seen:
     counts: Counter = field(default_factory=Counter)
-    order: dict = field(default_factory=dict)  # the user's own, if there is one
+    order: list = field(default_factory=list)  # the user's own, if there is one
     declared: bool = False
     dated: bool = False
+
+    def add(self, labels: Labels) -> None:
+        counts = np.bincount(labels.codes, minlength=len(labels.levels))
+        self.counts.update({labels.levels[code]: counts[code] for code in np.flatnonzero(counts).tolist()})
+        if labels.ordered:
+            self.order = merged_order(self.order, labels.levels)
+        self.declared |= labels.declared
+        self.dated |= labels.dated
 
 
 class Census:
     """Learns a plan's levels and transforms from one table, or from many in turn."""
 
     def __init__(self, plan: Plan, categorical: Sequence) -> None:
-        self._plan, self._categorical = plan, set(categorical)
+        self.plan, self._categorical = plan, set(categorical)
         self._factors: dict[Source, _Seen] = {}
         self._parts: dict[Source, list[str]] = {}
+        self._partitions: set[Source] = set()  # splines whose columns add up to 1, as a factor's do
+        self._cells: dict[int, set[tuple]] = {}  # by term, the combinations of its factors' levels that some row has
+        self._has_rows = False
         self.state: dict[str, dict] = {}
 
     @property
@@ -91,51 +78,68 @@ class Census:
         return bool(self._factors)
 
     def add(self, table: Table, live: np.ndarray | None) -> None:
-        for source in self._plan.sources:
+        rows: Any = slice(None) if live is None else live
+        if not (self._has_rows or table.handpicked):
+            self._require_no_id(table, rows)
+        self._has_rows = True
+        factors: dict[Source, Labels] = {}
+        for source in self.plan.sources:
             declared = not source.computed and source.name in self._categorical
             if not (source.computed or declared) and source.name in table.plain:
                 continue
             values = source.read(table, live, self.state, learning=True)
             if isinstance(values, dict):
                 self._parts[source] = list(values)
+                if len(values) > 1 and np.allclose(np.sum(list(values.values()), 0)[rows], 1, rtol=1e-10, atol=0):
+                    self._partitions.add(source)
             elif declared or isinstance(values, Labels):
-                labels, seen = as_labels(values) if declared else values, self._factors.setdefault(source, _Seen())
-                counts = np.bincount(labels.codes if live is None else labels.codes[live], minlength=len(labels.levels))
-                seen.counts.update({labels.levels[code]: counts[code] for code in np.flatnonzero(counts).tolist()})
-                seen.order.update(dict.fromkeys(labels.levels if labels.ordered else ()))
-                seen.declared |= labels.declared
-                seen.dated |= labels.dated
+                labels = as_labels(values) if declared else values
+                factors[source] = labels._replace(codes=labels.codes[rows])
+                self._factors.setdefault(source, _Seen()).add(factors[source])
+        for owner, term in enumerate(self.plan.terms):
+            if len(crossed := [factors[source] for source in term if source in factors]) > 1:
+                _require_few_factors(len(crossed))
+                self._cells.setdefault(owner, set()).update(_combinations(crossed))
+
+    def _require_no_id(self, table: Table, rows: Any) -> None:
+        for source in self.plan.sources:
+            chosen = source.computed or source.name in self.plan.named or source.name in self._categorical
+            if not chosen and named_like_an_id(source.name) and isinstance(values := table[source.name], np.ndarray):
+                require_other_than_an_id(source.name, values[rows])
 
     def shared(self) -> list:
         """What another process needs to `merge`."""
-        seen = (self._factors.get(source) for source in self._plan.sources)
-        return [
+        seen = (self._factors.get(source) for source in self.plan.sources)
+        factors = [
             each and [{k: int(n) for k, n in each.counts.items()}, each.order, each.declared, each.dated]
             for each in seen
         ]
+        return [factors, {owner: list(cells) for owner, cells in self._cells.items()}]
 
     def merge(self, everyone: list[list]) -> None:
         """Replace what this process has seen with what all have."""
-        if len({len(each) for each in everyone}) > 1:
+        factors, cells = zip(*everyone, strict=True)
+        if len(set(map(len, factors))) > 1:
             raise InputError("the processes' tables have different columns")
-        for source, found in zip(self._plan.sources, zip(*everyone, strict=True), strict=True):
+        for source, found in zip(self.plan.sources, zip(*factors, strict=True), strict=True):
             if any(found):
                 counts, orders, declared, dated = zip(*filter(None, found), strict=True)
-                order = dict.fromkeys(level for each in orders for level in each)
+                order: list = reduce(merged_order, orders, [])
                 self._factors[source] = _Seen(sum(map(Counter, counts), Counter()), order, any(declared), any(dated))
+        for owner, combinations in (item for each in cells for item in each.items()):
+            self._cells.setdefault(owner, set()).update(combinations)
 
     def encoding(self, penalised: Callable[[int], bool], offset: Source | None) -> Encoding:
         """`penalised` takes the index of a term. Such a term keeps all its levels."""
-        sources = {source: index for index, source in enumerate(self._plan.sources)}
+        sources = {source: index for index, source in enumerate(self.plan.sources)}
+        reducible = self._factors.keys() | self._partitions
         terms, shrunk = [], set(self._factors)
-        spanned = {(frozenset(), frozenset())} if self._plan.intercept else set[tuple[frozenset, frozenset]]()
-        for owner, term in sorted(enumerate(self._plan.terms), key=lambda each: len(each[1])):
-            if len(term) == 1 and not self._factors:  # there may be thousands
-                terms.append(Term((sources[term[0]],), (False,), owner))
-                continue
-            factors = [source for source in term if source in self._factors]
+        spanned = {(frozenset(), frozenset())} if self.plan.intercept else set[tuple[frozenset, frozenset]]()
+        for owner, term in sorted(enumerate(self.plan.terms), key=lambda each: len(each[1])):
+            self._require_few_products(term)
+            factors = [source for source in term if source in reducible]
             codings = [dict.fromkeys(factors, False)]
-            if self._factors and not (factors and penalised(owner)):
+            if reducible and not (factors and penalised(owner)):
                 shrunk -= set(factors)
                 codings = _new_codings(frozenset(term) - set(factors), factors, spanned)
             for coding in codings:
@@ -147,7 +151,16 @@ class Census:
         encoding = Encoding(variables, terms, self.state, offset)
         if sum(encoding.widths) > MOST_COLUMNS:
             raise InputError(f"these terms would have {sum(encoding.widths):,} columns; the limit is {MOST_COLUMNS:,}")
+        for owner in sorted(owner for owner in self._cells if not penalised(owner)):  # else an empty cell has no effect
+            crossed = tuple(sources[source] for source in self.plan.terms[owner] if source in self._factors)
+            if cells := Cells.of(crossed, variables, self._cells[owner]):
+                encoding.cells.append(cells)
         return encoding
+
+    def _require_few_products(self, term: tuple[Source, ...]) -> None:
+        products = math.prod(len(self._parts[source]) for source in term if source in self._parts)
+        if products > MOST_SPLINE_PRODUCTS:
+            raise InputError(f"a product of splines has {products:,} columns; the limit is {MOST_SPLINE_PRODUCTS:,}")
 
     def _levels(self, source: Source) -> list | None:
         if (seen := self._factors.get(source)) is None:
@@ -160,7 +173,26 @@ class Census:
         if first is not None and not {first, str(first)} & seen.counts.keys():
             raise InputError(f"in {source.name}, no row has the level {first!r}")
         ordered = [level for level in seen.order if level in seen.counts]
-        return ordered + sorted(seen.counts.keys() - seen.order.keys(), key=level_order)
+        return ordered + sorted(seen.counts.keys() - set(seen.order), key=level_order)
+
+
+def _require_few_factors(count: int) -> None:
+    if count > MOST_FACTORS:
+        raise InputError(f"a term crosses {count} factors; the limit is {MOST_FACTORS}")
+
+
+def _combinations(factors: list[Labels]) -> Iterator[tuple]:
+    """Yield each combination of levels that occurs."""
+    count = len(factors[0].codes)
+    joint, size = np.zeros(count, np.int64), 1
+    for labels in factors:
+        joint, size = joint * len(labels.levels) + labels.codes, size * len(labels.levels)
+        if size > count:  # number those that occur, so that the table below stays no longer than the data
+            joint, size = np.unique(joint, return_inverse=True)[1], count
+    examples = np.full(size, -1)
+    examples[joint] = np.arange(count)
+    examples = examples[examples >= 0]
+    return zip(*(labels._replace(codes=labels.codes[examples]).as_given() for labels in factors), strict=True)
 
 
 def _new_codings(numeric: frozenset, factors: list[Source], spanned: set) -> list[dict[Source, bool]]:

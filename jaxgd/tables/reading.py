@@ -11,10 +11,11 @@ from jaxgd.arrays import is_traced, real_array
 from jaxgd.design.blocks import Data
 from jaxgd.design.storage import is_sparse
 from jaxgd.errors import InputError, listed
-from jaxgd.tables.columns import Labels, Table, as_labels, gaps, is_table, read_column, same_order
-from jaxgd.tables.encoding import Encoding, Source, as_numbers, missing_rows
+from jaxgd.tables.columns import Labels, Table, as_labels, category_order, gaps, is_table, read_column, same_order
+from jaxgd.tables.encoding import Source, as_numbers, as_offset, missing_rows
 from jaxgd.tables.expressions import expression
-from jaxgd.tables.plan import Census, Plan, parse_formula, source_of
+from jaxgd.tables.formula import parse_formula
+from jaxgd.tables.plan import Census, Plan, source_of
 
 
 class Dropped(NamedTuple):
@@ -48,6 +49,7 @@ class Complete(NamedTuple):
     data: Data  # X is a `Table` until it is encoded
     live: np.ndarray | None
     dropped: Dropped
+    class_order: Sequence  # that of a categorical y
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,13 @@ class Reader:
             for name, value in texts.items()
             if isinstance(getattr(given, name), str | tuple) and all(isinstance(text, str) for text in value)
         }
+        if len(named.get("offset", ())) > 1:
+            raise InputError('write an offset for each output as one text, as in offset="log(exposure), 0"')
         for source in (source for sources in named.values() for source in sources):
             _require_stateless(source)
         taken = {column for sources in named.values() for source in sources for column in source.columns}
         taken |= {name for name in aside if isinstance(name, str)}
-        free = [name for name in table.names if name not in taken and not is_saved_index(name)]
+        free = [name for name in table.variables if name not in taken]
         if formula is None and hasattr(given.y, "iloc") and getattr(given.y, "name", None) in free:
             _require_other(given.y, table[given.y.name])
         if formula is None:
@@ -107,9 +111,9 @@ class Reader:
         return Census(self.plan, self.categorical)
 
     def complete(self, given: Data) -> Complete:
-        X = given.X
+        X, class_order = given.X, category_order(given.y)
         if self.plan is None and self.missing != "drop":
-            return Complete(given, None, Dropped())
+            return Complete(given, None, Dropped(), class_order)
         if self.plan is None:
             X = X.tocsr() if is_sparse(X) else real_array("X", X)
             rows, found = X.shape[0] if X.ndim else 0, {"X": _gaps_of_sparse(X) if is_sparse(X) else gaps(X)}
@@ -131,9 +135,12 @@ class Reader:
         incomplete = any_gap(found, self.missing)  # type: ignore
         live = None if incomplete is None else ~incomplete
         for name, sources in self.named.items():
-            parts = [source.read(X, live, {}) for source in sources]
+            parts = [source.read(X, live, {}, learning=True) for source in sources]
+            if name == "offset":
+                values[name] = as_offset(sources[0].name, parts[0])
+                continue
             if name == "y" and len(parts) == 1 and isinstance(parts[0], Labels):
-                values[name] = parts[0].as_given()
+                values[name], class_order = parts[0].as_given(), category_order(parts[0])
                 continue
             parts = [as_numbers(source.name, part) for source, part in zip(sources, parts, strict=True)]
             values[name] = parts[0] if len(parts) == 1 else tuple(parts) if self.several_as_tuple else np.array(parts).T
@@ -144,12 +151,7 @@ class Reader:
         if incomplete is not None:
             dropped = Dropped(int(incomplete.sum()), {name: int(where.sum()) for name, where in found.items()})  # type: ignore
             values["weights"] = ~incomplete if weights is None else np.where(incomplete, 0, weights)
-        return Complete(Data(X, **values), None if live is None or live.all() else live, dropped)
-
-
-def is_saved_index(name: Any) -> bool:
-    """What pandas adds to an Arrow table or a Parquet file."""
-    return isinstance(name, str) and name.startswith("__index_level_")
+        return Complete(Data(X, **values), None if live is None or live.all() else live, dropped, class_order)
 
 
 def _require_other(y: Any, column: Any) -> None:
@@ -183,41 +185,6 @@ def _per_row(name: str, value: Any, rows: int, found: dict) -> Any:
 def _gaps_of_sparse(X: Any) -> np.ndarray | None:
     rows = np.searchsorted(X.indptr, np.flatnonzero(np.isnan(X.data)), "right") - 1
     return np.isin(np.arange(X.shape[0]), rows) if len(rows) else None
-
-
-def by_column(options: dict[str, Any], reader: Reader, census: Census) -> tuple[Encoding, dict[str, Any]]:
-    """The encoding, and the options with each value that was given per term repeated for that term's columns."""
-    count = len(reader.plan.terms)  # type: ignore
-
-    names = [":".join(str(source.name) for source in term) for term in reader.plan.terms]  # type: ignore
-
-    def by_name(value: Any) -> Any:
-        """A dict or a pandas series with an entry per term, as a list."""
-        entries = {str(name): entry for name, entry in value.items()} if hasattr(value, "items") else {}
-        return [entries[name] for name in names] if entries and entries.keys() == set(names) else value
-
-    options = options | {name: by_name(options[name]) for name in ("l1", "l2", "groups") if name in options}
-    if isinstance(options.get("bounds"), tuple):
-        options["bounds"] = tuple(map(by_name, options["bounds"]))
-
-    def per_term(value: Any) -> bool:
-        return isinstance(value, list | tuple | np.ndarray) and np.ndim(value) > 0 and len(value) == count
-
-    strong = np.zeros(count, bool)
-    for name in (name for name in ("l1", "l2") if options.get(name) is not None):
-        above = True if is_traced(options[name]) else real_array(name, options[name]) > 0
-        strong |= above if np.shape(above) == (count,) else np.any(above)
-    encoding = census.encoding(strong.__getitem__, reader.offset)
-    owners = np.repeat([term.owner for term in encoding.terms], encoding.widths).astype(int)
-
-    def spread(value: Any) -> Any:
-        return [value[owner] for owner in owners] if per_term(value) else value
-
-    options = options | {"intercept": reader.plan.intercept}  # type: ignore
-    options |= {name: spread(options[name]) for name in ("l1", "l2", "groups") if name in options}
-    if isinstance(options.get("bounds"), tuple):
-        options["bounds"] = tuple(map(spread, options["bounds"]))
-    return encoding, options
 
 
 def read_clusters(clusters: Any, table: Table | None, rows: int, weights: np.ndarray | None) -> np.ndarray:

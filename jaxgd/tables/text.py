@@ -1,4 +1,4 @@
-"""Text that should not become a category: numbers that failed to parse, dates, ids, and levels spelt two ways."""
+"""Columns that should not become features: numbers that failed to parse, dates, ids, and levels spelt two ways."""
 
 import re
 import unicodedata
@@ -17,6 +17,16 @@ _DATE = re.compile(
     rf"\d\d?[- ]{_MONTH}[-, ]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}|{_MONTH}[- ]\d{{2,4}})([T ].*)?",
     re.IGNORECASE,
 )
+_ENTITY = (
+    "(account|acct|case|claim|client|contract|cust|customer|emp|employee|firm|household|invoice|item|member|obs|order|"
+    "participant|passenger|patient|person|pol|policy|product|record|respondent|row|sample|seq|serial|student|subject|"
+    "ticket|transaction|unique|user)"
+)
+# Of a name as lower-case words. A trend such as "day", "day_number" or "time_index" does not match.
+_ID_NAME = re.compile(
+    rf"\b(id|uid|uuid|pk|identifier)\b|^{_ENTITY} ?(id|no|nr|num|number|key|index)$|^id{_ENTITY}$|"
+    r"^(index|idx|row|row ?names|serial|unnamed 0( \d)?|level 0)$"
+)
 
 
 def looks_like_a_number(cell: Any) -> bool:
@@ -34,6 +44,21 @@ def mostly(levels: list, counts: np.ndarray, test: Any) -> bool:
     return bool(passed.any() and max(passed.mean(), np.average(passed, weights=counts[::step])) >= 0.5)
 
 
+def named_like_an_id(name: Any) -> bool:
+    """Whether it is "Id", "IDpol", "PassengerId", "customer_no" or the like; but not "paid" or "width"."""
+    words = re.findall(r"ID(?![A-Z])|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", str(name))
+    return bool(_ID_NAME.search(" ".join(words).lower()))
+
+
+def require_other_than_an_id(name: Any, values: np.ndarray) -> None:
+    """For a column of numbers that is named like an id, and is a feature only because it is in the table."""
+    if len(values) >= FEWEST_FOR_AN_ID and (values % 1 == 0).all() and len(np.unique(values)) == len(values):
+        raise InputError(
+            f"column {name!r} has a different whole number in each row, and is named like an id. Drop it. "
+            "If it is a feature, name it in a formula, or in --features"
+        )
+
+
 def _plain_spelling(level: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", level).split()).rstrip(".\0").casefold()
 
@@ -44,7 +69,7 @@ def require_category(name: Any, levels: list, counts: np.ndarray, dated: bool) -
     if dated or mostly(levels, counts, looks_like_a_date):
         example = next(filter(looks_like_a_date, levels), levels[0])
         raise InputError(
-            f"column {name!r} holds dates or times, such as {example!r}. "
+            f"column {name!r} holds dates, times or durations, such as {example!r}. "
             f"Drop it or make it a number, such as days since a start. {declare}"
         )
     if mostly(levels, counts, looks_like_a_number):
