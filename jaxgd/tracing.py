@@ -53,6 +53,7 @@ _ADVICE = {
 class _Program:
     jaxpr: Any = field(compare=False)
     key: tuple
+    context: object = field(compare=False)  # the value of `cache_context` that it was traced under
 
     def __hash__(self) -> int:
         return self._hash
@@ -75,7 +76,8 @@ class Traced:
     program: _Program = static()
 
     def __call__(self, *args: Any, **named: Any) -> Array:
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves((args, named)))[0]
+        with cache_context(self.program.context):  # a custom derivative's helpers are traced only now
+            return jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves((args, named)))[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -165,7 +167,7 @@ def _trace_once(name: str, function: Callable[..., Any], args: tuple, named: dic
     # The cache must not keep the user's own arrays alive: JAX ties each to one precision while it does.
     jaxpr = closed.jaxpr.replace(constvars=closed.jaxpr.constvars)
     constants = [np.asarray(c).view() if isinstance(c, np.ndarray) else c for c in closed.consts]
-    return Traced(constants, _Program(jaxpr, _key(jaxpr, with_rules=True)))
+    return Traced(constants, _Program(jaxpr, _key(jaxpr, with_rules=True), cache_context.value))
 
 
 def mismatch(function: Callable[..., Any], /, *args: Any, **named: Any) -> str:

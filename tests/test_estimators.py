@@ -45,7 +45,7 @@ def test_the_penalty_conventions_in_the_docs():
     elastic = jaxgd.fit(X, y, l1=alpha * ratio, l2=alpha * (1 - ratio)).coef
     assert_allclose(elastic, linear_model.ElasticNet(alpha, l1_ratio=ratio, tol=1e-12).fit(X, y).coef_, atol=1e-8)
     regularised = sm.OLS(y, sm.add_constant(X)).fit_regularized(alpha=np.r_[0, [alpha] * 4], L1_wt=ratio, maxiter=500)
-    assert_allclose(elastic, regularised.params[1:], atol=1e-4)
+    assert_allclose(elastic, regularised.params[1:], atol=1e-7)
     assert_allclose(jaxgd.fit(X, y, l2=5 / rows).coef, linear_model.Ridge(5).fit(X, y).coef_)
     quantile = linear_model.QuantileRegressor(quantile=oracle.TAU, alpha=0.01).fit(X, y)
     assert_allclose(jaxgd.fit(X, y, oracle.LOSSES["quantile"], l1=0.01).coef, quantile.coef_, atol=1e-5)

@@ -96,7 +96,7 @@ def wells(p):
 def test_many_starts_count_the_minima_and_survive_failures():
     result = jaxgd.minimize(wells, [1, 1], bounds=(-3, 3), starts=48)
     low, _, high = np.sort(np.roots([4, 0, -4, 0.3]))
-    assert_allclose([minimum.params[0] for minimum in result.minima], [low, high], atol=1e-4)
+    assert_allclose([minimum.params[0] for minimum in result.minima], [low, high], atol=1e-7)
     assert result.params[0] == pytest.approx(low, abs=1e-10)
     failed = [run for run in result.runs if not run.converged]
     assert len(failed) in (3, 4)  # a twelfth of the box

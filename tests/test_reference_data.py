@@ -91,5 +91,5 @@ def test_adult_as_it_is(shared):
     assert without == ["education_num", "native_country[T.Holand-Netherlands]"]
     plain = adult.dropna().drop(columns="education_num").query("native_country != 'Holand-Netherlands'")
     assert_allclose(
-        summary.stderr[~np.isnan(summary.stderr)], jaxgd.fit(plain, "income", "logistic").summary().stderr, rtol=1e-4
+        summary.stderr[~np.isnan(summary.stderr)], jaxgd.fit(plain, "income", "logistic").summary().stderr, rtol=1e-5
     )

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
+from statsmodels.genmod.families import Poisson
 
 import jaxgd
 from jaxgd import InputError, model_file
@@ -51,6 +53,29 @@ def test_format_version_1():
     model = jaxgd.load(FIXTURES / "model_v1.json")
     assert_allclose(model.predict(rows), rows["expected"], rtol=1e-8)
     assert model.summary().names[:2] == ["Intercept", "region[T.north]"]
+
+
+def test_format_version_1_keeps_meanings_that_have_since_changed(tmp_path):
+    """One offset for two outputs, an empty cell, a whole `cr` basis and unlisted levels, as 0.3.0 predicts them."""
+    rows = json.loads((FIXTURES / "model_v1_meanings_rows.json").read_text())
+    expected = rows.pop("expected")
+    old = jaxgd.load(FIXTURES / "model_v1_meanings.json")
+    old.save(tmp_path / "m.json")
+    for model in (old, jaxgd.load(tmp_path / "m.json")):
+        assert_allclose(model.predict(rows), expected, rtol=1e-12)
+        assert "<0.096" in str(model.summary())  # 2 / 21, from 20 resamples
+
+
+@pytest.mark.filterwarnings("ignore:The design matrix is rank")
+def test_format_version_2():
+    empty = (FRAME.region == "east") & (FRAME.kind == "b")
+    seen = FRAME[~empty].assign(cell=FRAME.region + FRAME.kind)
+    expected = smf.glm("count ~ cell + cr(x, df=4)", seen, family=Poisson(), exposure=seen.exposure).fit()
+    model = jaxgd.load(FIXTURES / "model_v2.json")
+    predicted = model.predict(FRAME, unseen="nan")
+    assert_allclose(predicted[~empty], expected.fittedvalues, rtol=1e-6)
+    assert np.isnan(predicted[empty]).all()
+    assert model.summary().dispersion == pytest.approx(expected.pearson_chi2 / expected.df_resid)
 
 
 def test_a_mean_of_ones_own(tmp_path):

@@ -58,7 +58,7 @@ def test_streamed_equals_in_memory(options):
     streamed, expected = jaxgd.fit_batches(in_batches(X, y), **options), jaxgd.fit(X, y, **options)
     room = jaxgd.fit(X[:, :0], y, options["loss"]).value - expected.value
     assert abs(streamed.value - expected.value) < (1e-8 if options["loss"] == "absolute" else 1e-10) * room
-    assert_allclose(streamed.params, expected.params, atol=1e-4)
+    assert_allclose(streamed.params, expected.params, atol=1e-6)
     if options["loss"] != "absolute":
         tolerance = 0.4 if "l1" in options else 1e-5
         assert_allclose(
@@ -115,7 +115,7 @@ def test_other_solvers_take_the_same_steps(solver):
     options = {"solver": solver, "max_steps": 4, "tol": 0, "l2": 0.1}
     model = jaxgd.fit_batches(in_batches(X, Y), "logistic", **options)
     assert model.value == pytest.approx(
-        jaxgd.fit(X, Y, "logistic", **options).value, rel=1e-3 if isinstance(solver, jaxgd.LBFGS) else 1e-12
+        jaxgd.fit(X, Y, "logistic", **options).value, rel=1e-6 if isinstance(solver, jaxgd.LBFGS) else 1e-12
     )
 
 

@@ -79,7 +79,7 @@ def test_tall_data_with_large_clusters():
     X, y = oracle.problem("logistic", rows=250_000)
     clusters = np.arange(len(y)) % 7
     expected = peer("logistic", X, y, cov_type="cluster", cov_kwds={"groups": clusters})
-    assert_allclose(jaxgd.fit(X, y, "logistic").summary(clusters=clusters).stderr, expected.bse, rtol=1e-4)
+    assert_allclose(jaxgd.fit(X, y, "logistic").summary(clusters=clusters).stderr, expected.bse, rtol=1e-6)
 
 
 def test_intervals_for_a_users_loss_cover():
@@ -146,8 +146,8 @@ def test_a_curve_against_scipy():
     curve = jaxgd.fit_curve(lambda p, x: p["size"] * jnp.exp(-p["rate"] * x), x, y, {"size": 1.0, "rate": 1.0})
     summary = curve.summary()
     assert summary.names == ["rate", "size"]
-    expected = optimize.curve_fit(lambda x, rate, size: size * np.exp(-rate * x), x, y)[1]
-    assert_allclose(summary.covariance, expected, rtol=1e-4)
+    expected = optimize.curve_fit(lambda x, rate, size: size * np.exp(-rate * x), x, y, xtol=1e-14, ftol=1e-14)[1]
+    assert_allclose(summary.covariance, expected, rtol=1e-6)
     assert_allclose(curve.summary("bootstrap", replicates=100).stderr, summary.stderr, rtol=0.35)
 
 

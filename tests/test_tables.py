@@ -93,7 +93,7 @@ def test_a_factor_of_many_levels_is_never_made_dense():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     shrunk = np.bincount(codes, y - model.intercept) / (np.bincount(codes) + 1e-4 * len(y))
-    assert_allclose(model.coef, shrunk[np.unique(codes)], atol=1e-4)
+    assert_allclose(model.coef, shrunk[np.unique(codes)], atol=1e-5)
     assert peak < 30e6
 
 
@@ -245,3 +245,39 @@ def test_the_scale_of_a_rare_column_does_not_matter(scale):
     X[:, 0] *= scale
     for given in (X, sparse.csr_array(X)):
         assert_allclose(jaxgd.fit(given, y, "multinomial").coef[0] * scale, expected.coef[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Id", "IDpol", "PassengerId", "customer_id", "userid", "policy_no", "Unnamed: 0"])
+def test_a_numbered_id_is_refused(name):
+    numbers, y = np.random.default_rng(0).permutation(50), np.sin(np.arange(50))
+    for values in (numbers, 1.0 * numbers):
+        with pytest.raises(InputError, match="named like an id"):
+            jaxgd.fit({name: values}, y)
+    assert jaxgd.fit({name: numbers // 2}, y).columns == [name]
+
+
+@pytest.mark.parametrize("name", ["day", "year", "t", "paid", "width", "idle", "IDH1", "day_number", "time_index"])
+def test_a_trend_stays_a_feature(name):
+    y = np.sin(np.arange(50))
+    assert_allclose(jaxgd.fit({name: np.arange(50)}, y).params, np.polyfit(np.arange(50), y, 1)[::-1])
+
+
+def test_a_null_among_a_dictionarys_values_is_missing():
+    chunks = [["a", "b", None, "a"], ["b", None, "b", "a"]]
+    column = pa.chunked_array([pa.array(chunk).dictionary_encode(null_encoding="encode") for chunk in chunks])
+    for table in (pa.table({"g": column}), pd.DataFrame({"g": pd.arrays.ArrowExtensionArray(column)})):
+        with pytest.warns(jaxgd.FitWarning, match="2 rows"):
+            assert_allclose(jaxgd.fit(table, [1.0, 5, 99, 2, 6, 99, 7, 3]).params, [2, 4])
+
+
+@pytest.mark.parametrize("kind", ["Float64", "Int64", "double[pyarrow]"])
+@pytest.mark.parametrize("width", [2, 20])
+def test_nullable_columns_named_by_integers(kind, width):
+    random = np.random.default_rng(0)
+    X, y = random.integers(0, 9, (60, width)), random.standard_normal(60)
+    frame = pd.DataFrame(X, columns=np.arange(width)[::-1] + 5).astype(kind)
+    frame.iloc[0, 1] = pd.NA
+    with pytest.warns(jaxgd.FitWarning, match="1 row"):
+        model = jaxgd.fit(frame, y)
+    design = np.c_[np.ones(59), X[1:]]
+    assert_allclose(model.predict(frame[1:]), design @ np.linalg.lstsq(design, y[1:])[0])

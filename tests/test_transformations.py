@@ -21,7 +21,7 @@ def test_jit_and_vmap_follow_float32_and_return_statuses_as_data():
     assert models.coef.dtype == np.float32
     assert models.converged.tolist() == [True, True, False, False]
     assert models.status[3] == Status.BAD_START
-    assert_allclose(models.coef[:2] * np.array([1e3, 1, 1, 1]), [oracle.newton("logistic", X, Y)[0]] * 2, atol=1e-4)
+    assert_allclose(models.coef[:2] * np.array([1e3, 1, 1, 1]), [oracle.newton("logistic", X, Y)[0]] * 2, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["quantile", "multinomial", "negative_binomial"])
@@ -39,7 +39,7 @@ def test_minimize_under_vmap(solver):
     centres = jnp.array([1.0, -2.0])
     results = jax.vmap(lambda c: jaxgd.minimize(lambda p: jnp.cosh(p["x"] - c), {"x": 0.0}, solver=solver))(centres)
     assert results.converged.all()
-    assert_allclose(results.params["x"], centres, atol=1e-3)
+    assert_allclose(results.params["x"], centres, atol=1e-4)
 
 
 def assert_gradient_matches_differences(fun, point):
@@ -48,7 +48,7 @@ def assert_gradient_matches_differences(fun, point):
         gradient, steps = compiled(point)[1], 1e-6 * np.eye(len(point))
         differences = [(compiled(point + step)[0] - compiled(point - step)[0]) / 2e-6 for step in steps]
         assert np.abs(gradient).min() > 1e-5
-        assert_allclose(gradient, differences, rtol=1e-4)
+        assert_allclose(gradient, differences, rtol=1e-6)
 
 
 def test_gradient_through_l1_l2_bounds_data_and_the_loss():

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -76,14 +77,17 @@ class DelimitedFile:
                 if table is None:
                     table, line = self._row_by_row(text, file, line)
                 else:
-                    line += len(table)
-                yield table
+                    line += text.count("\n")
+                if len(table):
+                    yield table
 
     def _regular(self, text: str) -> pa.Table | None:
         """Parse, ten times as fast as `_row_by_row`, a block that has one whole row on each line; else None."""
         if self.aligned or ('"' in text and self.separator != " " and f'{self.separator} "' in text):
             return None
         width = len(self.names)
+        if width > 1 and (text.startswith("\n") or "\n\n" in text):
+            text = re.sub("\n+", "\n", text).lstrip("\n")
         first_line = text[: text.find("\n")]
         surplus = first_line.endswith(self.separator) and first_line.count(self.separator) == width
         columns = [str(index) for index in range(width + surplus)]
@@ -120,7 +124,8 @@ class DelimitedFile:
             for cells in reader:
                 if reader.line_num > done + 1:  # a stray quote must not swallow the rows up to the next one
                     next(_reader(lines[done : reader.line_num], self.separator, strict=True))
-                rows.append(self._fitted(cells, line + done + 1))
+                if not self._is_blank(cells):
+                    rows.append(self._fitted(cells, line + done + 1))
                 done = reader.line_num
                 if done >= count:
                     break
@@ -130,6 +135,11 @@ class DelimitedFile:
             ) from None
         columns = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
         return pa.table(columns, names=[str(index) for index in range(len(columns))]), line + done
+
+    def _is_blank(self, cells: list[str]) -> bool:
+        """A blank line is no row, unless there is one column: then it is a missing value."""
+        has_separator = len(cells) > 1 and self.separator != " "
+        return len(self.names) > 1 and not has_separator and not "".join(cells).strip()
 
     def _fitted(self, cells: list[str], line: int) -> list[str]:
         """Return one cell for each column. Empty ones past the last do not count."""

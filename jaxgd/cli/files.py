@@ -101,7 +101,7 @@ class Files:
     def batches(
         self, names: list[str], cells: Cells, rows: int | None = None, whole: bool = False
     ) -> Iterator[pa.Table]:
-        """Yield tables of these columns: one for each file if `whole`, else of at most so many `rows`."""
+        """Yield tables of these columns: one for each file if `whole`, else of so many `rows`."""
         self.require(names)
         names = names or self.names[:1]  # a table with no columns would have no rows
         rows = None if whole else rows or max(2048, BATCH_CELLS // len(names))
@@ -116,16 +116,12 @@ class Files:
         text = self._texts[path]
         in_use = {own: name for name, own in self._own_names[path].items()}
         cells.semicolons = text.separator == ";"
-        blocks = _read_ahead(text.blocks())
-        if rows is None and (parts := list(blocks)):
-            blocks = iter([pa.concat_tables(parts)])
         first_row = 0
-        for block in blocks:
-            block = block.rename_columns([in_use.get(own, "") for own in text.names])
-            for start in range(0, len(block), rows or len(block)):
-                table = block.slice(start, rows)
-                yield cells.read(table, names, str(path), first_row)
-                first_row += len(table)
+        for table in _read_ahead(_regrouped(text.blocks(), rows)):
+            yield cells.read(
+                table.rename_columns([in_use.get(own, "") for own in text.names]), names, str(path), first_row
+            )
+            first_row += len(table)
 
     def _of_parquet(self, path: Path, names: list[str], rows: int | None) -> Iterator[pa.Table]:
         own = [self._own_names[path][name] for name in names]
@@ -133,8 +129,8 @@ class Files:
             if rows is None:
                 tables = iter([file.read(own)])
             else:
-                tables = _read_ahead(pa.Table.from_batches([batch]) for batch in file.iter_batches(rows, columns=own))
-            for table in tables:
+                tables = (pa.Table.from_batches([batch]) for batch in file.iter_batches(rows, columns=own))
+            for table in _read_ahead(_regrouped(tables, rows)):
                 table = with_category_order(table.replace_schema_metadata(file.schema_arrow.metadata))
                 yield pa.table([_plain(table[name]) for name in own], names=names)
 
@@ -159,6 +155,21 @@ def _respelt(own: list[str], spellings: Sequence[str]) -> dict[str, str]:
         if len(alike) == 1 and alike[0] not in spellings:
             names[alike[0]] = spelling
     return {name: own_name for own_name, name in names.items()}
+
+
+def _regrouped(tables: Iterator[pa.Table], rows: int | None) -> Iterator[pa.Table]:
+    """Yield tables of exactly `rows` rows, but for the last; or one of them all. No cell is copied."""
+    waiting: list[pa.Table] = []
+    count = 0
+    for table in tables:
+        waiting.append(table)
+        count += len(table)
+        while rows is not None and count >= rows:
+            joined = pa.concat_tables(waiting)
+            yield joined.slice(0, rows)
+            waiting, count = [joined.slice(rows)], count - rows
+    if count:
+        yield pa.concat_tables(waiting)
 
 
 def _read_ahead(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:

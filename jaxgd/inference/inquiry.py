@@ -184,6 +184,11 @@ class Inquiry:
         return likelihood.dispersed if likelihood else self.spec.is_quadratic()
 
     @property
+    def uses_residuals(self) -> bool:
+        """Whether the standard errors take the size of the noise from the residuals."""
+        return self.cov != "classical" or self.is_dispersed
+
+    @property
     def dispersion(self) -> np.ndarray:
         """Pearson's chi-squared over its degrees of freedom, as a matrix with a row and a column for each output."""
         if not self.residual_freedom > 0:

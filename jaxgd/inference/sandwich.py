@@ -19,7 +19,7 @@ class _Meat(NamedTuple):
 def by_formula(inquiry: Inquiry) -> Errors:
     """Return H^-1 M H^-1, where H is the Hessian and M is the "meat" that `inquiry.cov` names."""
     meat = {"classical": _classical, "robust": _robust, "cluster": _clustered}[inquiry.cov](inquiry)
-    if inquiry.residual_freedom <= 0:
+    if inquiry.uses_residuals and inquiry.residual_freedom <= 0:
         nothing = np.full((len(inquiry.names),) * 2, np.nan)
         return Errors("There are no more rows than parameters, so no standard errors.", nothing)
     bread = inquiry.reported(inquiry.problem.leave(inquiry.inverse.matrix))

@@ -85,7 +85,7 @@ def _errors(inquiry: Inquiry) -> Errors:
 
 def _has_no_noise(inquiry: Inquiry) -> bool:
     """Whether the errors come from the residuals, and those are only rounding."""
-    return inquiry.is_exact and (inquiry.cov != "classical" or inquiry.is_dispersed)
+    return inquiry.is_exact and inquiry.uses_residuals
 
 
 def _wald(estimate: np.ndarray, stderr: np.ndarray, freedom: float, tail: float) -> _Tests:

@@ -228,6 +228,8 @@ class Expression:
             with needs("formula", f"{name}(...)"):
                 from formulaic.transforms import TRANSFORMS
             state = scope.state.setdefault(key, {}) if scope.learning else copy.deepcopy(scope.state[key])
+            if isinstance(state.get("constraints"), list):  # as a saved model holds it
+                state["constraints"] = np.array(state["constraints"])
             transform: Any = TRANSFORMS[name]
             values = self._plain(inner(scope))
             if "lower_bound" in state and not scope.learning and _refuses_to_extrapolate(transform, arguments, named):
