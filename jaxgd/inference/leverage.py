@@ -35,6 +35,7 @@ _LEAST_GAP = 1e-8  # 1 - h is known no better, given the condition numbers that 
 # them within a factor of chi-squared(32) / 32, which is below _SUSPECT / _HIGH once in a million times.
 _SKETCH_COLUMNS = 32
 _SUSPECT = 0.2
+_CACHED_CELLS = 1 << 17  # of a cluster at a time, so that they stay in a core's cache
 
 
 def rests_on_one_unit(inquiry: Inquiry) -> np.ndarray:
@@ -55,7 +56,7 @@ def rests_on_one_unit(inquiry: Inquiry) -> np.ndarray:
     if not added.any():
         return np.zeros(layout.size, bool)
     variance = np.sum(to_user * (gram @ to_user), axis=0)
-    resting = added > (MOST_INFLATION - 1) * variance
+    resting = added > (MOST_INFLATION - 1) * np.abs(variance)
     return np.append(resting.repeat(layout.outputs), np.zeros(layout.extras, bool))
 
 
@@ -69,6 +70,8 @@ def _design_inverse(inquiry: Inquiry) -> tuple[np.ndarray, np.ndarray]:
         return np.einsum("ikjk->ij", linear.reshape(size, layout.outputs, size, layout.outputs))
 
     information = inquiry.matrix("information")
+    if layout.size == size:  # one output and no extra parameter, so this is the Hessian itself
+        return over_outputs(information), inquiry.inverse.matrix / inquiry.totals["weight"]
     penalised = replace(inquiry.problem.model, gauge=None).with_quadratic(information)
     free = inquiry.inverted[: layout.coef.stop].reshape(size, layout.outputs).any(axis=1)
     return over_outputs(information), invert(over_outputs(penalised), free, inquiry.singular).matrix
@@ -175,19 +178,30 @@ def _cluster_factor(inquiry: Inquiry, members: np.ndarray, curvature: np.ndarray
     """Return R, with no more rows than columns in use, such that R' R is X' C X over these rows."""
     layout, frame = inquiry.spec.layout, inquiry.problem.model.frame
     factor = np.zeros((0, layout.intercept + layout.width))
-    step = max(256, CELLS_AT_ONCE // factor.shape[1])
+    step = max(256, _CACHED_CELLS // factor.shape[1])
     for first in range(0, len(members), step):
         chosen = members[first : first + step]
+        scale = np.sqrt(curvature[chosen])[:, None]
         cells = frame.apply(np.asarray(densified(inquiry.spec.data.X[chosen]), np.float64), 0).values
-        cells = np.hstack([np.ones((len(chosen), int(layout.intercept))), cells])
-        factor = np.vstack([factor, np.sqrt(curvature[chosen])[:, None] * cells])
-        used = np.flatnonzero(factor.any(axis=0))
-        if len(factor) > len(used):
-            tall = factor[:, used]
-            root = _square_root(tall.T @ tall)
-            factor = np.zeros((len(root), factor.shape[1]))
-            factor[:, used] = root
+        stacked = np.empty((len(factor) + len(chosen), factor.shape[1]))
+        stacked[: len(factor)] = factor
+        stacked[len(factor) :, : layout.intercept] = scale
+        np.multiply(scale, cells, out=stacked[len(factor) :, layout.intercept :])
+        factor = _compressed(stacked)
     return factor
+
+
+def _compressed(rows: np.ndarray) -> np.ndarray:
+    """Return a matrix with the same Gram matrix, and no more rows than it has columns that are not zero."""
+    if len(rows) > rows.shape[1]:
+        return _square_root(rows.T @ rows)
+    used = np.flatnonzero(rows.any(axis=0))
+    if len(rows) <= len(used):
+        return rows
+    root = _square_root(rows[:, used].T @ rows[:, used])
+    compressed = np.zeros((len(root), rows.shape[1]))
+    compressed[:, used] = root
+    return compressed
 
 
 def _square_root(matrix: np.ndarray) -> np.ndarray:
