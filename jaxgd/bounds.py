@@ -1,7 +1,7 @@
 """Telling `(lower, upper)` from the pair for each parameter that `scipy.optimize.minimize` takes."""
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,17 @@ from jaxgd.errors import InputError
 _CONVERSION = "For a (min, max) pair per parameter, as in SciPy, pass tuple(map(list, zip(*pairs)))"
 
 
+class Sides(NamedTuple):
+    """Bounds that are known to be `(lower, upper)`, whatever they look like."""
+
+    lower: Any
+    upper: Any
+
+
 def require_two_sides(bounds: Any, usage: str) -> None:
     """Refuse anything but `(lower, upper)`. With two parameters, SciPy's pairs have that shape too."""
+    if isinstance(bounds, Sides):
+        return
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise InputError(f"{usage}. {_CONVERSION}")
     if isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds):

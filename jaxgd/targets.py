@@ -19,8 +19,9 @@ class Target(NamedTuple):
     def in_order(self, order: Sequence) -> "Target":
         """Recode the classes to follow `order`, that of a categorical y. It may list labels that no row has."""
         classes = self.classes
-        if classes is None and list(order) == [1, 0]:  # these pass for proportions, and so have no classes yet
-            classes = np.arange(2)
+        one_first = [label for label in order if label in (0, 1)] == [1, 0]
+        if classes is None and one_first and not np.any(self.values % 1 > 0):
+            classes = np.arange(2)  # 0 and 1 pass for proportions, and so have no classes yet
         if classes is None or not order:
             return self
         rank = {label: index for index, label in enumerate(order)}

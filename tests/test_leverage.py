@@ -117,3 +117,30 @@ def test_the_rule_is_that_of_leaving_out_each_cluster(seed):
     inflation = np.max([variances(clusters != each) for each in range(8)], 0) / variances(slice(None))
     missing = np.isnan(jaxgd.fit(X, random.standard_normal(60), weights=weights).summary(clusters=clusters).stderr)
     assert missing[inflation > 35].all() and not missing[inflation < 25].any()
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber(3)"])
+@pytest.mark.parametrize("l2", [2e-4, 2e-3, 8e-3])
+def test_a_ridge_does_not_make_one_row_significant(loss, l2):
+    x, y = np.random.default_rng(0).standard_normal((2, 200))
+    assert without_error(jaxgd.fit(np.c_[x, np.arange(200) == 0], y, loss, l2=l2).summary("robust")) == ["x1"]
+
+
+@pytest.mark.parametrize("l2", [1e-3, 1e-2])
+def test_a_ridge_does_not_make_one_cluster_significant(l2):
+    frame = panel(20, 6).assign(treated=lambda each: 1.0 * (each.firm == 0))
+    assert without_error(jaxgd.fit_formula("y ~ treated + x", frame, l2=l2).summary(clusters="firm")) == ["treated"]
+
+
+def test_a_ridge_keeps_the_errors_of_wide_data_and_of_levels_with_several_rows():
+    random = np.random.default_rng(0)
+    assert not without_error(jaxgd.fit(random.normal(size=(60, 90)), random.normal(size=60), l2=1.0).summary("robust"))
+    assert not without_error(jaxgd.fit_formula("y ~ C(firm) + x", panel(50, 2), l2=2e-3).summary("robust"))
+
+
+def test_large_sparse_clusters_that_cross_the_levels():
+    frame = panel(300, 6).assign(treated=lambda each: 1.0 * ((each.year == 0) & (each.firm < 150)))
+    expected = smf.ols("y ~ C(firm) + x", frame).fit(cov_type="cluster", cov_kwds={"groups": frame.year}).bse
+    assert_allclose(jaxgd.fit_formula("y ~ C(firm) + x", frame).summary(clusters="year").stderr, expected, 1e-6)
+    summary = jaxgd.fit_formula("y ~ C(firm) + x + treated", frame).summary(clusters="year")
+    assert without_error(summary) == ["treated"]

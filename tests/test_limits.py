@@ -28,9 +28,9 @@ TABLE = {name: RANDOM.random(700) for name in ["y", *NAMES]}
         (".:.", "limit is 10,000"),
         (":".join(f"C({name} > 0.5)" for name in NAMES[:25]), "limit is 10$"),
         (":".join(f"cr({name}, df=4)" for name in NAMES[:25]), "limit is 50,000"),
-        (f"I({'+'.join(['x0'] * 600)})", "150 operations"),
-        (f"I({'+'.join(['x0'] * 200)})", "150 operations"),
-        (f"I({'-' * 1500}x0)", "150 operations"),
+        (f"I({'+'.join(['x0'] * 600)})", "250 operations"),
+        (f"I({'+'.join(['x0'] * 260)})", "250 operations"),
+        (f"I({'-' * 1500}x0)", "250 operations"),
     ],
     ids=lambda value: value[:20],
 )

@@ -211,3 +211,38 @@ def test_a_value_outside_a_splines_range_is_unseen():
         model.predict(new, missing="drop")
     assert_allclose(model.predict(new, missing="drop", unseen="nan"), [np.nan, inside[0], np.nan, np.nan])
     assert_allclose(model.predict(new, missing="drop", unseen="reference"), [np.nan, *inside])
+
+
+@pytest.mark.parametrize("kind", [bool, int, float])
+def test_an_empty_cell_of_a_factor_and_an_indicator(kind):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": list("pqr") * 40, "b": np.arange(120) % 2, "y": random.standard_normal(120)})
+    frame = frame[(frame.a != "r") | (frame.b == 0)].astype({"b": kind})
+    new = pd.DataFrame({"a": list("qrrr"), "b": [1, 0, 1, 0.5]})
+    with pytest.warns(jaxgd.FitWarning):
+        model = jaxgd.fit_formula("y ~ a * b", frame)
+    means = frame.astype({"b": int}).groupby(["a", "b"]).y.mean()
+    assert_allclose(model.predict(new, unseen="nan"), [means["q", 1], means["r", 0], np.nan, np.nan])
+    with pytest.raises(jaxgd.InputError, match="a = 'r', b = 1 occurs at row 2"):
+        model.predict(new[:3])
+
+
+def test_an_empty_cell_that_the_model_determines_is_predicted():
+    frame = pd.DataFrame({"post": [0, 1, 1] * 9, "treated": [0, 0, 1] * 9, "y": np.arange(27.0)})
+    model = jaxgd.fit_formula("y ~ post + post:treated", frame)
+    assert_allclose(model.predict({"post": [0], "treated": [1]}), frame.y[::3].mean())
+
+
+def test_bounds_by_name_that_fix_one_of_two_terms():
+    x, z, y = np.random.default_rng(0).standard_normal((3, 50))
+    model = jaxgd.fit({"x": x, "z": z}, y, bounds={"z": (1, 1)})
+    assert_allclose(model.coef, [np.polyfit(x, y - z, 1)[0], 1])
+
+
+@pytest.mark.parametrize("order", [[1, 0], [1, 0, 9], [9, 1, 0]])
+def test_the_order_of_a_target_in_a_frame_of_one_column(order):
+    x = np.linspace(-2, 2, 80)
+    y = 1 * (np.random.default_rng(0).logistic(size=80) < x)
+    expected = -jaxgd.fit(x, y, "logistic").coef
+    for target in (pd.Categorical(y, order), pd.DataFrame({"y": pd.Categorical(y, order)})):
+        assert_allclose(jaxgd.fit(x, target, "logistic").coef, expected)

@@ -203,7 +203,7 @@ class Inquiry:
         terms = intercept + (np.abs(frame.centre) + 1 / frame.unit) @ coef
         link = self.loss.mean is not None  # a relative error in the mean is an absolute one in its logarithm
         size = np.sqrt(self.totals["eta^2"] / self.totals["weight"]) + link
-        return np.minimum(_ROUNDING * (terms + size), _MOST_ROUNDING * size)
+        return np.minimum(_ROUNDING * np.maximum(terms, size), _MOST_ROUNDING * size)
 
     @cached_property
     def is_exact(self) -> bool:

@@ -12,17 +12,22 @@ weight times its curvature. Leaving out a row x of leverage h = c x' V x adds
 to V (Sherman and Morrison's formula). A cluster adds one such term for each eigenvalue h of its
 block of the hat matrix. A coefficient has no standard error if that multiplies its variance by
 more than `MOST_INFLATION`. Coefficients that the other rows determine are not affected.
+
+A ridge keeps h below 1 without adding any noise that a residual could show: a dummy for one row
+gets z = 1 / (1 - h) whatever the data. Leaving that row out sends the coefficient to zero, and its
+variance too. So with a ridge, dividing the variance by `MOST_INFLATION` also fails the test.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd.arrays import is_traced, pytree, static
 from jaxgd.design.blocks import Block, Dense, Sums
-from jaxgd.design.storage import densified
+from jaxgd.design.storage import densified, is_sparse
 from jaxgd.inference.inquiry import Inquiry
 from jaxgd.inference.inverse import invert
 from jaxgd.inference.moments import CELLS_AT_ONCE, Moments
@@ -30,12 +35,68 @@ from jaxgd.xp import Array, matmul, namespace
 
 MOST_INFLATION = 25  # reached at a leverage of 0.96, where the sandwich is over three times too small
 _HIGH = 0.9  # a lower leverage cannot inflate a variance that much
+_HIGH_WITH_RIDGE = 1 / 3  # below this, the z of a dummy for one row is under 1.5
 _LEAST_GAP = 1e-8  # 1 - h is known no better, given the condition numbers that an `Inquiry` allows
 # Exact leverages cost a product with V for each row. A random projection on this many columns estimates
-# them within a factor of chi-squared(32) / 32, which is below _SUSPECT / _HIGH once in a million times.
+# them within a factor of chi-squared(32) / 32, which is below _SKETCH_ERROR once in a million times.
 _SKETCH_COLUMNS = 32
-_SUSPECT = 0.2
+_SKETCH_ERROR = 0.22
 _CACHED_CELLS = 1 << 17  # of a cluster at a time, so that they stay in a core's cache
+_LANCZOS_ROWS = 128  # a smaller cluster is factorised sooner than Lanczos's method can rule it out
+_LANCZOS_TOLERANCE = 0.05  # relative, of the largest eigenvalue
+_MOST_CENTRE = 1e4  # in standard deviations; uncentred columns lose the square of this to rounding
+
+
+class _Jackknife(NamedTuple):
+    """The matrices of the test. Those that end in `_to_user` have a column for each of the user's coefficients."""
+
+    inverse: Array  # V
+    inverse_to_user: Array
+    variance: Array  # of each coefficient, from V X' C X V
+    ridge: Array | None  # V L V, where L is the Hessian of the ridge
+    ridge_to_user: Array | None
+
+    @classmethod
+    def of(cls, inquiry: Inquiry, gram: np.ndarray, inverse: np.ndarray) -> "_Jackknife":
+        to_user = _to_user_coordinates(inquiry, inverse)
+        variance = np.abs(np.sum(to_user * (gram @ to_user), axis=0))
+        if inquiry.spec.l2 is None:
+            return cls(inverse, to_user, variance, None, None)
+        ridge = inverse - inverse @ gram @ inverse
+        return cls(inverse, to_user, variance, ridge, _to_user_coordinates(inquiry, ridge))
+
+    @property
+    def high(self) -> float:
+        return _high_leverage(has_ridge=self.ridge is not None)
+
+    def failures(self, units: Array, leverage: Array, columns: Array | slice = slice(None)) -> Array:
+        """Count, for each coefficient, the units that it rests on.
+
+        `units` has the shape (units, rows, columns). Each unit's rows R are scaled by sqrt(C), and
+        rotated so that R V R' is diagonal, with the entries `leverage`. With S = R V / (1 - h), leaving
+        the unit out changes the variances by the diagonal of S' R V - 2 S' R (V L V) - S' R (V L V) R' S.
+        """
+        xp = namespace(units)
+        influence = _each_times(units, self.inverse_to_user[columns])
+        shift = influence / xp.maximum(1 - leverage, _LEAST_GAP)[..., None]
+        added = xp.sum(shift * influence, 1)
+        fails = added > (MOST_INFLATION - 1) * self.variance
+        if self.ridge is not None and self.ridge_to_user is not None:
+            shrinkage = _each_times(units, self.ridge[columns][:, columns]) @ xp.swapaxes(units, 1, 2)
+            removed = 2 * _each_times(units, self.ridge_to_user[columns]) + shrinkage @ shift
+            remaining = self.variance + added - xp.sum(shift * removed, 1)
+            fails |= remaining < self.variance / MOST_INFLATION
+        return xp.sum(xp.where(fails & (xp.max(leverage, 1) > self.high)[:, None], 1.0, 0.0), 0)
+
+
+def _each_times(units: Array, matrix: Array) -> Array:
+    """Multiply each unit's rows by `matrix`, in one product."""
+    return matmul(units.reshape(-1, units.shape[-1]), matrix).reshape(*units.shape[:-1], -1)
+
+
+def _high_leverage(has_ridge: bool) -> float:
+    """Return the leverage below which no unit fails the test."""
+    return _HIGH_WITH_RIDGE if has_ridge else _HIGH
 
 
 def rests_on_one_unit(inquiry: Inquiry) -> np.ndarray:
@@ -47,17 +108,17 @@ def rests_on_one_unit(inquiry: Inquiry) -> np.ndarray:
         projection = np.random.default_rng(0).standard_normal((root.shape[1], _SKETCH_COLUMNS))
         root = root @ projection / _SKETCH_COLUMNS**0.5
     per_copy = inquiry.options.counts and inquiry.clusters is None
-    leverage = _Leverage(inquiry.kernel, root, per_copy)
-    to_user = _to_user_coordinates(inquiry, inverse)
-    if inquiry.clusters is None:
-        added = _added_by_rows(inquiry, leverage, inverse, to_user)
+    suspect = _SKETCH_ERROR * _high_leverage(has_ridge=inquiry.spec.l2 is not None)
+    leverage = _Leverage(inquiry.kernel, root, per_copy, suspect)
+    rows, frame = inquiry.problem.rows, inquiry.problem.model.frame
+    if inquiry.clusters is not None:
+        failures = _by_clusters(inquiry, leverage, _Jackknife.of(inquiry, gram, inverse))
+    elif rows.sweep(Partial(_Leverage.count_suspects, leverage), frame).by_row:
+        jackknife = _Jackknife.of(inquiry, gram, inverse)
+        failures = rows.sweep(Partial(_Leverage.count_failures, leverage, jackknife), frame).totals
     else:
-        added = _added_by_clusters(inquiry, leverage, inverse, to_user)
-    if not added.any():
         return np.zeros(layout.size, bool)
-    variance = np.sum(to_user * (gram @ to_user), axis=0)
-    resting = added > (MOST_INFLATION - 1) * np.abs(variance)
-    return np.append(resting.repeat(layout.outputs), np.zeros(layout.extras, bool))
+    return np.append((failures > 0).repeat(layout.outputs), np.zeros(layout.extras, bool))
 
 
 def _design_inverse(inquiry: Inquiry) -> tuple[np.ndarray, np.ndarray]:
@@ -89,6 +150,7 @@ class _Leverage:
     moments: Moments
     root: Array  # root @ root.T is V, or is V on average
     per_copy: bool = static()  # a weight counts identical rows, each of which is an observation
+    suspect: float = static()  # a lower estimate rules a unit out
 
     @property
     def intercept(self) -> bool:
@@ -107,18 +169,18 @@ class _Leverage:
         return xp.stack([curvature, xp.where(curvature > 0, curvature * xp.sum(whitened**2, 0), 0)])
 
     def count_suspects(self, block: Block) -> Sums:
-        return Sums((), 1.0 * (self.estimate(block)[1] > _SUSPECT))
+        return Sums((), 1.0 * (self.estimate(block)[1] > self.suspect))
 
-    def added_variance(self, inverse: Array, to_user: Array, block: Block) -> Sums:
-        """Sum, over the rows of high leverage, what leaving each out adds to each coefficient's variance."""
+    def count_failures(self, jackknife: _Jackknife, block: Block) -> Sums:
+        """Count, for each coefficient, the rows that it rests on."""
         xp = namespace(block.weights)
-        total = xp.zeros(len(inverse))
+        total = xp.zeros(len(jackknife.inverse))
         for cells, curvature in self._suspects(block):
             if self.intercept:
                 cells = xp.concatenate([xp.ones((len(cells), 1)), cells], axis=1)
             rows = xp.where(curvature[:, None] > 0, xp.sqrt(xp.abs(curvature))[:, None] * cells, 0)
-            leverage = xp.sum(matmul(rows, inverse) * rows, 1)
-            total = total + _inflation(leverage, matmul(rows, to_user))
+            leverage = xp.sum(matmul(rows, jackknife.inverse) * rows, 1)
+            total = total + jackknife.failures(rows[:, None], leverage[:, None])
         return Sums(total, ())
 
     def _suspects(self, block: Block) -> Iterator[tuple[Array, Array]]:
@@ -128,7 +190,7 @@ class _Leverage:
             assert isinstance(block.design, Dense)
             yield block.design.values.T if block.design.row_axis else block.design.values, curvature
             return
-        suspects = np.flatnonzero(estimate > _SUSPECT)
+        suspects = np.flatnonzero(estimate > self.suspect)
         step = max(1, CELLS_AT_ONCE // len(estimate))
         for first in range(0, len(suspects), step):
             chosen = suspects[first : first + step]
@@ -136,42 +198,61 @@ class _Leverage:
             yield block.design.weighted_sum(selector), curvature[chosen]
 
 
-def _inflation(leverage: Array, influence: Array) -> Array:
-    """Return the sum of influence^2 / (1 - h) over the rows of `influence` whose leverage h is high."""
-    xp = namespace(leverage)
-    factor = xp.where(leverage > _HIGH, 1 / xp.maximum(1 - leverage, _LEAST_GAP), 0)
-    return matmul(factor, influence**2)
-
-
-def _added_by_rows(inquiry: Inquiry, leverage: _Leverage, inverse: np.ndarray, to_user: np.ndarray) -> np.ndarray:
-    rows, frame = inquiry.problem.rows, inquiry.problem.model.frame
-    if not rows.sweep(Partial(_Leverage.count_suspects, leverage), frame).by_row:
-        return np.zeros(len(inverse))
-    return rows.sweep(Partial(_Leverage.added_variance, leverage, inverse, to_user), frame).totals
-
-
-def _added_by_clusters(inquiry: Inquiry, leverage: _Leverage, inverse: np.ndarray, to_user: np.ndarray) -> np.ndarray:
-    """Return the most that leaving out any one cluster adds to each coefficient's variance."""
+def _by_clusters(inquiry: Inquiry, leverage: _Leverage, jackknife: _Jackknife) -> np.ndarray:
+    """Count, for each coefficient, the clusters that it rests on."""
     assert inquiry.clusters is not None
     problem = inquiry.problem
     curvature, estimate = problem.rows.per_row(Partial(_Leverage.estimate, leverage), problem.model.frame)
     counted = np.flatnonzero((inquiry.clusters >= 0) & (curvature > 0))
     clusters = inquiry.clusters[counted]
     # No eigenvalue of a cluster's block of the hat matrix exceeds its trace, the sum of its rows' leverages.
-    suspect = np.bincount(clusters, estimate[counted]) > _SUSPECT
+    suspect = np.bincount(clusters, estimate[counted]) > leverage.suspect
     counted, clusters = counted[suspect[clusters]], clusters[suspect[clusters]]
     order = np.argsort(clusters, kind="stable")
-    added = np.zeros(len(inverse))
-    for members in np.split(counted[order], np.flatnonzero(np.diff(clusters[order])) + 1):
+    groups = np.split(counted[order], np.flatnonzero(np.diff(clusters[order])) + 1)
+    failures = np.zeros(len(jackknife.inverse))
+    for members in _not_ruled_out(inquiry, jackknife, groups, curvature):
         factor = _cluster_factor(inquiry, members, curvature)
         used = np.flatnonzero(factor.any(axis=0))
         factor = factor[:, used]
-        hat = factor @ inverse[np.ix_(used, used)] @ factor.T
-        if np.linalg.norm(hat) > _HIGH:  # Frobenius's norm is a closer bound than the trace
+        hat = factor @ jackknife.inverse[np.ix_(used, used)] @ factor.T
+        if np.linalg.norm(hat) > jackknife.high:  # Frobenius's norm is a closer bound than the trace
             values, vectors = np.linalg.eigh(hat)
-            high = values > _HIGH
-            added = np.maximum(added, _inflation(values[high], vectors[:, high].T @ factor @ to_user[used]))
-    return added
+            failures += jackknife.failures((vectors.T @ factor)[None], values[None], used)
+    return failures
+
+
+def _not_ruled_out(
+    inquiry: Inquiry, jackknife: _Jackknife, groups: list[np.ndarray], curvature: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Yield the clusters, but for large sparse ones whose highest leverage is low.
+
+    A cluster that crosses thousands of levels has a large trace, and would need a dense
+    eigendecomposition. Lanczos's method finds its largest eigenvalue from sparse products.
+    """
+    X, frame = inquiry.spec.data.X, inquiry.problem.model.frame
+    if not is_sparse(X) or frame.basis is not None or np.abs(frame.centre * frame.unit).max() > _MOST_CENTRE:
+        yield from groups
+        return
+    from scipy import sparse
+    from scipy.sparse.linalg import aslinearoperator, eigsh
+
+    inverse = _to_user_coordinates(inquiry, jackknife.inverse_to_user.T)
+    for members in groups:
+        if len(members) > _LANCZOS_ROWS:
+            ones = np.ones((len(members), int(inquiry.spec.layout.intercept)))
+            scale = sparse.diags_array(np.sqrt(curvature[members]))
+            rows = scale @ sparse.hstack([sparse.csr_array(ones), X[members].tocsr()], format="csr")
+            used = np.unique(rows.indices)
+            factor = aslinearoperator(rows[:, used])
+            hat = factor @ aslinearoperator(inverse[np.ix_(used, used)]) @ factor.T
+            start = np.random.default_rng(0).standard_normal(len(members))
+            # The shift keeps the iteration going where the hat matrix is zero.
+            shifted = hat + aslinearoperator(sparse.eye_array(len(members)))
+            largest = eigsh(shifted, 1, v0=start, tol=_LANCZOS_TOLERANCE, return_eigenvectors=False)[0]
+            if largest * (1 + _LANCZOS_TOLERANCE) - 1 < jackknife.high:
+                continue
+        yield members
 
 
 def _cluster_factor(inquiry: Inquiry, members: np.ndarray, curvature: np.ndarray) -> np.ndarray:

@@ -74,7 +74,7 @@ def _errors(inquiry: Inquiry) -> Errors:
             unit = "row" if inquiry.clusters is None else "cluster"
             inquiry.notes.append(
                 f"No standard error for {inquiry.named(resting)}: the estimate rests on a single {unit}, "
-                "whose leverage is 1 or nearly, so the residuals cannot show its noise."
+                "so the residuals cannot show its noise."
             )
     if _has_no_noise(inquiry) and not np.isnan(covariance).all():
         covariance *= 0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd.arrays import is_traced, real_array
-from jaxgd.bounds import require_two_sides
+from jaxgd.bounds import Sides, require_two_sides
 from jaxgd.errors import InputError, suggestion
 from jaxgd.tables.encoding import Encoding, Source
 from jaxgd.tables.plan import Census
@@ -39,7 +39,7 @@ def by_column(options: dict[str, Any], census: Census, offset: Source | None) ->
     return encoding, options | {
         **{name: spread(name, strength) for name, strength in strengths.items()},
         "groups": spread("groups", groups),
-        "bounds": tuple(spread("bounds", side) for side in sides) or None,
+        "bounds": Sides(*(spread("bounds", side) for side in sides)) if sides else None,
         "intercept": census.plan.intercept,
     }
 

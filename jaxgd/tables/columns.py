@@ -232,6 +232,8 @@ def merged_order(first: Sequence, second: Sequence) -> list:
 
 def category_order(values: Any) -> list:
     """Return the levels of a categorical column in their own order; nothing for any other column."""
+    if is_table(values) and len((table := Table.of(values)).names) == 1:
+        values = table[table.names[0]]
     kind = getattr(values, "dtype", getattr(values, "type", None))
     if not (isinstance(values, Labels) or re.match("category|dictionary|Enum", str(kind))):
         return []

@@ -86,22 +86,26 @@ class Term(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """The combinations of some factors' levels that the fit saw. Nothing determines the prediction for any other."""
+    """The combinations of some variables' levels that the fit saw. Nothing determines the prediction for any other.
+
+    A variable is a factor, or a number that was only ever 0 or 1.
+    """
 
     variables: tuple[int, ...]
-    seen: np.ndarray  # as flat indices into an array with an axis for each factor
+    seen: np.ndarray  # as flat indices into an array with an axis for each variable
 
     @classmethod
-    def of(cls, crossed: tuple[int, ...], variables: list[Variable], combinations: set[tuple]) -> "Cells | None":
-        """Return None if no combination is missing."""
-        codes = [{level: code for code, level in enumerate(variables[index].levels or ())} for index in crossed]
+    def of(cls, crossed: dict[int, tuple], variables: list[Variable]) -> "Cells | None":
+        """`crossed` has each variable's level in each combination. Return None if no combination is missing."""
+        codes = [{level: code for code, level in enumerate(_cell_levels(variables[index]))} for index in crossed]
         shape = tuple(map(len, codes))
-        if len(combinations) == math.prod(shape):
-            return None
-        axes = [
-            [code[level] for level in axis] for code, axis in zip(codes, zip(*combinations, strict=True), strict=True)
-        ]
-        return cls(crossed, np.sort(np.ravel_multi_index(tuple(axes), shape)))
+        axes = tuple([code[level] for level in axis] for code, axis in zip(codes, crossed.values(), strict=True))
+        seen = np.unique(np.ravel_multi_index(axes, shape))
+        return None if len(seen) == math.prod(shape) else cls(tuple(crossed), seen)
+
+
+def _cell_levels(variable: Variable) -> list:
+    return [0, 1] if variable.levels is None else variable.levels
 
 
 class Encoded(NamedTuple):
@@ -185,15 +189,17 @@ class Encoding:
 
     def _find_empty_cells(self, cells: Cells, values: list, strangers: "_Unseen") -> None:
         variables = [self.variables[index] for index in cells.variables]
-        codes = [level[own] for own, level in (values[index] for index in cells.variables)]
-        levels = [variable.levels or [] for variable in variables]
-        empty = ~np.isin(np.ravel_multi_index(tuple(codes), tuple(map(len, levels))), cells.seen)
-        if strangers.live is not None:
-            empty &= strangers.live
-        if empty.any():
-            row = empty.argmax()
-            named = (f"{v.source.name} = {each[c[row]]!r}" for v, each, c in zip(variables, levels, codes, strict=True))
-            strangers.add(empty, f"the combination {', '.join(named)} occurs", has_reference=False)
+        levels = list(map(_cell_levels, variables))
+        for side in (0, 1):  # a number that is neither 0 nor 1 needs the cells on both sides
+            codes = [_cell_codes(self.variables[index], values[index], side) for index in cells.variables]
+            empty = ~np.isin(np.ravel_multi_index(tuple(codes), tuple(map(len, levels))), cells.seen)
+            if strangers.live is not None:
+                empty &= strangers.live
+            if empty.any():
+                row = empty.argmax()
+                named = zip(variables, levels, codes, strict=True)
+                cell = ", ".join(f"{variable.source.name} = {own[code[row]]!r}" for variable, own, code in named)
+                strangers.add(empty, f"the combination {cell} occurs", has_reference=False)
 
     def _products(self, term: Term, values: list) -> Iterator[tuple[int, Any, tuple | None]]:
         """For each product of the numeric variables: its place, its values, and the factors' joint codes and places."""
@@ -240,6 +246,14 @@ def missing_rows(table: Table, names: list) -> dict[Any, np.ndarray]:
     if len(names) > 16 and table.plain.issuperset(names) and gaps(table.matrix(names)) is None:
         return {}
     return {name: rows for name in names if (rows := gaps(table[name])) is not None}
+
+
+def _cell_codes(variable: Variable, values: Any, side: int) -> np.ndarray:
+    """Return each row's index into `_cell_levels`, or `side` for a number that is not among them."""
+    if variable.levels is None:
+        return np.where(values[0] == 1 - side, 1 - side, side)
+    codes, level = values
+    return level[codes]
 
 
 def _words(variable: Variable, reduced: bool) -> list[str]:

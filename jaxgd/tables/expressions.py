@@ -15,7 +15,7 @@ from jaxgd.errors import InputError, needs
 from jaxgd.tables.columns import Column, Labels, as_labels
 
 LONGEST = 2000  # characters
-DEEPEST = 150  # nested operations; Python's own functions on syntax trees overflow the stack at about 300
+DEEPEST = 250  # nested operations; Python's own functions on syntax trees overflow the stack at about 300
 LARGEST_SETTING = 200  # a spline's degrees of freedom, say
 ELEMENTWISE = {
     name: getattr(np, name)

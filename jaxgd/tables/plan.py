@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
@@ -69,7 +69,7 @@ class Census:
         self._factors: dict[Source, _Seen] = {}
         self._parts: dict[Source, list[str]] = {}
         self._partitions: set[Source] = set()  # splines whose columns add up to 1, as a factor's do
-        self._cells: dict[int, set[tuple]] = {}  # by term, the combinations of its factors' levels that some row has
+        self._cells: dict[int, set[tuple]] = {}  # by term, the combinations of levels that some row has
         self._has_rows = False
         self.state: dict[str, dict] = {}
 
@@ -82,10 +82,11 @@ class Census:
         if not (self._has_rows or table.handpicked):
             self._require_no_id(table, rows)
         self._has_rows = True
-        factors: dict[Source, Labels] = {}
+        discrete: dict[Source, Labels] = {}
+        crossed = {source for term in self.plan.terms if len(term) > 1 for source in term}
         for source in self.plan.sources:
             declared = not source.computed and source.name in self._categorical
-            if not (source.computed or declared) and source.name in table.plain:
+            if not (source.computed or declared or source in crossed) and source.name in table.plain:
                 continue
             values = source.read(table, live, self.state, learning=True)
             if isinstance(values, dict):
@@ -94,12 +95,14 @@ class Census:
                     self._partitions.add(source)
             elif declared or isinstance(values, Labels):
                 labels = as_labels(values) if declared else values
-                factors[source] = labels._replace(codes=labels.codes[rows])
-                self._factors.setdefault(source, _Seen()).add(factors[source])
+                discrete[source] = labels._replace(codes=labels.codes[rows])
+                self._factors.setdefault(source, _Seen()).add(discrete[source])
+            elif source in crossed and ((values[rows] == 0) | (values[rows] == 1)).all():
+                discrete[source] = Labels(values[rows].astype(np.int8), [0, 1])
         for owner, term in enumerate(self.plan.terms):
-            if len(crossed := [factors[source] for source in term if source in factors]) > 1:
-                _require_few_factors(len(crossed))
-                self._cells.setdefault(owner, set()).update(_combinations(crossed))
+            if len(term) > 1:
+                _require_few_factors(sum(source in self._factors for source in term))
+                self._cells.setdefault(owner, set()).update(_combinations([discrete.get(each) for each in term]))
 
     def _require_no_id(self, table: Table, rows: Any) -> None:
         for source in self.plan.sources:
@@ -151,11 +154,24 @@ class Census:
         encoding = Encoding(variables, terms, self.state, offset)
         if sum(encoding.widths) > MOST_COLUMNS:
             raise InputError(f"these terms would have {sum(encoding.widths):,} columns; the limit is {MOST_COLUMNS:,}")
+        known = set(map(frozenset, [*self.plan.terms, ()] if self.plan.intercept else self.plan.terms))
         for owner in sorted(owner for owner in self._cells if not penalised(owner)):  # else an empty cell has no effect
-            crossed = tuple(sources[source] for source in self.plan.terms[owner] if source in self._factors)
-            if cells := Cells.of(crossed, variables, self._cells[owner]):
+            crossed = {sources[source]: levels for source, levels in self._crossed(owner, known).items()}
+            if len(crossed) > 1 and (cells := Cells.of(crossed, variables)):
                 encoding.cells.append(cells)
         return encoding
+
+    def _crossed(self, owner: int, terms: set[frozenset]) -> dict[Source, tuple]:
+        """Return the variables of a term whose every cell has its own parameter, with their levels in those seen.
+
+        An indicator counts as a factor if the model also has the term without it, which covers its value 0.
+        """
+        term = self.plan.terms[owner]
+        return {
+            source: levels
+            for source, levels in zip(term, zip(*self._cells[owner], strict=True), strict=False)
+            if None not in levels and (source in self._factors or _has_margins(term, source, self._factors, terms))
+        }
 
     def _require_few_products(self, term: tuple[Source, ...]) -> None:
         products = math.prod(len(self._parts[source]) for source in term if source in self._parts)
@@ -181,8 +197,17 @@ def _require_few_factors(count: int) -> None:
         raise InputError(f"a term crosses {count} factors; the limit is {MOST_FACTORS}")
 
 
-def _combinations(factors: list[Labels]) -> Iterator[tuple]:
-    """Yield each combination of levels that occurs."""
+def _has_margins(term: tuple[Source, ...], indicator: Source, factors: Container, terms: set[frozenset]) -> bool:
+    """Whether `terms` has `term` without the indicator, and without it and any one other number."""
+    without = frozenset(term) - {indicator}
+    return without in terms and all(without - {other} in terms for other in without if other not in factors)
+
+
+def _combinations(variables: list[Labels | None]) -> Iterator[tuple]:
+    """Yield each combination of levels that occurs, with None for a variable that has no levels."""
+    factors = [labels for labels in variables if labels is not None]
+    if not 1 < len(factors) <= MOST_FACTORS:
+        return iter([(None,) * len(variables)])
     count = len(factors[0].codes)
     joint, size = np.zeros(count, np.int64), 1
     for labels in factors:
@@ -192,7 +217,11 @@ def _combinations(factors: list[Labels]) -> Iterator[tuple]:
     examples = np.full(size, -1)
     examples[joint] = np.arange(count)
     examples = examples[examples >= 0]
-    return zip(*(labels._replace(codes=labels.codes[examples]).as_given() for labels in factors), strict=True)
+    axes = (
+        [None] * len(examples) if labels is None else labels._replace(codes=labels.codes[examples]).as_given()
+        for labels in variables
+    )
+    return zip(*axes, strict=True)
 
 
 def _new_codings(numeric: frozenset, factors: list[Source], spanned: set) -> list[dict[Source, bool]]:

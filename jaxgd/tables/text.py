@@ -18,14 +18,15 @@ _DATE = re.compile(
     re.IGNORECASE,
 )
 _ENTITY = (
-    "(account|acct|case|claim|client|contract|cust|customer|emp|employee|firm|household|invoice|item|member|obs|order|"
-    "participant|passenger|patient|person|pol|policy|product|record|respondent|row|sample|seq|serial|student|subject|"
-    "ticket|transaction|unique|user)"
+    "(account|acct|case|claim|client|company|contract|cust|customer|emp|employee|event|family|firm|hh|house|household|"
+    "invoice|item|listing|loan|member|obs|order|participant|passenger|pat|patient|person|player|pol|policy|product|"
+    "property|rec|record|resp|respondent|row|sample|school|seq|serial|shop|site|store|student|study|subj|subject|"
+    "ticket|transaction|unique|unit|user|visit)"
 )
 # Of a name as lower-case words. A trend such as "day", "day_number" or "time_index" does not match.
 _ID_NAME = re.compile(
-    rf"\b(id|uid|uuid|pk|identifier)\b|^{_ENTITY} ?(id|no|nr|num|number|key|index)$|^id{_ENTITY}$|"
-    r"^(index|idx|row|row ?names|serial|unnamed 0( \d)?|level 0)$"
+    rf"\b(id|uid|uuid|guid|pk|identifier)\b|^{_ENTITY} ?(id|no|nr|num|number|key|index)$|^id{_ENTITY}$|"
+    r"^(idno|idnr|idnum|pid|seqn|no|nr|index|idx|row|row ?names|serial|unnamed 0( \d)?|level 0)$"
 )
 
 
