@@ -3,22 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxgd.errors import ConvergenceError, FitWarning, InputError, JaxgdError, NoOptimumError
-from jaxgd.forks import watch_for_forks
+from jaxgd._core.errors import ConvergenceError, FitWarning, InputError, JaxgdError, NoOptimumError
+from jaxgd._core.forks import watch_for_forks
 
 if TYPE_CHECKING:
     from jaxgd import datasets, losses, penalties
-    from jaxgd.api.fit import fit, fit_batches, fit_formula
-    from jaxgd.api.path import Path, fit_path
-    from jaxgd.gradient_check import check_gradient
+    from jaxgd._api.fit import fit, fit_batches, fit_formula
+    from jaxgd._api.gradient_check import check_gradient
+    from jaxgd._api.nonlinear import fit_curve, minimize
+    from jaxgd._api.path import Path, fit_path
+    from jaxgd._core.result import Result, Status
+    from jaxgd._core.summary import Summary
+    from jaxgd._solvers.gradient_descent import GradientDescent
+    from jaxgd._solvers.lbfgs import LBFGS
+    from jaxgd._solvers.newton import Newton
     from jaxgd.losses import Loss, positive
     from jaxgd.model import CurveFit, Model, load
-    from jaxgd.nonlinear.api import fit_curve, minimize
-    from jaxgd.result import Result, Status
-    from jaxgd.solvers.gradient_descent import GradientDescent
-    from jaxgd.solvers.lbfgs import LBFGS
-    from jaxgd.solvers.newton import Newton
-    from jaxgd.summary import Summary
 
 watch_for_forks()
 
@@ -56,25 +56,25 @@ __all__ = [
 # Imported on first use, so that `jaxgd --help` does not wait for JAX.
 _SUBMODULES = ("datasets", "losses", "penalties", "plot", "sklearn")
 _HOMES = {
-    "fit": "api.fit",
-    "fit_batches": "api.fit",
-    "fit_formula": "api.fit",
-    "fit_path": "api.path",
-    "Path": "api.path",
-    "Summary": "summary",
+    "fit": "_api.fit",
+    "fit_batches": "_api.fit",
+    "fit_formula": "_api.fit",
+    "fit_path": "_api.path",
+    "Path": "_api.path",
+    "Summary": "_core.summary",
     "load": "model",
-    "check_gradient": "gradient_check",
+    "check_gradient": "_api.gradient_check",
     "Loss": "losses",
     "positive": "losses",
-    "minimize": "nonlinear.api",
-    "fit_curve": "nonlinear.api",
+    "minimize": "_api.nonlinear",
+    "fit_curve": "_api.nonlinear",
     "CurveFit": "model",
     "Model": "model",
-    "Result": "result",
-    "Status": "result",
-    "GradientDescent": "solvers.gradient_descent",
-    "LBFGS": "solvers.lbfgs",
-    "Newton": "solvers.newton",
+    "Result": "_core.result",
+    "Status": "_core.result",
+    "GradientDescent": "_solvers.gradient_descent",
+    "LBFGS": "_solvers.lbfgs",
+    "Newton": "_solvers.newton",
 }
 
 

@@ -12,13 +12,14 @@ import numpy as np
 from jax.scipy import special
 from jax.tree_util import Partial
 
-from jaxgd import densities, targets
-from jaxgd.arrays import is_traced
-from jaxgd.compiling import inside_transformation
-from jaxgd.errors import InputError
-from jaxgd.fitted_function import FittedFunction
-from jaxgd.tracing import trace
-from jaxgd.xp import Array, host, namespace
+from jaxgd import targets
+from jaxgd._core import densities
+from jaxgd._core.backend import Array, namespace
+from jaxgd._core.errors import InputError
+from jaxgd._core.fitted_function import FittedFunction
+from jaxgd._core.jax_internals import inside_transformation, is_traced
+from jaxgd._core.jit import double_precision
+from jaxgd._core.tracing import trace
 
 
 @dataclass(frozen=True)
@@ -193,18 +194,18 @@ def _exp(eta: Array) -> Array:
 
 
 def _sigmoid(eta: Array) -> Array:
-    return 1 / (1 + np.exp(-eta)) if namespace(eta) is host else jax.nn.sigmoid(eta)
+    return 1 / (1 + np.exp(-eta)) if namespace(eta) is np else jax.nn.sigmoid(eta)
 
 
 def _softmax(eta: Array) -> Array:
-    if namespace(eta) is not host:
+    if namespace(eta) is not np:
         return jax.nn.softmax(eta)
     shares = np.exp(eta - eta.max(-1, keepdims=True))
     return shares / shares.sum(-1, keepdims=True)
 
 
 def _ndtr(eta: Array) -> Array:
-    if namespace(eta) is not host:
+    if namespace(eta) is not np:
         return special.ndtr(eta)
     from scipy.special import ndtr
 
@@ -219,7 +220,7 @@ def mean_name(mean: Callable[[Array], Array], shape: tuple[int, ...]) -> str | N
     """That of the listed mean with the same code, for an eta of this shape."""
     for name in (name for name, known in MEANS.items() if known is mean):
         return name
-    with jax.enable_x64(True):
+    with double_precision():
         return _listed_programs(shape).get(trace("the loss's mean", mean, np.zeros(shape)).program)
 
 
@@ -231,7 +232,7 @@ def fixed_mean(mean: Callable[[Array], Array] | None, shape: tuple[int, ...]) ->
     try:
         if name := mean_name(mean, shape):
             return MEANS[name]
-        with jax.enable_x64(True):
+        with double_precision():
             return FittedFunction("the loss's mean", mean, (eta,), trace("the loss's mean", mean, eta))
     except Exception:  # the fit does not need it, and `predict` will raise the same error
         return mean

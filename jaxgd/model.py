@@ -9,28 +9,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd import model_file
-from jaxgd.arrays import is_traced, real_array, reject
-from jaxgd.compiling import jit
-from jaxgd.design.storage import is_sparse
-from jaxgd.errors import InputError
-from jaxgd.fitted_function import FittedFunction
-from jaxgd.forks import require_working_jax
+from jaxgd._core.arrays import real_array, reject
+from jaxgd._core.backend import Array, matmul
+from jaxgd._core.errors import InputError
+from jaxgd._core.fitted_function import FittedFunction
+from jaxgd._core.forks import require_working_jax
+from jaxgd._core.jax_internals import is_traced
+from jaxgd._core.jit import double_precision, jit
+from jaxgd._core.result import Result, register
+from jaxgd._core.summary import Summary
+from jaxgd._core.tracing import trace
+from jaxgd._design.storage import is_sparse
+from jaxgd._io import model_file
+from jaxgd._io.tables.columns import gaps
+from jaxgd._io.tables.encoding import Encoding
+from jaxgd._io.tables.new_rows import read_new_rows
+from jaxgd._objectives.observations import read_x, require_offset_per_output
 from jaxgd.losses import MEANS, Loss, fixed_mean, mean_name, resolve
-from jaxgd.observations import read_x, require_offset_per_output
-from jaxgd.result import Result, register
-from jaxgd.summary import Summary
-from jaxgd.tables.columns import gaps
-from jaxgd.tables.encoding import Encoding
-from jaxgd.tables.new_rows import read_new_rows
-from jaxgd.tracing import trace
-from jaxgd.xp import Array, matmul
 
 _BATCH = 1 << 14
 REPLICATES = 500
 
 
-class Evidence(Protocol):
+class TrainingData(Protocol):
     """The data behind a fit."""
 
     @property
@@ -57,7 +58,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Fitted(Result):
-    evidence: Evidence = field(default=Stored(), repr=False, kw_only=True)
+    training_data: TrainingData = field(default=Stored(), repr=False, kw_only=True)
 
     def summary(
         self,
@@ -80,10 +81,10 @@ class _Fitted(Result):
             replicates, seed: for the bootstrap.
         """
         options = {"level": level, "counts": counts, "replicates": replicates, "seed": seed}
-        return self.evidence.summarise(cov=cov, clusters=clusters, **options)
+        return self.training_data.summarise(cov=cov, clusters=clusters, **options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"evidence": Stored(self.evidence.latest)}
+        return vars(self) | {"training_data": Stored(self.training_data.latest)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,21 +168,21 @@ class Model(_Fitted):
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a JSON file for `jaxgd.load`. It holds no rows of data and no code."""
-        model_file.write(path, self, self.evidence.latest)
+        model_file.write(path, self, self.training_data.latest)
 
 
 register(
     Model,
     *("message", "minima", "runs", "classes", "unbounded", "dependent"),
     *("loss", "has_offset", "shares_offset", "has_intercept", "encoding"),
-    omitted="evidence",
+    omitted="training_data",
 )
 
 
 def load(path: str | os.PathLike, loss: Any = None) -> Model:
     """Open what `Model.save` wrote. `loss` is needed only to predict with a mean of your own."""
     found, summary = model_file.read(path)
-    model = Model(**found, evidence=Stored(summary))
+    model = Model(**found, training_data=Stored(summary))
     return model if loss is None else _with_loss(model, resolve(loss))
 
 
@@ -207,7 +208,7 @@ class CurveFit(_Fitted):
     def predict(self, x: Any) -> np.ndarray:
         """`fun(params, x)`, or the mean that it stands for if the loss names one."""
         require_working_jax()
-        with jax.enable_x64(True):
+        with double_precision():
             eta = np.asarray(self.fitted(*jax.tree.map(jnp.asarray, (self.params, read_x(x)))))
         return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta.ravel()).reshape(eta.shape)
 
@@ -232,7 +233,7 @@ def _map_rows(function: Callable[[Array], Array], eta: np.ndarray) -> np.ndarray
             return MEANS[name](np.ascontiguousarray(eta))
     size = 256 if len(eta) <= 4096 else _BATCH
     padded = np.pad(eta, [(0, -len(eta) % size if len(eta) else size)] + [(0, 0)] * (eta.ndim - 1))
-    with jax.enable_x64(True):
+    with double_precision():
         traced = trace("the loss's mean", function, padded[0])
         batches = [_mapped(traced, batch) for batch in padded.reshape(-1, size, *eta.shape[1:])]
     return np.concatenate(batches)[: len(eta)]

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.errors import InputError, needs
-from jaxgd.objective.function import Flat
-from jaxgd.result import Result
+from jaxgd._core.errors import InputError, needs
+from jaxgd._core.jit import double_precision
+from jaxgd._core.result import Result
+from jaxgd._objectives.function import Flat
 
 with needs("plot", "jaxgd.plot"):
     import matplotlib.pyplot as plt
@@ -63,7 +64,7 @@ def _path(run: Result, size: int) -> np.ndarray:
 
 def _surface(fun: Callable[..., Any], run: Result, args: tuple, points: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """`fun` at each point, and the parameters' names."""
-    with jax.enable_x64(True):
+    with double_precision():
         function, _ = Flat.of("fun", fun, run.params, args)
         function.require_scalar()
         values = np.asarray(jax.lax.map(function, points, batch_size=_GRID)).reshape(-1)

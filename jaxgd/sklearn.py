@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 import jaxgd
-from jaxgd.errors import InputError, needs
+from jaxgd._core.errors import InputError, needs
+from jaxgd._io.tables.columns import Table, is_table
 from jaxgd.losses import resolve
-from jaxgd.tables.columns import Table, is_table
 
 with needs("sklearn", "jaxgd.sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

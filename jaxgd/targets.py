@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.arrays import real_array, reject
-from jaxgd.errors import InputError
-from jaxgd.xp import Array
+from jaxgd._core.arrays import real_array, reject
+from jaxgd._core.backend import Array
+from jaxgd._core.errors import InputError
 
 
 class Target(NamedTuple):

@@ -3,7 +3,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxgd import compiling
+from jaxgd._core import jit as compiling
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

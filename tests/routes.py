@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 import jaxgd
-from jaxgd.fitting import brisk, sampling
-from jaxgd.fitting import routes as planner
+from jaxgd._fitting import damped_newton as brisk
+from jaxgd._fitting import planner
+from jaxgd._fitting import subsample as sampling
 
 COPIES = 200  # of each row, which leaves the optimum where it is and makes the data tall
 PER_ROW = ("weights", "offset")

@@ -13,9 +13,9 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxgd
+from jaxgd._io.streams import reservoir
 from jaxgd.cli import files
 from jaxgd.cli.app import app
-from jaxgd.streams import reservoir
 
 CONFIGS = [path for path in sorted((Path(__file__).parents[1] / "configs").glob("*.toml")) if path.stem != "benchmark"]
 X, Y = oracle.problem("squared")

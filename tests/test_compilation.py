@@ -10,7 +10,8 @@ import oracle
 import pytest
 
 import jaxgd
-from jaxgd import compiling
+from jaxgd._core import jit as compiling
+from jaxgd._core import xla_cpu
 
 X, Y = oracle.problem("squared")
 
@@ -114,7 +115,7 @@ def test_a_fit_with_jit_switched_off_for_debugging():
 
 
 def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
-    monkeypatch.setattr(compiling, "_CPU_OPTIONS", {"xla_cpu_no_such_option": True})
+    monkeypatch.setattr(xla_cpu, "OPTIONS", {"xla_cpu_no_such_option": True})
     assert compiling.jit(lambda x: 2 * x)(np.ones(2)).tolist() == [2, 2]
 
 

@@ -8,11 +8,11 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxgd
-from jaxgd.design.blocks import Dense
-from jaxgd.design.thin import Thin
+from jaxgd._core.backend import namespace
+from jaxgd._design.blocks import Dense
+from jaxgd._design.matrix import DesignMatrix
+from jaxgd._solvers.base import Solver, State, take_blindly
 from jaxgd.penalties import Term, pytree
-from jaxgd.solvers.base import Solver, State, take_blindly
-from jaxgd.xp import namespace
 
 X, Y = oracle.problem("logistic")
 X = X * np.geomspace(0.3, 30, X.shape[1])
@@ -111,7 +111,7 @@ def test_a_solver():
     assert_allclose(jaxgd.fit(X, Y, "logistic", solver=Halves()).coef, oracle.newton("logistic", X, Y)[0], atol=1e-4)
 
 
-class Banded(Thin):
+class Banded(DesignMatrix):
     """Row i holds two values, from column first[i] on."""
 
     def __init__(self, first, values):

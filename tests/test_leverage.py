@@ -9,7 +9,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import jaxgd
-from jaxgd.streams import reservoir
+from jaxgd._io.streams import reservoir
 
 
 def without_error(summary):

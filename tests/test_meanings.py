@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd import InputError
-from jaxgd.streams import reservoir
+from jaxgd._io.streams import reservoir
 
 X, Y = oracle.problem("logistic")
 TABLE = dict(zip("abcd", X.T, strict=True))

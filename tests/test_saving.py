@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from statsmodels.genmod.families import Poisson
 
 import jaxgd
-from jaxgd import InputError, model_file
+from jaxgd import InputError
+from jaxgd._io import model_file
 
 FRAME = oracle.frame()
 FORMULA = "count ~ region * z + bs(x, df=4) + poly(w, 2) + C(small)"

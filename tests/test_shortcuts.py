@@ -6,8 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgd
-from jaxgd.design import compiled_rows, host_rows, rows
-from jaxgd.fitting import brisk, routes
+from jaxgd._core import xla_cpu
+from jaxgd._design import numpy_rows as host_rows
+from jaxgd._design import placement as rows
+from jaxgd._fitting import damped_newton as brisk
+from jaxgd._fitting import planner as routes
 
 
 @pytest.fixture
@@ -76,7 +79,7 @@ def test_wide_rows_in_place_unless_their_mean_is_large(shift, monkeypatch):
 
 def test_a_tight_loop_with_weights_and_an_offset(monkeypatch):
     monkeypatch.setattr(brisk, "MOST_CELLS", 0)
-    monkeypatch.setattr(compiled_rows, "TIGHT_WIDTH", 200)
+    monkeypatch.setattr(xla_cpu, "TIGHT_WIDTH", 200)
     X, y = oracle.problem("poisson", rows=40_037)
     random = np.random.default_rng(0)
     weights, offset = random.poisson(2, len(X)), random.normal(0, 0.3, len(X))

@@ -14,7 +14,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgd
-from jaxgd import LBFGS, GradientDescent, Newton, progress
+from jaxgd import LBFGS, GradientDescent, Newton
+from jaxgd._core import progress
 
 SOLVERS = {
     "newton": Newton(),

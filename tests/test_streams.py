@@ -16,8 +16,9 @@ from scipy import sparse
 
 import jaxgd
 from jaxgd import InputError
-from jaxgd.design import compiled_rows, rows
-from jaxgd.streams import reservoir, source
+from jaxgd._design import placement as rows
+from jaxgd._design import xla_rows as compiled_rows
+from jaxgd._io.streams import reservoir, source
 
 X, Y = oracle.problem("logistic", rows=20_000)
 ORDER = np.lexsort((X[:, 0], Y))  # sorted by class, and drifting

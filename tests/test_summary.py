@@ -12,7 +12,7 @@ from scipy import optimize, stats
 
 import jaxgd
 from jaxgd import InputError
-from jaxgd.inference.bootstrap import resamples
+from jaxgd._inference.bootstrap import resamples
 
 CLUSTERS = np.arange(oracle.ROWS) % 30
 WEIGHTS = np.random.default_rng(1).uniform(0.5, 2, oracle.ROWS)

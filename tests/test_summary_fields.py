@@ -15,8 +15,8 @@ from scipy import integrate, optimize, special, stats
 from test_summary import CLUSTERS, LOG, PEERS, WEIGHTS, expectile, peer
 
 import jaxgd
-from jaxgd import densities
-from jaxgd.inference.bootstrap import resamples
+from jaxgd._core import densities
+from jaxgd._inference.bootstrap import resamples
 
 
 def test_every_field_is_checked_here():

@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxgd
-from jaxgd.design import compiled_rows, storage
-from jaxgd.fitting import brisk
+from jaxgd._design import storage
+from jaxgd._design import xla_rows as compiled_rows
+from jaxgd._fitting import damped_newton as brisk
 
 ROWS = 70_001
 X, COUNTS = oracle.problem("poisson", rows=ROWS, columns=6)

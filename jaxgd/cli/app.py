@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxgd.errors import FitWarning, JaxgdError
+from jaxgd._core.errors import FitWarning, JaxgdError
 
 app = typer.Typer(
     help="Write the loss once; get the true optimum.",

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxgd.errors import InputError
-from jaxgd.tables.text import looks_like_a_number, mostly
+from jaxgd._core.errors import InputError
+from jaxgd._io.tables.text import looks_like_a_number, mostly
 
 MISSING = ["na", "n/a", "nan", "null", "#n/a", "<na>"]  # in any case
 _TRUTH = {"true": 1.0, "false": 0.0}

@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from jaxgd.errors import InputError, suggestion
+from jaxgd._core.errors import InputError, suggestion
 
 _NUMBER = (int, float)
 _KINDS = {

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TextIO
 import pyarrow as pa
 import pyarrow.csv
 
-from jaxgd.errors import InputError
-from jaxgd.tables.text import looks_like_a_number
+from jaxgd._core.errors import InputError
+from jaxgd._io.tables.text import looks_like_a_number
 
 HEADER_LINES = 30  # are searched for the header
 BLOCK_CHARACTERS = 1 << 23

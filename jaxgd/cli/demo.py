@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 import jaxgd
-from jaxgd.summary import table_text
+from jaxgd._core.summary import table_text
 
 
 def run() -> None:

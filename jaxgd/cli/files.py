@@ -13,11 +13,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jaxgd._core.errors import InputError, suggestion
+from jaxgd._io.tables.arrow import saved_index, with_category_order
+from jaxgd._io.tables.columns import is_saved_index
 from jaxgd.cli.cells import Cells
 from jaxgd.cli.delimited import HEADER_LINES, DelimitedFile
-from jaxgd.errors import InputError, suggestion
-from jaxgd.tables.arrow import saved_index, with_category_order
-from jaxgd.tables.columns import is_saved_index
 
 LARGE_BYTES = 1 << 28  # above this, a fit reads the files again on each pass
 BATCH_CELLS = 1 << 21

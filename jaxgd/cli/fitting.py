@@ -9,19 +9,18 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import jax
-
 import jaxgd
 from jaxgd import losses
+from jaxgd._core.errors import InputError
+from jaxgd._core.jit import double_precision
+from jaxgd._core.summary import COLUMNS, Summary, printable
+from jaxgd._inference.estimation import KINDS, MOST_PARAMETERS
+from jaxgd._io.tables.columns import Table
+from jaxgd._io.tables.expressions import expression
+from jaxgd._io.tables.formula import parse_formula
+from jaxgd._io.tables.plan import is_expression, source_of
 from jaxgd.cli.cells import Cells
 from jaxgd.cli.files import Files
-from jaxgd.errors import InputError
-from jaxgd.inference.inquiry import KINDS, MOST_PARAMETERS
-from jaxgd.summary import COLUMNS, Summary, printable
-from jaxgd.tables.columns import Table
-from jaxgd.tables.expressions import expression
-from jaxgd.tables.formula import parse_formula
-from jaxgd.tables.plan import is_expression, source_of
 
 _PASSED_ON = ("l2", "intercept", "standardize", "max_steps", "tol", "weights", "offset", "missing", "categorical")
 
@@ -135,7 +134,7 @@ def read_loss(text: str) -> losses.Loss:
         raise InputError(f"there is no file {path} for the loss")
     sys.path.append(str(Path(path).resolve().parent))
     try:
-        with redirect_stdout(sys.stderr), jax.enable_x64(True):
+        with redirect_stdout(sys.stderr), double_precision():
             found = runpy.run_path(path).get(name)
     except Exception as error:
         raise InputError(f"{path} failed with {type(error).__name__}: {error}") from None

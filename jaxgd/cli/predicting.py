@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 import jaxgd
+from jaxgd._core.errors import InputError, warn
+from jaxgd._core.files import replacing
+from jaxgd._io.tables.columns import Table
+from jaxgd._io.tables.encoding import as_offset
+from jaxgd._io.tables.expressions import expression
+from jaxgd._io.tables.plan import source_of
+from jaxgd._io.tables.text import looks_like_a_number
 from jaxgd.cli.cells import Cells
 from jaxgd.cli.files import Files
 from jaxgd.cli.fitting import possible_columns, read_loss
-from jaxgd.errors import InputError, warn
-from jaxgd.files import replacing
-from jaxgd.tables.columns import Table
-from jaxgd.tables.encoding import as_offset
-from jaxgd.tables.expressions import expression
-from jaxgd.tables.plan import source_of
-from jaxgd.tables.text import looks_like_a_number
 
 BATCH_ROWS = 1 << 16
 

@@ -11,7 +11,7 @@ from scipy import optimize, sparse, special
 import jaxgd
 from bench.linear import Linear
 from bench.timing import Contender, Workload, installed
-from jaxgd.inference.bootstrap import resamples
+from jaxgd._inference.bootstrap import resamples
 
 ROOT = Path(__file__).resolve().parents[2]
 

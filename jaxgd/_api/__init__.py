@@ -1,0 +1,1 @@
+"""The public calls and their results. Import them from `jaxgd`."""

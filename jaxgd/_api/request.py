@@ -1,0 +1,69 @@
+"""A call's arguments as a `Spec`, with what is needed to report on its solution."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jaxgd._core.errors import InputError, warn
+from jaxgd._design.blocks import Data
+from jaxgd._design.checksum import Checksum
+from jaxgd._fitting.spec import Options, Spec, read_spec
+from jaxgd._io.tables.by_term import by_column
+from jaxgd._io.tables.columns import Table
+from jaxgd._io.tables.encoding import Encoding
+from jaxgd._io.tables.reading import Dropped, Reader, as_table
+from jaxgd.losses import Loss
+from jaxgd.targets import Target
+
+
+@dataclass(frozen=True)
+class Request:
+    """The data and the options of the objective, with any table made into a matrix."""
+
+    loss: Loss
+    data: Data
+    options: Options
+    encoding: Encoding | None = None
+    dropped: Dropped = Dropped()  # noqa: RUF009
+    table: Table | None = None
+    class_order: Sequence = ()  # that of a categorical y
+
+    @classmethod
+    def of(cls, given: Data, loss: Loss, options: Options, aside: Sequence = ()) -> "Request":
+        """Any text in `aside` names a column of the table that is not a feature."""
+        given = as_table(given)
+        reader = Reader.of(given, options.intercept, options.categorical, options.missing, not loss.pure, aside)
+        data, live, dropped, class_order = reader.complete(given)
+        if live is not None and not live.any():
+            raise InputError(
+                f"there are no rows to fit. {dropped}" if dropped.rows else "weights are all zero, so no row counts"
+            )
+        if reader.plan is None:
+            return cls(loss, data, options, dropped=dropped, class_order=class_order)
+        census = reader.census()
+        census.add(data.X, live)
+        encoding, spread = by_column(options._asdict(), census, reader.offset)
+        encoded = data._replace(X=encoding.encode(data.X, live).X)
+        return cls(loss, encoded, Options(**spread), encoding, dropped, data.X, class_order)
+
+    def spec(self) -> tuple[Spec, Target]:
+        spec, target = read_spec(self.loss, self.data, self.options)
+        if self.loss.classifies:
+            target = target.in_order(self.class_order)
+            spec = spec.in_memory(y=target.values)
+        spec = replace(spec, checksum=Checksum.of(spec.data))
+        return spec if self.encoding is None else replace(spec, labels=_Labels(self.encoding)), target
+
+    def warn(self, notes: str = "") -> None:
+        if message := f"{self.dropped} {notes}".strip():
+            warn(message)
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """What messages call each column, made when asked for because there may be millions."""
+
+    encoding: Encoding
+
+    def __getitem__(self, index: int) -> str:
+        name = self.encoding.names[index]
+        return f"column {index} ({name})" if self.encoding.is_plain else str(name)

@@ -1,0 +1,1 @@
+"""What every layer shares: errors, results, array helpers, tracing and compilation."""

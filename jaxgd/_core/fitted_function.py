@@ -1,0 +1,55 @@
+"""A user's curve or mean as it was when its parameters were fitted.
+
+A Python function reads its globals and closed-over variables when it is called. If one has changed
+since the fit, as a loop variable does, the fitted parameters belong to another function.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core.backend import Array
+from jaxgd._core.errors import InputError
+from jaxgd._core.jit import double_precision
+from jaxgd._core.tracing import Traced, trace
+
+
+class FittedFunction:
+    """Run the fit's own trace where the arguments' shapes allow; otherwise the function, if it is unchanged."""
+
+    def __init__(self, name: str, function: Callable[..., Array], args: tuple, traced: Traced) -> None:
+        """`traced` is the trace of `function(*args)`, in float64. No values of `args` are kept."""
+        self._name, self._function, self._shapes = name, function, _shapes(args)
+        constants = [np.array(each) if isinstance(each, np.ndarray) else each for each in traced.constants]
+        self._traced: Traced | None = replace(traced, constants=constants)
+        self._digests: dict[str, str] = {}  # after pickling; by JAX's version, since each traces in its own way
+
+    def __call__(self, *args: Any) -> Array:
+        if self._traced is not None and _shapes(args) == self._shapes:
+            return self._traced(*args)
+        self._require_unchanged()
+        return trace(self._name, self._function, *args)(*args)
+
+    def _digest(self) -> str | None:
+        return self._digests.get(jax.__version__) if self._traced is None else self._traced.digest()
+
+    def _require_unchanged(self) -> None:
+        with double_precision():
+            now = trace(self._name, self._function, *self._shapes).digest()
+        if self._digest() not in (None, now):
+            raise InputError(
+                f"{self._name} reads a value that has changed since the fit, such as a loop variable or a global. "
+                "Restore the value; or bind it, as in lambda p, x, power=power: ..., and fit again"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A trace cannot be pickled, but its digest can."""
+        digests = self._digests if self._traced is None else {jax.__version__: self._traced.digest()}
+        return vars(self) | {"_traced": None, "_digests": digests}
+
+
+def _shapes(args: tuple) -> tuple:
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), args)

@@ -1,0 +1,28 @@
+"""JAX's threads do not survive a fork, so a child that calls on them would wait for ever."""
+
+import os
+import sys
+
+from jaxgd._core.errors import JaxgdError
+
+_forked_from_running_jax = False
+
+
+def _note_fork() -> None:
+    global _forked_from_running_jax
+    # JAX has no public way to ask this without starting its threads.
+    is_running = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+    _forked_from_running_jax = bool(is_running)
+
+
+def watch_for_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
+
+
+def require_working_jax() -> None:
+    if _forked_from_running_jax:
+        raise JaxgdError(
+            "this process was forked from one that had already used JAX, which does not work after a fork. "
+            'Start workers with spawn, as in multiprocessing.get_context("spawn")'
+        )

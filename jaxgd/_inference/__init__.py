@@ -1,0 +1,1 @@
+"""Standard errors, intervals and measures of fit."""

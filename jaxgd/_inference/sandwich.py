@@ -1,0 +1,69 @@
+"""Covariance by formula: the inverse Hessian on each side of the variance of the gradient."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgd._core.errors import listed
+from jaxgd._inference.estimation import CovarianceEstimate, Estimation
+from jaxgd._inference.inverse import undetermined
+from jaxgd._inference.moments import cluster_scores
+
+
+class _Meat(NamedTuple):
+    variance: np.ndarray  # of the gradient of the mean loss
+    freedom: float  # of Student's t
+    description: str
+
+
+def by_formula(estimation: Estimation) -> CovarianceEstimate:
+    """Return H^-1 M H^-1, where H is the Hessian and M is the "meat" that `inquiry.cov` names."""
+    meat = {"classical": _classical, "robust": _robust, "cluster": _clustered}[estimation.cov](estimation)
+    if estimation.uses_residuals and estimation.residual_freedom <= 0:
+        nothing = np.full((len(estimation.names),) * 2, np.nan)
+        return CovarianceEstimate("There are no more rows than parameters, so no standard errors.", nothing)
+    bread = estimation.reported(estimation.problem.leave(estimation.inverse.matrix))
+    covariance = bread.T @ meat.variance @ bread
+    flat = undetermined(estimation.problem, estimation.inverse.flat)
+    unknown = estimation.reported_mask((estimation.unknown | flat) & ~estimation.fixed)
+    if unknown.any() and not (estimation.training_data.dependent or estimation.training_data.unbounded):
+        estimation.notes.append(f"The data does not determine {estimation.named(unknown)}.")
+    covariance[unknown] = covariance[:, unknown] = np.nan
+    return CovarianceEstimate(f"Standard errors: {meat.description}.", covariance, meat.freedom)
+
+
+def _clustered(estimation: Estimation) -> _Meat:
+    """CR1: the outer products of the G clusters' scores, times G / (G - 1) * (n - 1) / (n - k)."""
+    assert estimation.clusters is not None
+    count = int(estimation.clusters.max()) + 1
+    correction = count / (count - 1) * (estimation.rows - 1) / estimation.residual_freedom
+    scores = cluster_scores(estimation.problem, estimation.x, estimation.clusters)
+    description = f"cluster-robust, {count:,} clusters; t on {count - 1:,} degrees of freedom"
+    return _Meat(scores * correction / estimation.totals["weight"] ** 2, count - 1, description)
+
+
+def _robust(estimation: Estimation) -> _Meat:
+    """HC0: the outer products of the rows' scores. For least squares HC1, which is that times n / (n - k)."""
+    scores = estimation.matrix("scores") / estimation.totals["weight"]
+    if estimation.spec.is_quadratic():
+        return _Meat(scores * estimation.rows / estimation.residual_freedom, np.inf, "robust (sandwich, HC1)")
+    return _Meat(scores, np.inf, "robust (sandwich, HC0)")
+
+
+def _classical(estimation: Estimation) -> _Meat:
+    """The information matrix, times Pearson's estimate of the dispersion if the loss has one."""
+    information = estimation.matrix("information") / estimation.totals["weight"]
+    if not estimation.is_dispersed:
+        reading = "" if estimation.loss.likelihood else ", reading the loss as a negative log-likelihood"
+        return _Meat(information, np.inf, f"classical{reading}")
+    dispersion = estimation.dispersion
+    outputs = len(dispersion)
+    if outputs == 1:
+        variance = information * dispersion
+    else:  # the outputs share X and their residuals are correlated, which gives X'WX (Kronecker product) Sigma
+        curvature = estimation.totals["curvature"]
+        scale = np.sqrt(curvature / curvature[0])
+        variance = np.kron(information[::outputs, ::outputs], dispersion * np.outer(scale, scale))
+    estimates = listed(f"{each:.6g}" for each in dispersion.diagonal())
+    freedom = estimation.residual_freedom
+    return _Meat(variance, freedom, f"classical, dispersion {estimates}; t on {freedom:,.10g} degrees of freedom")

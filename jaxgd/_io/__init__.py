@@ -1,0 +1,1 @@
+"""Tables, formulas, streams of batches, and model files."""

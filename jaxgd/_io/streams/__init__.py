@@ -1,0 +1,1 @@
+"""Rows that come in batches, or belong to several processes."""

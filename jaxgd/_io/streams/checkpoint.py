@@ -1,0 +1,75 @@
+"""A checkpoint is the result of every pass so far.
+
+A fit is a function of those results, whatever its solver. So a new run repeats its own cheap steps,
+finds each pass already answered, and reaches the rows again just where the old one stopped.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from jaxgd._core.errors import InputError
+from jaxgd._design.blocks import Kernel, Rows, Sums
+from jaxgd._design.scaling import Scaling
+from jaxgd._io.streams.serial import digest, pack, unpack
+
+_SEAL_BYTES = 16
+
+
+def _seal(asked: str, content: bytes) -> bytes:
+    """Return a hash that ties a recorded answer to its question."""
+    return hashlib.blake2b(asked.encode() + content, digest_size=_SEAL_BYTES).digest()
+
+
+class Checkpointed:
+    """SQLite makes each addition atomic."""
+
+    small = False
+
+    def __init__(self, rows: Rows, path: Path, identity: dict[str, str]) -> None:
+        self._rows, self._path, self.blocks = rows, path, rows.blocks
+        self.recording = True
+        with self._opened() as database:
+            tables = {name for (name,) in database.execute("select name from sqlite_master where type = 'table'")}
+            if not tables:
+                database.execute("create table identity (name text, digest text)")
+                database.execute("create table passes (asked text primary key, sums blob)")
+                database.executemany("insert into identity values (?, ?)", identity.items())
+            saved = dict(database.execute("select name, digest from identity"))
+        for name in (name for name in identity if saved.get(name) != identity[name]):
+            raise InputError(
+                f"the checkpoint {path} is from other {name}, or is damaged; delete it, or give another path"
+            )
+
+    @contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path.resolve())) as database, database:
+                database.execute("begin")
+                yield database
+        except (sqlite3.Error, UnicodeDecodeError) as error:  # the message about a damaged table may quote its bytes
+            raise InputError(
+                f"cannot use {self._path} as a checkpoint ({error}). If it is a damaged one, delete it to start afresh"
+            ) from None
+
+    def sum_blocks(self, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
+        if not self.recording:
+            return self._rows.sum_blocks(kernel, scaling, stride)
+        asked = digest((kernel, scaling, stride))
+        with self._opened() as database:
+            records = database.execute("select cast(sums as blob) from passes where asked = ?", [asked]).fetchall()
+        for (record,) in records:  # SQLite does not check what it stores, so a damaged pass is made again
+            if record and record[:_SEAL_BYTES] == _seal(asked, record[_SEAL_BYTES:]):
+                return Sums(*unpack(record[_SEAL_BYTES:]))
+        found = self._rows.sum_blocks(kernel, scaling, stride)
+        content = pack(found)
+        with self._opened() as database:
+            database.execute("insert or replace into passes values (?, ?)", [asked, _seal(asked, content) + content])
+        return found
+
+    def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
+        return self._rows.map_rows(kernel, scaling)

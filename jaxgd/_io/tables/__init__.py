@@ -1,0 +1,1 @@
+"""Named columns and formulas as a design matrix."""

@@ -1,0 +1,1 @@
+"""Losses, data and penalties joined into what a solver evaluates."""

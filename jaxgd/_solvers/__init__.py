@@ -1,0 +1,1 @@
+"""Optimisation methods, the loop that runs them, and the convergence test."""

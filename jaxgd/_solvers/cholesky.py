@@ -1,0 +1,79 @@
+"""Cholesky factors without the checks and copies of the usual wrappers. A failed one is all NaN."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgd._core.arrays import epsilon
+from jaxgd._core.backend import Array, namespace, plus_diagonal
+
+NUMPY_SIZE = 64  # NumPy factors matrices up to this size. SciPy is a little quicker, but takes 0.1 s to import
+
+
+class Factor(NamedTuple):
+    """Of a matrix's `free` rows and columns. Vectors are zero elsewhere, going in and coming out."""
+
+    lower: Array  # NumPy leaves the other rows out; compiled code, whose shapes are fixed, makes them the identity's
+    free: Array | None = None
+
+    def half_solve(self, vectors: Array, transposed: bool = False) -> Array:
+        """`vectors` is one, or several as rows."""
+        lower, free = self
+        if namespace(lower, vectors) is not np:
+            rows = jnp.atleast_2d(vectors if free is None else jnp.where(free, vectors, 0))
+            found = lax.linalg.triangular_solve(lower, rows.T, left_side=True, lower=True, transpose_a=transposed)
+            return found.T.reshape(vectors.shape)
+        if free is not None:
+            solved = np.zeros(vectors.shape)
+            solved[..., free] = Factor(lower).half_solve(vectors[..., free], transposed)
+            return solved
+        if len(lower) > NUMPY_SIZE:
+            each = [_linalg().blas.dtrsv(lower, row, lower=1, trans=transposed) for row in np.atleast_2d(vectors)]
+            return np.reshape(each, vectors.shape)
+        if transposed:  # a general solver does plain substitution on an upper triangle
+            return np.linalg.solve(lower.T, vectors.T).T
+        return np.linalg.solve(lower[::-1, ::-1], vectors.T[::-1])[::-1].T
+
+    def solve(self, vectors: Array) -> Array:
+        return self.half_solve(self.half_solve(vectors), transposed=True)
+
+
+def cholesky(matrix: Array, ridge: Array = None, free: Array | None = None) -> Factor:
+    """Of `matrix` with `ridge` added to its diagonal."""
+    xp = namespace(matrix, ridge, free)
+    if xp is np and free is not None:
+        matrix = matrix.compress(free, 0).compress(free, 1)
+    if ridge is not None:
+        matrix = plus_diagonal(matrix, ridge)
+    if xp is not np:
+        if free is not None:
+            matrix = jnp.where(free & free[:, None], matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+        return Factor(lax.linalg.cholesky(matrix, symmetrize_input=False), free)
+    if len(matrix) > NUMPY_SIZE:
+        lower, failed = _linalg().lapack.dpotrf(matrix.T, lower=1, clean=0)
+        return Factor(np.full_like(lower, np.nan) if failed else lower, free)
+    try:
+        return Factor(np.linalg.cholesky(matrix.T), free)
+    except np.linalg.LinAlgError:
+        return Factor(np.full_like(matrix, np.nan), free)
+
+
+def rounding_floor(x: Array) -> float:
+    """The rounding in a singular matrix of unit diagonal, for these parameters."""
+    return epsilon(x) * (8 + len(x))
+
+
+def solver(matrix: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """The quickest way to solve with a positive definite matrix. With any other it may raise `LinAlgError`."""
+    return cholesky(matrix).solve if len(matrix) > NUMPY_SIZE else partial(np.linalg.solve, matrix)
+
+
+@cache
+def _linalg() -> Any:
+    from scipy import linalg
+
+    return linalg

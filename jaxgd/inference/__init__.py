@@ -1,1 +1,0 @@
-"""Standard errors, from the data that a fit keeps a reference to."""

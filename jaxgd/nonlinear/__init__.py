@@ -1,1 +1,0 @@
-"""`minimize` and `fit_curve`: problems whose parameters are any pytree."""

@@ -1,1 +1,0 @@
-"""Objectives: all that a solver sees of a problem."""

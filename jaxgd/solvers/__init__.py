@@ -1,1 +1,0 @@
-"""Solvers: frozen settings with a pure `init` and `step`."""
