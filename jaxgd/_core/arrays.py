@@ -1,8 +1,9 @@
 """Array helpers that every layer shares."""
 
 import dataclasses
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, SupportsInt, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,11 @@ from jaxgd._core.errors import InputError
 
 T = TypeVar("T")
 
+_WIDEST_NUMBER = 8  # bytes. JAX has no long double
 
-def static(**options: Any) -> Any:
-    """A field of a `pytree` that is compiled in, where the others are passed as data."""
+
+def static(**options: Any) -> Any:  # noqa: ANN401  (like `dataclasses.field`, it stands for a value of any type)
+    """Declare a field of a `pytree` that is compiled in, where the others are passed as data."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
@@ -26,6 +29,7 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 def epsilon(array: Array) -> float:
+    """Return the machine epsilon of the array's type."""
     return float(limits(array.dtype).eps)
 
 
@@ -34,44 +38,60 @@ limits = lru_cache(jnp.finfo)
 
 @lru_cache(maxsize=4)
 def probe_vector(count: int) -> np.ndarray:
-    """Weights of mixed sign, which no structured matrix is blind to."""
-    return np.random.default_rng(0).uniform(0.5, 1, count) * np.random.default_rng(1).choice([-1, 1], count)
+    """Return a fixed random vector, of mixed signs and no small entries, which no structured matrix maps to zero."""
+    magnitudes = np.random.default_rng(0).uniform(0.5, 1, count)
+    signs = np.random.default_rng(1).choice([-1, 1], count)
+    return magnitudes * signs
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    """Return the quotient rounded up, in exact arithmetic."""
+    return -(-numerator // denominator)
 
 
 def padded_size(size: float, smallest: int = 1, per_doubling: int = 1) -> int:
-    """Round a size up to one of a few, so that nearby sizes share a compiled program."""
+    """Round a size up, so that nearby sizes share a compiled program.
+
+    The results are the powers of two, with `per_doubling` equal steps from each to the next.
+    """
     size = max(int(size), smallest)
-    grain = max(1, (1 << (size - 1).bit_length()) // (2 * per_doubling))
-    return -(-size // grain) * grain
+    next_power_of_two = 1 << (size - 1).bit_length()
+    step = max(1, next_power_of_two // (2 * per_doubling))
+    return ceil_div(size, step) * step
 
 
-def real_array(name: str, value: Any) -> np.ndarray:
-    """`value` as an array of real numbers, not copied if it is one already."""
+def real_array(name: str, value: object) -> np.ndarray:
+    """Return `value` as an array of real numbers, not copied if it is one already. Masked cells become NaN."""
     if np.ma.is_masked(value):
-        value = value.astype(np.float64).filled(np.nan)
+        value = value.astype(np.float64).filled(np.nan)  # type: ignore[attr-defined]
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise InputError(f"{name} is not a rectangular array: {error}") from None
-    if array.dtype.kind in "fiub" and array.dtype.isnative and array.itemsize <= 8:
+    if array.dtype.kind in "fiub" and array.dtype.isnative and array.itemsize <= _WIDEST_NUMBER:
         return array
-    if array.dtype.kind in "cmM":
+    if array.dtype.kind in "cmM":  # complex numbers, durations and dates, which NumPy would convert without an error
         raise InputError(f"{name} must hold real numbers, not {array.dtype}; convert it first")
     try:
         return array.astype(np.float64)
     except (TypeError, ValueError):
-        for place, cell in np.ndenumerate(array):
-            try:
-                float(cell)
-            except (TypeError, ValueError):
-                raise InputError(f"{name} holds {str(cell)!r}{at(place)}, which is not a number") from None
+        _reject_non_number(name, array)
         raise
 
 
-def at(place: Any, axes: tuple[str, ...] = ("row", "column")) -> str:
-    """An index in words, such as " at row 3, column 1"."""
+def _reject_non_number(name: str, array: np.ndarray) -> None:
+    """Raise for the first cell that is not a number, if there is one."""
+    for place, cell in np.ndenumerate(array):
+        try:
+            float(cell)
+        except (TypeError, ValueError):
+            raise InputError(f"{name} holds {str(cell)!r}{_at(place)}, which is not a number") from None
+
+
+def _at(place: Iterable[SupportsInt], axes: tuple[str, ...] = ("row", "column")) -> str:
+    """Return an index in words, such as " at row 3, column 1"; or nothing for a scalar's."""
     words = ", ".join(f"{axis} {int(index)}" for axis, index in zip(axes, place, strict=False))
-    return words and f" at {words}"
+    return f" at {words}" if words else ""
 
 
 def reject(
@@ -80,5 +100,5 @@ def reject(
     """Raise for the first cell of `values` that is marked `bad`."""
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
-        cell = values[place]
-        raise InputError(f"{name} holds {str(cell).replace('nan', 'NaN')}{at(place, axes)}; {rule}")
+        cell = str(values[place]).replace("nan", "NaN")
+        raise InputError(f"{name} holds {cell}{_at(place, axes)}; {rule}")

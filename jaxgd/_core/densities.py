@@ -11,20 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, logsumexp
 
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, Scalar
 
 # A proportion that was saved with three decimals is off by half of this.
 _PROPORTION_ROUNDING = 1e-3
+_MOST_SLACK = 0.25  # of a success, so that the test can fail however many trials there are
 # From here the saddlepoint expansion is exact to 1e-9, while the exact formulas begin to cancel.
 _SADDLEPOINT_PRECISION = 1e4
 _SERIES_TERMS = 48  # with at most three to a standard deviation, they cover eight on each side of the peak
+_TERMS_PER_DEVIATION = 1.5  # the fewest with which the trapezoidal rule sums a bell to rounding
+# The midpoint rule for Zolotarev's integral, in u, where angle = 2 arctan(sinh(u) / _STRETCH).
 _QUADRATURE_NODES = 512
+_STRETCH = 100
+_LAST_U = 36  # where the angle is pi to 13 digits
 
 
 def binomial(loss: Callable[[Array, Array], Array], eta: Array, y: Array, trials: Array) -> Array:
     """Return log C(n, n y) - n loss(eta, y) for n `trials`; NaN unless n and n y are whole numbers."""
     successes = trials * y
-    slack = jnp.minimum(_PROPORTION_ROUNDING * trials, 0.25)
+    slack = jnp.minimum(_PROPORTION_ROUNDING * trials, _MOST_SLACK)
     whole = jnp.isclose(trials, jnp.round(trials)) & (jnp.abs(successes - jnp.round(successes)) <= slack)
     log_ways = gammaln(trials + 1) - gammaln(successes + 1) - gammaln(trials - successes + 1)
     log_ways = jnp.where((y == 0) | (y == 1), 0, jnp.where(whole, log_ways, jnp.nan))
@@ -63,7 +68,7 @@ def _tweedie(at_one: Callable[[Array, Array], Array], power: Array, eta: Array, 
     return at_mean - scaled_precision * half_deviance - jnp.log(y)
 
 
-def _or_saddlepoint(exact: Array, power: Array, precision: Array) -> Array:
+def _or_saddlepoint(exact: Array, power: Scalar, precision: Array) -> Array:
     """Return log f(1; 1, precision): `exact`, or at high precision its saddlepoint expansion to second order."""
     expansion = jnp.log(precision / (2 * np.pi)) / 2 + power * (power - 3) / (24 * precision)
     return jnp.where(precision > _SADDLEPOINT_PRECISION, expansion, exact)
@@ -79,7 +84,7 @@ def _poisson_gamma_series(power: Array, precision: Array) -> Array:
     shape = (2 - power) / (power - 1)
     rate = precision / (power - 1)
     deviation = jnp.sqrt(expected_count * (power - 1))
-    stride = jnp.maximum(1, jnp.floor(deviation / 1.5))
+    stride = jnp.maximum(1, jnp.floor(deviation / _TERMS_PER_DEVIATION))
     first = jnp.maximum(1, jnp.round(expected_count) - _SERIES_TERMS // 2 * stride)
     counts = first + stride * np.arange(_SERIES_TERMS)
     log_poisson = counts * jnp.log(expected_count) - expected_count - gammaln(counts + 1)
@@ -95,16 +100,16 @@ def _zolotarev_integral(power: Array, precision: Array) -> Array:
         f(1; 1, precision) = (power - 2) / pi * integral over (0, pi) of L B exp(-L (B - 1)).
 
     The peak lies near 0 for a large L and near pi for a small one. The substitution
-    angle = 2 arctan(sinh(u) / 100) widens both ends for the midpoint rule in u.
+    angle = 2 arctan(sinh(u) / _STRETCH) widens both ends for the midpoint rule in u.
     """
     index = (power - 2) / (power - 1)
     tilt = precision / ((power - 1) * (power - 2))
-    step = 36 / _QUADRATURE_NODES  # at u = 36, the angle is pi to 13 digits
+    step = _LAST_U / _QUADRATURE_NODES
     u = step * (np.arange(_QUADRATURE_NODES) + 0.5)
-    tangent = np.sinh(u) / 100
+    tangent = np.sinh(u) / _STRETCH
     angle = 2 * np.arctan(tangent)
     sine = 2 * tangent / (1 + tangent**2)
-    node_weights = step * np.cosh(u) / 50 / (1 + tangent**2)
+    node_weights = step * np.cosh(u) / (_STRETCH / 2) / (1 + tangent**2)  # step * d(angle)/du
     log_b = (power - 2) * jnp.log(jnp.sin(index * angle) / (index * sine))
     log_b += jnp.log(jnp.sin((1 - index) * angle) / ((1 - index) * sine))
 

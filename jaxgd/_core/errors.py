@@ -2,10 +2,17 @@
 
 import difflib
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxgd._core.result import Result
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_MOST_CHOICES = 30  # that a message lists, when none is close to what was asked for
 
 
 class JaxgdError(Exception):
@@ -23,7 +30,7 @@ class NoOptimumError(JaxgdError):
 class ConvergenceError(JaxgdError):
     """The solver diverged, stalled or ran out of steps. `result` holds the run up to there."""
 
-    def __init__(self, message: str, result: Any = None) -> None:
+    def __init__(self, message: str, result: "Result | None" = None) -> None:
         super().__init__(message)
         self.result = result
 
@@ -34,15 +41,15 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the user's line, where Python lets a library skip its own frames."""
-    try:
-        warnings.warn(message, FitWarning, skip_file_prefixes=(os.path.dirname(os.path.dirname(__file__)),))  # type: ignore
-    except TypeError:  # Python 3.11
+    if sys.version_info >= (3, 12):
+        warnings.warn(message, FitWarning, skip_file_prefixes=(_PACKAGE_FOLDER,))
+    else:
         warnings.warn(message, FitWarning, stacklevel=2)
 
 
 @contextmanager
 def needs(extra: str, feature: str) -> Iterator[None]:
-    """Around the import of an optional library."""
+    """Wrap the import of an optional library, so that a failure says which extra to install."""
     try:
         yield
     except ImportError as error:
@@ -51,12 +58,15 @@ def needs(extra: str, feature: str) -> Iterator[None]:
 
 
 def listed(items: Iterable[str], most: int = 12) -> str:
+    """Return the first few items with commas between, and the number of the others."""
     items = list(items)
-    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+    shown = ", ".join(items[:most])
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
 
 
-def suggestion(word: Any, known: Iterable) -> str:
+def suggestion(word: object, known: Iterable[object]) -> str:
+    """Return the end of a message about an unknown name: the closest known one, or else a list of them."""
     by_lower = {str(name).lower(): name for name in known}
     if close := difflib.get_close_matches(str(word).lower(), by_lower, 1):
         return f"did you mean {by_lower[close[0]]!r}?"
-    return f"there are: {listed(map(str, by_lower.values()), 30)}"
+    return f"there are: {listed(map(str, by_lower.values()), _MOST_CHOICES)}"

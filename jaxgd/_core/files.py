@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+_RANDOM_BYTES = 8  # in a draft's name, so that writers in one folder do not collide
+
 
 @contextmanager
 def replacing(path: str | os.PathLike) -> Iterator[TextIO]:
-    """A text file that takes the place of `path` once it is complete."""
+    """Yield a text file that takes the place of `path` once it is complete."""
     if Path(path).exists() and not Path(path).is_file():  # a pipe or a device, which has nothing to damage
         with open(path, "w", encoding="utf-8", newline="") as file:
             yield file
@@ -29,7 +31,7 @@ def replacing(path: str | os.PathLike) -> Iterator[TextIO]:
 
 def _put_in_place(content: TextIO, target: Path) -> None:
     """Copy to a file beside the target, since only a file with a name can be renamed."""
-    draft = target.with_name(f".jaxgd-{secrets.token_hex(8)}.tmp")
+    draft = target.with_name(f".jaxgd-{secrets.token_hex(_RANDOM_BYTES)}.tmp")
     try:
         with draft.open("xb") as file:
             if target.exists():

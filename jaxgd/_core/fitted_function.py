@@ -6,34 +6,37 @@ since the fit, as a loop variable does, the fitted parameters belong to another 
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.jit import double_precision
 from jaxgd._core.tracing import Traced, trace
 
 
 class FittedFunction:
-    """Run the fit's own trace where the arguments' shapes allow; otherwise the function, if it is unchanged."""
+    """A callable that runs the fit's own trace where the shapes allow; otherwise the function, if it is unchanged."""
 
     def __init__(self, name: str, function: Callable[..., Array], args: tuple, traced: Traced) -> None:
         """`traced` is the trace of `function(*args)`, in float64. No values of `args` are kept."""
-        self._name, self._function, self._shapes = name, function, _shapes(args)
+        self._name = name
+        self._function = function
+        self._shapes = _shapes(args)
+        # Copied, since the user may write to an array that the function closes over.
         constants = [np.array(each) if isinstance(each, np.ndarray) else each for each in traced.constants]
         self._traced: Traced | None = replace(traced, constants=constants)
         self._digests: dict[str, str] = {}  # after pickling; by JAX's version, since each traces in its own way
 
-    def __call__(self, *args: Any) -> Array:
+    def __call__(self, *args: PyTree) -> Array:
         if self._traced is not None and _shapes(args) == self._shapes:
             return self._traced(*args)
         self._require_unchanged()
         return trace(self._name, self._function, *args)(*args)
 
     def _digest(self) -> str | None:
+        """Return the digest of the fit's trace; None if it was pickled under another version of JAX."""
         return self._digests.get(jax.__version__) if self._traced is None else self._traced.digest()
 
     def _require_unchanged(self) -> None:
@@ -45,8 +48,8 @@ class FittedFunction:
                 "Restore the value; or bind it, as in lambda p, x, power=power: ..., and fit again"
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A trace cannot be pickled, but its digest can."""
+    def __getstate__(self) -> dict[str, object]:
+        """Return the state with a digest in place of the trace, which cannot be pickled."""
         digests = self._digests if self._traced is None else {jax.__version__: self._traced.digest()}
         return vars(self) | {"_traced": None, "_digests": digests}
 

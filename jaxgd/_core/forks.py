@@ -16,11 +16,13 @@ def _note_fork() -> None:
 
 
 def watch_for_forks() -> None:
+    """Have each forked child note whether JAX was running in its parent."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)
 
 
 def require_working_jax() -> None:
+    """Raise in a process where JAX would hang."""
     if _forked_from_running_jax:
         raise JaxgdError(
             "this process was forked from one that had already used JAX, which does not work after a fork. "

@@ -8,33 +8,55 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
 
 import jax
 import numpy as np
 
 from jaxgd._core.jit import double_precision
 
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
-def in_parallel(work: Callable[[Any], Any], items: Sequence) -> list:
-    """`work` on each item, a thread to a core, in float64. XLA would run such small programs on one core."""
+T = TypeVar("T")
+R = TypeVar("R")
+
+_WORKER_NAME = "jaxgd-worker"
+
+
+def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Return `work` of each item, run in float64 with a thread to a core.
+
+    Left to itself, XLA would run such small programs on one core.
+    """
     if len(items) == 1 and jax.enable_x64.value:
         return [work(items[0])]
     # The pool must not wait for itself.
-    lanes = 1 if threading.current_thread().name.startswith("jaxgd-lane") else min(cores(), len(items))
-    run = _with_these_settings(lambda lane: [work(item) for item in items[lane::lanes]])
-    pending = [_pool(os.getpid()).submit(run, lane) for lane in range(1, lanes)]
-    done = [run(0), *(future.result() for future in pending)]
-    return [done[index % lanes][index // lanes] for index in range(len(items))]
+    inside_pool = threading.current_thread().name.startswith(_WORKER_NAME)
+    n_workers = 1 if inside_pool else min(cores(), len(items))
+
+    def take_turns(worker: int) -> list[R]:
+        return [work(item) for item in items[worker::n_workers]]
+
+    run = _with_these_settings(take_turns)
+    pending = [_pool(os.getpid()).submit(run, worker) for worker in range(1, n_workers)]
+    by_worker = [run(0), *(future.result() for future in pending)]  # this thread is worker 0
+    return [by_worker[index % n_workers][index // n_workers] for index in range(len(items))]
 
 
-def prefetch(work: Callable[[Any], Any], items: Iterable) -> Iterator:
-    """`work` on each item in turn, in another thread, while this one reads the next.
+def worker_share(n_items: int, worker: int, n_workers: int) -> slice:
+    """Return one worker's run of consecutive items, when all have nearly as many."""
+    return slice(worker * n_items // n_workers, (worker + 1) * n_items // n_workers)
+
+
+def prefetch(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Yield `work` of each item in turn, run in another thread while this one reads the next.
 
     The reading stays here because a user's source may belong to its thread, as a database connection does.
     """
-    run, pending = _with_these_settings(work), deque[Future]()
-    with ThreadPoolExecutor(1, thread_name_prefix="jaxgd-behind") as worker:
+    run = _with_these_settings(work)
+    pending: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(1, thread_name_prefix="jaxgd-prefetch") as worker:
         for item in items:
             pending.append(worker.submit(run, item))
             if len(pending) > 1:
@@ -43,11 +65,12 @@ def prefetch(work: Callable[[Any], Any], items: Iterable) -> Iterator:
             yield future.result()
 
 
-def _with_these_settings(work: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """JAX's and NumPy's settings are per thread."""
-    device, errors = jax.default_device.value, np.geterr()
+def _with_these_settings(work: Callable[[T], R]) -> Callable[[T], R]:
+    """Return `work` with float64 and this thread's device and NumPy error handling, all of which are per thread."""
+    device = jax.default_device.value
+    errors = np.geterr()
 
-    def run(item: Any) -> Any:
+    def run(item: T) -> R:
         with double_precision(), jax.default_device(device), np.errstate(**errors):
             return work(item)
 
@@ -55,37 +78,48 @@ def _with_these_settings(work: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One per process, since a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(cores(), thread_name_prefix="jaxgd-lane")
+    """Return the pool of the process with this id. A forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(cores(), thread_name_prefix=_WORKER_NAME)
 
 
-def on_accelerator(array: Any) -> bool:
-    """Whether work on this array belongs on a GPU or the like."""
+def on_accelerator(array: object) -> bool:
+    """Say whether work on this array belongs on a GPU or the like."""
     if isinstance(array, jax.Array):
         return next(iter(array.devices())).platform != "cpu"
-    default = jax.default_device.value or jax.default_backend()
+    default = jax.default_device.value or jax.default_backend()  # a device, or the name of a platform
     return getattr(default, "platform", default) != "cpu"
 
 
-class _BlasLimit:
-    """The setting belongs to the process, so the last fit to end restores it."""
+class _Restorable(Protocol):
+    def restore_original_limits(self) -> None: ...
 
-    lock, users = threading.Lock(), 0
-    limit: Any = None
+
+class _BlasLimit:
+    """The limit on BLAS's threads, with a count of its users. It belongs to the process, so the last one lifts it."""
+
+    lock = threading.Lock()
+    users = 0
+    limit: ClassVar[_Restorable]  # set by the first user
 
 
 @contextmanager
 def one_blas_thread(with_scipy: bool = False) -> Iterator[None]:
-    """BLAS's idle threads spin for some 20 ms after each product, on the cores that a pass over the rows needs."""
+    """Keep BLAS to one thread. `with_scipy` says that SciPy's, which is another library, will be used too.
+
+    Its idle threads spin for some 20 ms after each product, on the cores that a pass over the rows needs.
+    """
     if with_scipy:
-        import scipy.linalg  # noqa: F401  (it brings a BLAS of its own)
+        import scipy.linalg  # noqa: F401  (it must be loaded to be limited)
     with _BlasLimit.lock:
-        if not _BlasLimit.users:
+        if _BlasLimit.users == 0:
             _BlasLimit.limit = _blas("scipy.linalg" in sys.modules).limit(limits=1)
         _BlasLimit.users += 1
     try:
@@ -93,13 +127,13 @@ def one_blas_thread(with_scipy: bool = False) -> Iterator[None]:
     finally:
         with _BlasLimit.lock:
             _BlasLimit.users -= 1
-            if not _BlasLimit.users:
+            if _BlasLimit.users == 0:
                 _BlasLimit.limit.restore_original_limits()
 
 
 @cache
-def _blas(with_scipy: bool) -> Any:
-    """The libraries that are loaded. Looking for them takes milliseconds."""
+def _blas(with_scipy: bool) -> "ThreadpoolController":
+    """Return the BLAS libraries that are loaded. Looking takes milliseconds, so it is done again only for SciPy's."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
