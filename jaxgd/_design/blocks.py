@@ -1,50 +1,64 @@
-"""A block of rows, with X as four products; and what a block adds to a sum."""
+"""A block of rows, whose X is known only by four products; and the sums that a pass over the blocks makes.
 
-from collections.abc import Callable
+In the shapes here, p is the number of features and K that of outputs or of weight vectors.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import reduce
-from operator import iadd, imul
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from operator import iadd
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, contract, namespace
+from jaxgd._core.backend import Array, PyTree, contract, namespace
 
 if TYPE_CHECKING:
     from jaxgd._design.scaling import Scaling
 
-_SYMMETRY_PAYS = 32  # columns
-_SLIM = 4  # columns, which XLA multiplies up to seven times as fast one by one
-_CACHED_ROWS = 4096
+_SYMMETRY_PAYS = 32  # features. From here a symmetric product saves more than taking sqrt(w) costs
+_FEW_FEATURES = 4  # XLA multiplies so few up to seven times as fast one by one
+_CACHED_ROWS = 4096  # the most rows in one product, so that their weighted copy stays in the cache
 _TRANSPOSED_ROWS = 640  # BLAS gathers rows into columns, which is quick only within the cache
 _UNPACKED_PRODUCTS = 1_000_000  # up to here OpenBLAS multiplies without copying, three times as fast
+_SPLIT_MARGIN = 1.5  # a product may exceed its ideal length by this factor, sooner than leave a short remainder
+
+RowIndex: TypeAlias = slice | Array  # a slice, indices or a mask
 
 
 class Design(Protocol):
-    """Rows of X. Whatever else is per row has the rows along its last axis."""
+    """Some rows of X, as a linear operator. Per-row arguments and results have the rows along their last axis."""
 
     def matvec(self, coef: Array) -> Array:
-        """X coef: (p, K) to (K, rows)."""
+        """Return (X coef)' of shape (K, rows), for `coef` of shape (p, K)."""
 
     def rmatvec(self, weights: Array) -> Array:
-        """weights X: (K, rows) to (K, p)."""
+        """Return `weights` X of shape (K, p), for `weights` of shape (K, rows)."""
 
     def gram_diagonal(self, weights: Array) -> Array:
-        """The diagonal of `gram`."""
+        """Return the diagonals of `gram`, of shape (K, p)."""
 
     def gram(self, weights: Array, single_precision: bool = False) -> Array:
-        """X' diag(w) X for each row w of `weights`: (K, rows) to (K, p, p). `rough` allows float32."""
+        """Return X' diag(w) X for each row w of `weights`, of shape (K, p, p). `single_precision` allows float32."""
 
 
 @pytree
 class Dense:
+    """A `Design` held as an array, NumPy's or JAX's."""
+
     values: Array
-    row_axis: int = static()
+    row_axis: int = static()  # 0 if `values` is X, and 1 if it is X'
+
+    @property
+    def _columns(self) -> Array:
+        """X', which has a row for each feature."""
+        return self.values if self.row_axis == 1 else self.values.T
 
     def matvec(self, coef: Array) -> Array:
-        return contract(coef, self.values, 0, 1 - self.row_axis)
+        feature_axis = 1 - self.row_axis
+        return contract(coef, self.values, 0, feature_axis)
 
     def rmatvec(self, weights: Array) -> Array:
         return contract(weights, self.values, 1, self.row_axis)
@@ -54,134 +68,172 @@ class Dense:
 
     def gram(self, weights: Array, single_precision: bool = False) -> Array:
         if namespace(self.values, weights) is np:
-            columns = self.values if self.row_axis else self.values.T
-            grams = [gram(columns, row, np.float32 if single_precision else np.float64) for row in weights]
-            return np.asarray(grams[0][None] if len(grams) == 1 else grams, np.float64)
-        if len(weights) == 1 and self.values.shape[1 - self.row_axis] <= _SLIM and jax.default_backend() == "cpu":
-            columns = self.values if self.row_axis else self.values.T
-            return jax.lax.map(lambda column: self.rmatvec(weights * column)[0], columns)[None]
-        values, weights = (
-            part.astype(np.float32 if single_precision else part.dtype) for part in (self.values, weights)
-        )
-        return contract(jnp.expand_dims(weights, 2 - self.row_axis) * values, values, 1 + self.row_axis, self.row_axis)
+            return self._numpy_gram(np.asarray(weights), single_precision)
+        feature_axis = 1 - self.row_axis
+        if len(weights) == 1 and self.values.shape[feature_axis] <= _FEW_FEATURES and jax.default_backend() == "cpu":
+            return jax.lax.map(lambda column: self.rmatvec(weights * column)[0], self._columns)[None]
+        values = self.values.astype(np.float32 if single_precision else self.values.dtype)
+        weights = weights.astype(np.float32 if single_precision else weights.dtype)
+        weighted = jnp.expand_dims(weights, 1 + feature_axis) * values  # K copies of `values`
+        return contract(weighted, values, 1 + self.row_axis, self.row_axis)
+
+    def _numpy_gram(self, weights: np.ndarray, single_precision: bool) -> np.ndarray:
+        columns = np.asarray(self._columns)
+        dtype = np.float32 if single_precision else np.float64
+        grams = [gram(columns, row, dtype) for row in weights]
+        if len(grams) == 1:  # stacking would copy it
+            return np.asarray(grams[0][None], np.float64)
+        return np.asarray(grams, np.float64)
 
 
-def gram(columns: np.ndarray, weights: np.ndarray, dtype: type = np.float64) -> Any:
-    """In NumPy, of columns that lie as rows."""
-    count, narrow = len(weights), len(columns) < _SYMMETRY_PAYS
-    if narrow:
-        step = min(_CACHED_ROWS, _UNPACKED_PRODUCTS // max(1, len(columns)) ** 2)
-    else:
-        step = _CACHED_ROWS if columns.strides[0] > columns.strides[1] else _TRANSPOSED_ROWS
-    if count > 1.5 * step:
-        pieces = (slice(first, first + step) for first in range(0, count, step))
+def gram(columns: np.ndarray, weights: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """Return X' diag(weights) X in NumPy, where `columns` is X'. `dtype` is the precision that suffices."""
+    n_samples = len(weights)
+    step = _rows_per_product(columns)
+    if n_samples > _SPLIT_MARGIN * step:
+        pieces = (slice(first, first + step) for first in range(0, n_samples, step))
         return reduce(iadd, (gram(columns[:, rows], weights[rows], dtype) for rows in pieces))
-    if narrow or not weights.min() >= 0:
-        return (columns * weights) @ columns.T if narrow or not weights.max() <= 0 else -gram(columns, -weights, dtype)
-    # NumPy sees the one array twice, and does half the work.
-    counted = np.count_nonzero(weights)
-    if dtype is np.float64 and weights[0] and (weights[:counted] == weights[0]).all():
-        return imul(columns[:, :counted] @ columns[:, :counted].T, weights[0])
+    if len(columns) >= _SYMMETRY_PAYS:
+        if weights.min() >= 0:
+            return _symmetric_gram(columns, weights, dtype)
+        if weights.max() <= 0:
+            return -_symmetric_gram(columns, -weights, dtype)
+    return (columns * weights) @ columns.T
+
+
+def _rows_per_product(columns: np.ndarray) -> int:
+    """Return the number of rows that BLAS multiplies fastest, for this shape and memory order of X'."""
+    n_features = len(columns)
+    if n_features < _SYMMETRY_PAYS:
+        return min(_CACHED_ROWS, _UNPACKED_PRODUCTS // max(1, n_features) ** 2)
+    by_column = columns.strides[0] > columns.strides[1]
+    return _CACHED_ROWS if by_column else _TRANSPOSED_ROWS
+
+
+def _symmetric_gram(columns: np.ndarray, weights: np.ndarray, dtype: type) -> np.ndarray:
+    """Return A A' for A = X' diag(sqrt(weights)). NumPy sees one array twice, and calls SYRK at half the work."""
+    n_nonzero = np.count_nonzero(weights)
+    if dtype is np.float64 and weights[0] != 0 and (weights[:n_nonzero] == weights[0]).all():
+        # Equal weights followed by padding need no weighted copy.
+        unpadded = columns[:, :n_nonzero]
+        product = unpadded @ unpadded.T
+        product *= weights[0]
+        return product
     scaled = np.multiply(columns, np.sqrt(weights), dtype=dtype)
     return scaled @ scaled.T
 
 
 class Padded(NamedTuple):
-    """A design on the host, standing for a block that is padded to `size`."""
+    """A `Design` on the host, followed by rows of zeros that are not stored."""
 
     design: Design
-    rows: int
-    size: int
+    n_rows: int  # of `design`
+    size: int  # rows, with the padding
 
-    def matvec(self, coef: np.ndarray) -> np.ndarray:
+    def matvec(self, coef: Array) -> Array:
         eta = np.zeros((coef.shape[1], self.size))
-        eta[:, : self.rows] = self.design.matvec(coef)
+        eta[:, : self.n_rows] = self.design.matvec(coef)
         return eta
 
-    def rmatvec(self, weights: np.ndarray) -> np.ndarray:
-        return self.design.rmatvec(weights[:, : self.rows])
+    def rmatvec(self, weights: Array) -> Array:
+        return self.design.rmatvec(weights[:, : self.n_rows])
 
-    def gram_diagonal(self, weights: np.ndarray) -> np.ndarray:
-        return self.design.gram_diagonal(weights[:, : self.rows])
+    def gram_diagonal(self, weights: Array) -> Array:
+        return self.design.gram_diagonal(weights[:, : self.n_rows])
 
-    def gram(self, weights: np.ndarray, single_precision: bool = False) -> np.ndarray:
-        return self.design.gram(weights[:, : self.rows], single_precision)
+    def gram(self, weights: Array, single_precision: bool = False) -> Array:
+        return self.design.gram(weights[:, : self.n_rows], single_precision)
 
 
 class ColumnsReplaced(NamedTuple):
-    """A design on the host, with dense columns in place of some of its own."""
+    """A `Design` on the host, with dense columns in place of some of its own."""
 
-    under: Design
-    places: np.ndarray
-    over: Dense  # with the rows along its last axis
+    base: Design
+    columns: Array  # the indices of those replaced
+    replacement: Dense  # with the rows along its last axis
 
     def matvec(self, coef: Array) -> Array:
-        rest = coef.copy()
-        rest[self.places] = 0
-        return self.under.matvec(rest) + self.over.matvec(coef[self.places])
+        base_coef = coef.copy()
+        base_coef[self.columns] = 0
+        return self.base.matvec(base_coef) + self.replacement.matvec(coef[self.columns])
 
     def rmatvec(self, weights: Array) -> Array:
-        sums = self.under.rmatvec(weights)
-        sums[:, self.places] = self.over.rmatvec(weights)
+        sums = self.base.rmatvec(weights)
+        sums[:, self.columns] = self.replacement.rmatvec(weights)
         return sums
 
     def gram_diagonal(self, weights: Array) -> Array:
-        sums = self.under.gram_diagonal(weights)
-        sums[:, self.places] = self.over.gram_diagonal(weights)
+        sums = self.base.gram_diagonal(weights)
+        sums[:, self.columns] = self.replacement.gram_diagonal(weights)
         return sums
 
     def gram(self, weights: Array, single_precision: bool = False) -> Array:
-        grams = self.under.gram(weights)
-        for one, row in zip(grams, weights, strict=True):
-            one[self.places] = cross = self.rmatvec(self.over.values * row)
-            one[:, self.places] = cross.T
+        grams = self.base.gram(weights)
+        for matrix, row_weights in zip(grams, weights, strict=True):
+            cross_products = self.rmatvec(self.replacement.values * row_weights)
+            matrix[self.columns] = cross_products
+            matrix[:, self.columns] = cross_products.T
         return grams
 
 
 class Data(NamedTuple):
-    """Per-row arrays. `y` may be a tuple of them."""
+    """The arrays of a fit, each with the rows along its first axis. `y` may be a tuple of them."""
 
-    X: Any
-    y: Any
-    weights: Any = None
-    offset: Any = None
+    X: PyTree
+    y: PyTree
+    weights: PyTree = None
+    offset: PyTree = None
 
-    def take(self, rows: Any) -> "Data":
+    def take(self, rows: RowIndex) -> "Data":
+        """Return these rows of every field."""
         return jax.tree.map(lambda array: array[rows], self)
 
 
 class Block(NamedTuple):
+    """The rows that a kernel sees at once, along the last axis of each array."""
+
     design: Design
-    y: Any
+    y: PyTree
     weights: Array  # zero for rows that do not count, whose other fields may hold anything
     offset: Array | None
 
 
 class Sums(NamedTuple):
-    """What a block adds. `by_row` has rows along the last axis: it is cheaper to reduce them once."""
+    """What a block adds to a pass over the rows."""
 
-    totals: Any = ()
-    by_row: Any = ()
+    totals: PyTree = ()  # already summed over the block's rows
+    by_row: PyTree = ()  # with rows along the last axis, since it is cheaper to sum over them once, at the end
 
     def reduced(self) -> "Sums":
-        return Sums(self.totals, jax.tree.map(_over_rows, self.by_row))
+        """Return these with `by_row` summed over the rows."""
+        return Sums(self.totals, jax.tree.map(_sum_over_rows, self.by_row))
 
 
-def _over_rows(part: Array) -> Array:
+def _sum_over_rows(part: Array) -> Array:
     return part[..., 0][()] if part.shape[-1] == 1 else part.sum(-1)
 
 
 def add_up(parts: list[Sums]) -> Sums:
+    """Return the total, leaf by leaf. An overflow gives no warning, since the solver checks what it gets."""
     if len(parts) == 1:
         return parts[0]
     with np.errstate(invalid="ignore", over="ignore"):
         return jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
 
 
-# A pytree that is callable, such as jax.tree_util.Partial, so that equal kernels compile once.
-# It is written for `jaxgd.xp`, with whatever calls the loss in a function under `jax.jit`.
-# It may have the attributes `forms_gram`, `rough` and `is_light` (see `Derivatives`), which choose how rows are read.
-Kernel: TypeAlias = Callable[[Block], Any]
+def add_as_they_come(parts: Iterable[Sums]) -> Sums:
+    """Return what `add_up` does, holding only the running total and one part in memory."""
+    return reduce(lambda total, part: add_up([total, part]), parts)
+
+
+# A function of one block. It returns `Sums` for `Rows.sum_blocks`, and an array for `Rows.map_rows`.
+# It is a pytree, such as `jax.tree_util.Partial`, so that equal kernels compile once. It must take blocks of NumPy's
+# arrays as well as JAX's (see `backend.namespace`), and call the loss only within a function under `jax.jit`.
+# Three optional attributes, false by default, choose how the rows are read:
+#   forms_gram: it calls `Design.gram`.
+#   single_precision: that Gram matrix may be formed in float32.
+#   is_light: it does so little for each row that it gains from the tight loop of `xla_cpu`.
+Kernel: TypeAlias = Callable[[Block], PyTree]
 
 
 class Rows(Protocol):
@@ -196,7 +248,7 @@ class Rows(Protocol):
         """The largest stride that leaves some rows."""
 
     def sum_blocks(self, kernel: Kernel, scaling: "Scaling", stride: int = 1) -> Sums:
-        """The kernel summed over about one row in every `stride`, on all cores, as NumPy arrays."""
+        """Return the kernel summed over about one row in every `stride`, on all cores, as NumPy arrays."""
 
     def map_rows(self, kernel: Kernel, scaling: "Scaling") -> np.ndarray:
-        """What the kernel gives for each row, joined along the last axis."""
+        """Return what the kernel gives for each row, joined along the last axis."""

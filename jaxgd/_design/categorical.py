@@ -1,60 +1,69 @@
-"""The design of a table: columns of numbers, and factors as integer codes."""
+"""The design matrix of a table: numeric columns, and factors as integer codes in place of their dummy columns.
 
+An entry that belongs to no column, such as a reference level's, is put in a spare column just past the
+last. Its coefficient is zero and its sums are dropped, so no product needs to test for it.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxgd._design.matrix import DesignMatrix
+from jaxgd._design.blocks import RowIndex
+from jaxgd._design.matrix import DesignMatrix, Matrix
 from jaxgd._design.sparse import Sparse
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 class Factor(NamedTuple):
-    """One entry a row, in the column that the row's code names."""
+    """A group of columns with one entry a row: row i holds `values[i]` in column `columns[codes[i]]`."""
 
     codes: np.ndarray
-    columns: np.ndarray  # by code; the matrix's width for a level that has no column
+    columns: np.ndarray  # by code; the spare column for a level that has none of its own
     values: np.ndarray | None = None  # None for ones
+
+    def rows(self, chosen: RowIndex) -> "Factor":
+        return Factor(self.codes[chosen], self.columns, None if self.values is None else self.values[chosen])
 
 
 @dataclass(frozen=True)
 class CategoricalMatrix(DesignMatrix):
-    """It shares the table's own arrays."""
+    """Numeric columns and at least one factor, in the table's own arrays."""
 
     shape: tuple[int, int]
     numbers: dict[int, np.ndarray]  # by column
     factors: list[Factor]
     dtype = np.dtype(np.float64)
 
-    def __getitem__(self, key: Any) -> "CategoricalMatrix":
-        return self._some_columns(key[1]) if isinstance(key, tuple) else self.rows(key)
+    def __getitem__(self, key: RowIndex | tuple[slice, np.ndarray]) -> "CategoricalMatrix":
+        """Return `X[rows]` or `X[:, columns]`."""
+        return self._take_columns(key[1]) if isinstance(key, tuple) else self.rows(key)
 
-    def rows(self, chosen: Any) -> "CategoricalMatrix":
+    def rows(self, chosen: RowIndex) -> "CategoricalMatrix":
         numbers = {column: values[chosen] for column, values in self.numbers.items()}
-        factors = [
-            Factor(codes[chosen], columns, None if values is None else values[chosen])
-            for codes, columns, values in self.factors
-        ]
+        factors = [factor.rows(chosen) for factor in self.factors]
         return CategoricalMatrix((len(factors[0].codes), self.shape[1]), numbers, factors)
 
-    def _some_columns(self, chosen: np.ndarray) -> "CategoricalMatrix":
-        place = np.full(self.shape[1] + 1, len(chosen))
-        place[chosen] = np.arange(len(chosen))
-        return replace(
-            self,
-            shape=(self.shape[0], len(chosen)),
-            numbers={int(place[old]): values for old, values in self.numbers.items() if place[old] < len(chosen)},
-            factors=[factor._replace(columns=place[factor.columns]) for factor in self.factors],
-        )
+    def _take_columns(self, chosen: np.ndarray) -> "CategoricalMatrix":
+        n_samples, n_features = self.shape
+        spare = len(chosen)
+        new_index = np.full(n_features + 1, spare)
+        new_index[chosen] = np.arange(len(chosen))
+        numbers = {int(new_index[old]): values for old, values in self.numbers.items() if new_index[old] < spare}
+        factors = [factor._replace(columns=new_index[factor.columns]) for factor in self.factors]
+        return replace(self, shape=(n_samples, len(chosen)), numbers=numbers, factors=factors)
 
     def __matmul__(self, coef: np.ndarray) -> np.ndarray:
-        table = np.concatenate([coef, np.zeros_like(coef[:1])]).T
+        by_column = np.concatenate([coef, np.zeros_like(coef[:1])]).T  # with a zero for the spare column
         total = np.zeros((*coef.shape[1:], self.shape[0]))
         for column, numbers in self.numbers.items():
-            total += table[..., column, None] * numbers
+            total += by_column[..., column, None] * numbers
         for codes, columns, values in self.factors:
-            effects = table[..., columns].take(codes, axis=-1)
+            effects = by_column[..., columns].take(codes, axis=-1)
             total += effects if values is None else effects * values
         return total.T
 
@@ -64,65 +73,82 @@ class CategoricalMatrix(DesignMatrix):
     def entries(self) -> list[tuple[np.ndarray, np.ndarray]]:
         return [(columns[codes], values) for codes, columns, values in self.factors if values is not None]
 
-    def block(self, rows: slice, size: int, places: np.ndarray, live: np.ndarray | None) -> tuple[Sparse, np.ndarray]:
+    def block(
+        self, rows: slice, size: int, dense_columns: np.ndarray, mask: np.ndarray | None
+    ) -> tuple[Sparse, np.ndarray]:
         part = self[rows]
-        columns, values = part._slots(size)
-        if values is not None and live is not None:
-            values[:, ~live] = 0
-        dense = np.zeros((len(places), size))
+        columns, values = part._ellpack(size)
+        if values is not None and mask is not None:
+            values[:, ~mask] = 0
+        dense = np.zeros((len(dense_columns), size))
         for row, numbers in zip(dense, part.numbers.values(), strict=True):
             row[: len(numbers)] = numbers
-        return Sparse.of_slots(columns, values, self.shape[1]), dense
+        return Sparse.from_ellpack(columns, values, self.shape[1]), dense
 
-    def _slots(self, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """The factors' columns and values as (factors, rows), padded with entries in no column."""
-        count, width = self.shape
-        columns = np.full((len(self.factors), rows), width, np.int32)
-        values = None if all(factor.values is None for factor in self.factors) else np.ones(columns.shape)
+    def _ellpack(self, size: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the factors' columns and values, of shape (factors, size). Padding lies in the spare column."""
+        n_samples, n_features = self.shape
+        columns = np.full((len(self.factors), size), n_features, np.int32)
+        all_ones = all(factor.values is None for factor in self.factors)
+        values = None if all_ones else np.ones(columns.shape)
         for slot, factor in enumerate(self.factors):
-            factor.columns.astype(np.int32, copy=False).take(factor.codes, out=columns[slot, :count], mode="wrap")
+            # In its default mode, `take` would write to a buffer first.
+            factor.columns.astype(np.int32, copy=False).take(factor.codes, out=columns[slot, :n_samples], mode="wrap")
             if values is not None and factor.values is not None:
-                values[slot, :count] = factor.values
+                values[slot, :n_samples] = factor.values
         return columns, values
 
     def toarray(self) -> np.ndarray:
-        count, width = self.shape
-        dense = np.zeros((count, width + 1))
+        n_samples, n_features = self.shape
+        dense = np.zeros((n_samples, n_features + 1))
         for column, numbers in self.numbers.items():
             dense[:, column] = numbers
         for codes, columns, values in self.factors:
-            dense[np.arange(count), columns[codes]] = 1 if values is None else values
-        return dense[:, :width]
+            dense[np.arange(n_samples), columns[codes]] = 1 if values is None else values
+        return dense[:, :n_features]
 
-    def tocsr(self) -> Any:
+    def tocsr(self) -> "csr_array":
         from scipy import sparse
 
-        count, width = self.shape
-        everywhere = [Factor(np.zeros(count, np.int8), np.array([key]), part) for key, part in self.numbers.items()]
-        columns, values = replace(self, factors=self.factors + everywhere)._slots(count)
-        values = np.ones(columns.shape) if values is None else values
-        starts = np.arange(count + 1) * len(columns)
-        return sparse.csr_array((values.T.ravel(), columns.T.ravel(), starts), (count, width + 1))[:, :width]
+        n_samples, n_features = self.shape
+        # A numeric column is a factor with one level.
+        numeric = [
+            Factor(np.zeros(n_samples, np.int8), np.array([column]), numbers)
+            for column, numbers in self.numbers.items()
+        ]
+        columns, values = replace(self, factors=self.factors + numeric)._ellpack(n_samples)
+        if values is None:
+            values = np.ones(columns.shape)
+        row_starts = np.arange(n_samples + 1) * len(columns)
+        with_spare = sparse.csr_array((values.T.ravel(), columns.T.ravel(), row_starts), (n_samples, n_features + 1))
+        return with_spare[:, :n_features]
 
 
-def stack(matrices: list) -> Any:
-    """Matrices of one kind, or vectors, one above another in a new one."""
-    first = matrices[0]
-    if isinstance(first, np.ndarray):
+def stack(matrices: list) -> Matrix:
+    """Return a new matrix or vector with the rows of all of these, which are of one kind."""
+    if isinstance(matrices[0], np.ndarray):
         return np.concatenate(matrices)
-    if not isinstance(first, CategoricalMatrix):
-        from scipy import sparse
+    if isinstance(matrices[0], CategoricalMatrix):
+        return _stack_categorical(matrices)
+    from scipy import sparse
 
-        return sparse.vstack(matrices, format="csr")
-    width, factors = first.shape[1], []
-    for parts in zip(*(each.factors for each in matrices), strict=True):
+    return sparse.vstack(matrices, format="csr")
+
+
+def _stack_categorical(matrices: Sequence[CategoricalMatrix]) -> CategoricalMatrix:
+    n_features = matrices[0].shape[1]
+    factors = []
+    for parts in zip(*(matrix.factors for matrix in matrices), strict=True):
+        # Each matrix may number the levels in its own way, so the columns themselves become the codes.
         codes = np.concatenate([part.columns.astype(np.int32, copy=False)[part.codes] for part in parts])
         values = None if parts[0].values is None else np.concatenate([part.values for part in parts])
-        factors.append(Factor(codes, _every_column(width), values))
-    numbers = {column: np.concatenate([each.numbers[column] for each in matrices]) for column in first.numbers}
-    return CategoricalMatrix((len(factors[0].codes), width), numbers, factors)
+        factors.append(Factor(codes, _every_column(n_features), values))
+    numbers = {
+        column: np.concatenate([matrix.numbers[column] for matrix in matrices]) for column in matrices[0].numbers
+    }
+    return CategoricalMatrix((len(factors[0].codes), n_features), numbers, factors)
 
 
 @lru_cache(maxsize=1)
-def _every_column(width: int) -> np.ndarray:
-    return np.arange(width + 1, dtype=np.int32)
+def _every_column(n_features: int) -> np.ndarray:
+    return np.arange(n_features + 1, dtype=np.int32)

@@ -12,15 +12,15 @@ from jaxgd._design.categorical import CategoricalMatrix
 
 # Every fit pays for a checksum, and reading all of a large X would add a third to its time.
 _SUMMED_CELLS = 1 << 20  # up to here every cell counts
-_SAMPLED_CELLS = 1 << 14
-_FEWEST_ROWS = 16
+_SAMPLED_CELLS = 1 << 14  # about this many go into the CRC
+_FEWEST_ROWS = 16  # in the CRC, however wide the array is
 
 
 class Checksum(NamedTuple):
-    """It covers each cell of a small array, and evenly spaced rows of a large one."""
+    """A record of the data's contents: each cell of a small array, and evenly spaced rows of a large one."""
 
     data: Data
-    values: dict[str, list[int]]
+    values: dict[str, list[int]]  # by field of `data`, one for each of its arrays
 
     @classmethod
     def of(cls, data: Data) -> "Checksum":
@@ -43,7 +43,8 @@ def _arrays(part: object) -> Iterator[np.ndarray]:
 
 def _of_array(array: np.ndarray) -> int:
     """Combine a CRC of some rows, which sees their order, with an exact sum of the bits of all the cells."""
-    rows = max(_FEWEST_ROWS, _SAMPLED_CELLS * len(array) // array.size)
-    sample = np.ascontiguousarray(array[:: max(1, len(array) // rows)])
+    n_sampled = max(_FEWEST_ROWS, _SAMPLED_CELLS * len(array) // array.size)
+    stride = max(1, len(array) // n_sampled)
+    sample = np.ascontiguousarray(array[::stride])
     total = array.view(f"u{array.itemsize}").sum(dtype=np.uint64) if array.size <= _SUMMED_CELLS else 0
     return zlib.crc32(sample.view(np.uint8)) + int(total)

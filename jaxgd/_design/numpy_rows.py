@@ -1,130 +1,189 @@
-"""Rows whose products NumPy and SciPy take, so that only the loss is compiled: small, sparse or coded data."""
+"""Rows whose products NumPy and SciPy take, so that only the loss is compiled: small, sparse or categorical data."""
 
 from collections.abc import Callable, Iterable
-from functools import reduce
-from typing import Any
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from jaxgd._core.arrays import padded_size
-from jaxgd._core.parallel import cores, in_parallel
-from jaxgd._design.blocks import Block, ColumnsReplaced, Data, Dense, Design, Kernel, Padded, Sums, add_up
+from jaxgd._core.arrays import ceil_div
+from jaxgd._core.parallel import cores, in_parallel, worker_share
+from jaxgd._design.blocks import (
+    Block,
+    ColumnsReplaced,
+    Data,
+    Dense,
+    Design,
+    Kernel,
+    Padded,
+    Sums,
+    add_as_they_come,
+    add_up,
+)
 from jaxgd._design.matrix import as_design_matrix, dense_columns
 from jaxgd._design.scaling import Scaled, Scaling
 from jaxgd._design.storage import is_sparse, padded
-from jaxgd._design.xla_rows import is_small
+from jaxgd._design.xla_rows import FEWEST_ROWS, is_small, padded_rows
+
+T = TypeVar("T")
 
 BLOCK_ROWS = 32_768  # enough to dwarf Python's share of a block
-BLOCK_CELLS = 1 << 19
-KEPT_CELLS = 1 << 21  # a dense X up to this size is copied into the frame once; a larger one, on each pass
-FEWEST_ROWS = 256
+KEPT_CELLS = 1 << 21  # a dense X up to this size is scaled into a copy once; a larger one, on each pass
+_BLOCK_CELLS = 1 << 19  # of a dense block, whose scaled copy then takes 4 MB
+_ROWS_PER_FEATURE = 5  # at least, in a dense block, so that forming its Gram matrix outweighs adding it to the total
+_SMALL_FEATURES = 1 << 16  # a wider X is not small however few its rows, so a sparse one is not made dense
+# Rows are shared among threads only if they exceed this number, and a full block divided by this divisor.
+_UNSPLIT_ROWS = 1024
+_UNSPLIT_DIVISOR = 4
+_SHORT_ROW = 32  # features. A narrower block is copied in column order, to give NumPy's loops a long axis
+
+_UnscaledBlock: TypeAlias = Callable[[Scaling], Block]
 
 
 class NumpyRows:
+    """`Rows` on the host, in blocks of equal size that threads share."""
+
     def __init__(self, data: Data, size: int | None = None) -> None:
-        count, width = data.X.shape
-        self._count = count
-        self.small = is_small(data.X.shape) and width <= 1 << 16
+        """`size` is the number of rows to pad each block to, if the loss is already compiled for one."""
+        n_samples, n_features = data.X.shape
+        self.small = is_small(data.X.shape) and n_features <= _SMALL_FEATURES
+        self.blocks = n_samples // FEWEST_ROWS
         if self.small and is_sparse(data.X):
             data = data._replace(X=data.X.toarray())
-        self._data, self.blocks, self._dense = data, count // FEWEST_ROWS, dense_columns(data.X)
-        self._keeps = is_sparse(data.X) or data.X.size <= KEPT_CELLS
-        most = BLOCK_ROWS if is_sparse(data.X) else min(BLOCK_ROWS, max(5 * width, BLOCK_CELLS // max(1, width)))
-        pieces = 1 if self.small or count <= max(most // 4, 1024) else -(-count // (2 * most)) * 2
-        self._share = -(-count // pieces)
-        self._size = padded_size(self._share, FEWEST_ROWS, per_doubling=4) if size is None else size
-        self._share = min(self._share, self._size)
-        self._pieces: list[Callable[[Scaling], Block]] | None = None
-        self._framed: tuple[Scaling, list[Block]] | None = None
-        self._samples: dict[int, NumpyRows] = {}
+        self._data = data
+        self._n_samples = n_samples
+        self._dense_columns = dense_columns(data.X)
+        self._keeps_blocks = is_sparse(data.X) or data.X.size <= KEPT_CELLS
+
+        n_blocks = 1 if self.small else _count_blocks(n_samples, n_features, is_sparse(data.X))
+        rows_per_block = ceil_div(n_samples, n_blocks)
+        self._size = padded_rows(rows_per_block) if size is None else size
+        self._rows_per_block = min(rows_per_block, self._size)
+
+        self._unscaled: list[_UnscaledBlock] | None = None
+        self._scaled: tuple[Scaling, list[Block]] | None = None  # for the latest scaling
+        self._samples: dict[int, NumpyRows] = {}  # by stride
 
     def sum_blocks(self, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
         if stride > 1:
-            if stride not in self._samples:
-                sample = self._data.take(slice(stride // 2, None, stride))
-                self._samples[stride] = NumpyRows(sample, self._size if sample.X.shape[0] > self._size / 2 else None)
-            return self._samples[stride].sum_blocks(kernel, scaling)
+            return self._sample(stride).sum_blocks(kernel, scaling)
 
-        def lane_total(blocks: Iterable[Block]) -> Sums:
-            return reduce(lambda *pair: add_up(list(pair)), (kernel(block).reduced() for block in blocks))
+        def total(blocks: Iterable[Block]) -> Sums:
+            return add_as_they_come(kernel(block).reduced() for block in blocks)
 
-        return add_up(self._in_lanes(lane_total, scaling))
+        return add_up(self._on_workers(total, scaling))
 
     def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
-        workers = self._in_lanes(
-            lambda blocks: [np.asarray(kernel(each))[..., : self._share] for each in blocks], scaling
-        )
-        return np.concatenate([part for worker in workers for part in worker], axis=-1)[..., : self._count]
+        def unpadded_results(blocks: Iterable[Block]) -> list[np.ndarray]:
+            return [np.asarray(kernel(block))[..., : self._rows_per_block] for block in blocks]
 
-    def _in_lanes(self, work: Callable[[Iterable[Block]], Any], scaling: Scaling) -> list:
-        """`work` on each core's run of blocks."""
-        firsts = range(0, self._count, self._share)
-        workers = min(len(firsts), cores())
-        runs = [
-            slice(worker * len(firsts) // workers, (worker + 1) * len(firsts) // workers) for worker in range(workers)
-        ]
+        by_worker = self._on_workers(unpadded_results, scaling)
+        return np.concatenate([part for parts in by_worker for part in parts], axis=-1)[..., : self._n_samples]
+
+    def _sample(self, stride: int) -> "NumpyRows":
+        """Return one row in every `stride`."""
+        if stride not in self._samples:
+            sample = self._data.take(slice(stride // 2, None, stride))
+            # Keeping the block size spares a compilation, but is not worth a block that is mostly padding.
+            size = self._size if sample.X.shape[0] > self._size / 2 else None
+            self._samples[stride] = NumpyRows(sample, size)
+        return self._samples[stride]
+
+    def _on_workers(self, work: Callable[[Iterable[Block]], T], scaling: Scaling) -> list[T]:
+        """Give each worker a run of consecutive blocks, and return the result of `work` on each run."""
+        firsts = range(0, self._n_samples, self._rows_per_block)
+        n_workers = min(len(firsts), cores())
+        runs = [worker_share(len(firsts), worker, n_workers) for worker in range(n_workers)]
         with np.errstate(all="ignore"):
-            if not self._keeps:
+            if not self._keeps_blocks:
                 return in_parallel(lambda run: work(self._prepare(first)(scaling) for first in firsts[run]), runs)
-            if self._pieces is None:
-                self._pieces = in_parallel(self._prepare, firsts)
-            if self._framed is None or self._framed[0] is not scaling:
-                self._framed = scaling, in_parallel(lambda piece: piece(scaling), self._pieces)
-            return in_parallel(work, [self._framed[1][run] for run in runs])
+            if self._unscaled is None:
+                self._unscaled = in_parallel(self._prepare, firsts)
+            if self._scaled is None or self._scaled[0] is not scaling:
+                self._scaled = (scaling, in_parallel(lambda block: block(scaling), self._unscaled))
+            _, blocks = self._scaled
+            return in_parallel(work, [blocks[run] for run in runs])
 
-    def _prepare(self, first: int) -> Callable[[Scaling], Block]:
-        """A block but for its frame, padded to the size that the loss is compiled for."""
-        (X, *others), size, places = self._data, self._size, self._dense
-        rows = slice(first, min(first + self._share, self._count))
+    def _prepare(self, first: int) -> _UnscaledBlock:
+        """Do all that does not depend on the scaling for the block from row `first`, and return what is left to do."""
+        X, *others = self._data
+        size = self._size
+        rows = slice(first, min(first + self._rows_per_block, self._n_samples))
+        n_rows = rows.stop - first
         y, weights, offset = padded(tuple(jax.tree.map(lambda array: array[rows], others)), size)
-        live = None if weights is None or weights[: rows.stop - first].all() else weights > 0
-        if live is not None and offset is not None:
-            offset[..., ~live] = 0
+        mask = None
         if weights is None:
-            weights = padded(np.ones(rows.stop - first), size)
-        if not is_sparse(X):
+            weights = padded(np.ones(n_rows), size)
+        elif not weights[:n_rows].all():
+            mask = weights > 0
+            if offset is not None:
+                offset[..., ~mask] = 0
+
+        if is_sparse(X):
+            products, dense = as_design_matrix(X).block(rows, size, self._dense_columns, mask)
+            scaled = partial(_scaled_sparse, products, dense, self._dense_columns, mask)
+        else:
             cells = np.asarray(X[rows])
-            in_place = not self._keeps and live is None and cells.dtype == np.float64 and 8 in cells.strides
-
-            def dense_block(scaling: Scaling) -> Block:
-                if in_place and scaling.is_mild:
-                    raw = Padded(Dense(cells, 0), len(cells), size)
-                    return Block(Scaled(raw, scaling.centre, scaling.inv_scale), y, weights, offset)
-                return Block(_scaled_dense(cells, size, scaling, live), y, weights, offset)
-
-            return dense_block
-        thin, dense = as_design_matrix(X).block(rows, size, places, live)
-
-        def framed(scaling: Scaling) -> Block:
-            centre = scaling.centre.copy()
-            centre[places] = 0
-            design: Design = Scaled(thin, centre, scaling.inv_scale)
-            if len(places):
-                design = ColumnsReplaced(
-                    design, places, Scaling(scaling.centre[places], scaling.inv_scale[places]).apply(dense, 1, live)
-                )
-            if scaling.basis is not None:
-                mixed = design.matvec(scaling.basis.mix) + scaling.basis.shift[:, None]
-                design = ColumnsReplaced(design, scaling.basis.columns, Dense(mixed, 1))
-            return Block(design, y, weights, offset)
-
-        return framed
+            in_place = not self._keeps_blocks and mask is None and _suits_blas(cells)
+            scaled = partial(_scaled_in_place, cells, size) if in_place else partial(_scaled_copy, cells, size, mask)
+        return lambda scaling: Block(scaled(scaling), y, weights, offset)
 
 
-def _scaled_dense(X: np.ndarray, size: int, scaling: Scaling, live: np.ndarray | None) -> Dense:
+def _count_blocks(n_samples: int, n_features: int, sparse: bool) -> int:
+    """Return how many blocks to cut the rows into: one, or an even number, so that two cores share them equally."""
+    most_rows = BLOCK_ROWS
+    if not sparse:
+        most_rows = min(BLOCK_ROWS, max(_ROWS_PER_FEATURE * n_features, _BLOCK_CELLS // max(1, n_features)))
+    if n_samples <= max(most_rows // _UNSPLIT_DIVISOR, _UNSPLIT_ROWS):
+        return 1
+    return 2 * ceil_div(n_samples, 2 * most_rows)
+
+
+def _suits_blas(X: np.ndarray) -> bool:
+    """Say whether X can be multiplied where it lies: it is float64, and contiguous along one axis."""
+    return X.dtype == np.float64 and X.itemsize in X.strides
+
+
+def _scaled_in_place(X: np.ndarray, size: int, scaling: Scaling) -> Design:
+    """Return the scaled rows, padded to `size`, with no copy unless that would cost precision."""
+    if not scaling.is_mild:
+        return _scaled_copy(X, size, None, scaling)
+    return Scaled(Padded(Dense(X, 0), len(X), size), scaling.centre, scaling.inv_scale)
+
+
+def _scaled_copy(X: np.ndarray, size: int, mask: np.ndarray | None, scaling: Scaling) -> Design:
+    """Return a scaled copy of the rows, padded to `size`, with zeros in those outside `mask`."""
     # NumPy's loops are quick only along a long, contiguous axis.
-    by_column = X.shape[1] < 32 or X.strides[0] < X.strides[1]
+    by_column = X.shape[1] < _SHORT_ROW or X.strides[0] < X.strides[1]
     values = np.empty((size, X.shape[1]), order="F" if by_column else "C")
     values[len(X) :] = 0
+    filled = values[: len(X)]
     if scaling.basis is None:
-        filled = values[: len(X)]
         if by_column:
             filled[:] = X
-        np.subtract(filled if by_column else X, scaling.centre, out=filled)
+            np.subtract(filled, scaling.centre, out=filled)
+        else:
+            np.subtract(X, scaling.centre, out=filled)
         filled *= scaling.inv_scale
     else:
-        values[: len(X)] = scaling.apply(X.astype(np.float64), 0).values
-    if live is not None:
-        values[~live] = 0
+        filled[:] = scaling.apply(X.astype(np.float64), 0).values
+    if mask is not None:
+        values[~mask] = 0
     return Dense(values, 0)
+
+
+def _scaled_sparse(
+    products: Design, dense: np.ndarray | None, dense_columns: np.ndarray, mask: np.ndarray | None, scaling: Scaling
+) -> Design:
+    """Return what `DesignMatrix.block` gave, scaled: the dense columns cell by cell, and the rest by algebra."""
+    centre = scaling.centre.copy()
+    centre[dense_columns] = 0
+    design: Design = Scaled(products, centre, scaling.inv_scale)
+    if dense is not None and len(dense_columns) > 0:
+        dense_scaling = Scaling(scaling.centre[dense_columns], scaling.inv_scale[dense_columns])
+        design = ColumnsReplaced(design, dense_columns, dense_scaling.apply(dense, 1, mask))
+    if scaling.basis is not None:
+        mixed = design.matvec(scaling.basis.mix) + scaling.basis.shift[:, None]
+        design = ColumnsReplaced(design, scaling.basis.columns, Dense(mixed, 1))
+    return design

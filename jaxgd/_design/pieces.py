@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 
+from jaxgd._core.backend import PyTree
 from jaxgd._core.parallel import in_parallel
-from jaxgd._design.blocks import Kernel, Rows, Sums, add_up
+from jaxgd._design.blocks import Kernel, Rows, Sums, add_as_they_come, add_up
 from jaxgd._design.scaling import Scaling
 
 T = TypeVar("T")
@@ -17,9 +17,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Sharded:
-    """Each device sums its own rows, and the host adds their few totals."""
+    """`Rows` on several devices. Each device sums its own, and the host adds their few totals."""
 
-    parts: list[tuple[Any, Rows]]
+    parts: list[tuple[jax.Device, Rows]]
     small = False
 
     @property
@@ -27,9 +27,10 @@ class Sharded:
         return min(rows.blocks for _, rows in self.parts)
 
     def _on_each(self, work: Callable[[Rows], T]) -> list[T]:
-        def on_one(part: tuple[Any, Rows]) -> T:
-            with jax.default_device(part[0]):
-                return work(part[1])
+        def on_one(part: tuple[jax.Device, Rows]) -> T:
+            device, rows = part
+            with jax.default_device(device):
+                return work(rows)
 
         return in_parallel(on_one, self.parts)
 
@@ -42,16 +43,15 @@ class Sharded:
 
 @dataclass(frozen=True)
 class Streamed:
-    """Only a few pieces are held at once."""
+    """`Rows` that are read anew on each pass, with only a few pieces in memory at once."""
 
-    pieces: Callable[[int, Callable[[Rows], Any]], Iterator[Any]]  # given a stride, the work's result for each
+    # `pieces(stride, work)` yields `work(rows)` for one piece in every `stride`.
+    pieces: Callable[[int, Callable[[Rows], PyTree]], Iterator[PyTree]]
     blocks: int = 1
     small = False
 
     def sum_blocks(self, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
-        return reduce(
-            lambda *pair: add_up(list(pair)), self.pieces(stride, lambda rows: rows.sum_blocks(kernel, scaling))
-        )
+        return add_as_they_come(self.pieces(stride, lambda rows: rows.sum_blocks(kernel, scaling)))
 
     def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
         return np.concatenate(list(self.pieces(1, lambda rows: rows.map_rows(kernel, scaling))), axis=-1)

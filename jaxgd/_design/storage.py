@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,29 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from jaxgd._core.arrays import padded_size, pytree, static
-from jaxgd._core.backend import Array
+from jaxgd._core.arrays import ceil_div, padded_size, pytree, static
+from jaxgd._core.backend import Array, PyTree
 
-LINE = 64  # JAX shares a NumPy buffer only if it starts on a boundary of this many bytes
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array, sparray
+
+LINE = 64  # bytes in a cache line. JAX shares a NumPy buffer only if it starts at the beginning of one
+SIZES_PER_DOUBLING = 4  # of a padded array. Fewer would waste more on padding, and more would compile more programs
+_FLOAT64_BYTES = 8
+_LEAST_CAPACITY = 8  # entries in a sparse block, so that all nearly empty ones share a program
+
+Integer: TypeAlias = Array | np.int64 | int  # a count or an index, which may be traced
 
 
 class Stored(Protocol):
+    """A per-row array that compiled code can read."""
+
     @property
     def by_column(self) -> bool:
         """Whether `read` gives the rows along the last axis."""
 
     def read(self, start: Array, size: int) -> Array:
-        """`size` consecutive rows."""
+        """Return `size` consecutive rows."""
 
 
 @pytree
@@ -38,22 +48,22 @@ class Whole:
 
 @pytree
 class ZeroCopyView:
-    """The memory under a NumPy array, from the aligned address just before it."""
+    """The memory under a NumPy array, from the aligned address just before it. Distances count items."""
 
     buffer: Array
-    origin: Array  # where row 0 would be
-    stride: Array  # between the contiguous strips: rows, or columns if `by_column`
+    origin: Integer  # where row 0 would be, which may be before the buffer
+    stride: Integer  # between the contiguous strips: rows, or columns if `by_column`
     row_shape: tuple[int, ...] = static()
     by_column: bool = static()
-    dense: bool = static()  # rows follow each other with no gap
+    contiguous: bool = static()  # rows follow each other with no gap
 
     def read(self, start: Array, size: int) -> Array:
-        width = self.row_shape[0] if self.row_shape else 1
-        if self.dense:
-            return self._strip(start * width, size * width).reshape(size, *self.row_shape)
+        row_length = self.row_shape[0] if self.row_shape else 1
+        if self.contiguous:
+            return self._strip(start * row_length, size * row_length).reshape(size, *self.row_shape)
         if self.by_column:
-            return jax.vmap(lambda column: self._strip(column * self.stride + start, size))(jnp.arange(width))
-        strips = jax.vmap(lambda row: self._strip(row * self.stride, width))(start + jnp.arange(size))
+            return jax.vmap(lambda column: self._strip(column * self.stride + start, size))(jnp.arange(row_length))
+        strips = jax.vmap(lambda row: self._strip(row * self.stride, row_length))(start + jnp.arange(size))
         return strips.reshape(size, *self.row_shape)
 
     def _strip(self, first: Array, length: int) -> Array:
@@ -62,13 +72,13 @@ class ZeroCopyView:
 
 @pytree
 class Entries:
-    """A sparse matrix as its entries in row order."""
+    """A sparse matrix on a device, in coordinate (COO) form and sorted by row. A block is made dense as it is read."""
 
     values: Array
     rows: Array
     columns: Array
     row_starts: Array
-    width: int = static()
+    n_features: int = static()
     capacity: int = static()  # no block has more entries than this
     by_column = False
 
@@ -77,77 +87,104 @@ class Entries:
             lax.dynamic_slice(part, (self.row_starts[start],), (self.capacity,))
             for part in (self.values, self.rows, self.columns)
         )
-        block = jnp.zeros((size, self.width), values.dtype)
-        return block.at[rows - start, columns].add(values, mode="drop")
+        block = jnp.zeros((size, self.n_features), values.dtype)
+        return block.at[rows - start, columns].add(values, mode="drop")  # drops the entries of later rows
 
 
-def is_sparse(matrix: Any) -> bool:
+def is_sparse(matrix: object) -> TypeGuard["sparray"]:
+    """Say whether this is one of SciPy's sparse matrices, or a `DesignMatrix`, which stands in for one."""
     return hasattr(matrix, "tocsr")
 
 
-def densified(matrix: Any) -> np.ndarray:
+def densified(matrix: object) -> np.ndarray:
+    """Return any kind of matrix as a NumPy array, with no copy if it is one."""
     return matrix.toarray() if is_sparse(matrix) else np.asarray(matrix)
 
 
 def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    raw = np.zeros(math.prod(shape) + LINE // 8)
-    return np.ndarray(shape, raw.dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % LINE)
+    """Return float64 zeros that start at the beginning of a cache line, so that JAX takes them without a copy."""
+    raw = np.zeros(math.prod(shape) + LINE // _FLOAT64_BYTES)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))
+    return np.ndarray(shape, raw.dtype, raw, -address % LINE)
 
 
-def padded(array: Any, rows: int) -> Any:
-    """A float64 copy with `rows` rows along its last axis, so that neither their count nor the type is compiled in.
+def padded(array: PyTree, rows: int) -> PyTree:
+    """Return a transposed float64 copy that is padded with zeros to `rows` rows, along its last axis.
 
-    It also takes a tuple of arrays, or None.
+    Neither the true number of rows nor the type is then compiled in. It also takes a tuple of arrays, or None.
     """
-    if array is None or isinstance(array, tuple):
-        return array and tuple(padded(each, rows) for each in array)
+    if array is None:
+        return None
+    if isinstance(array, tuple):
+        return tuple(padded(each, rows) for each in array)
     copy = aligned_zeros((*array.shape[1:], rows))
     copy[..., : len(array)] = np.asarray(array).T
     return copy
 
 
 def shareable(array: np.ndarray) -> np.ndarray:
-    """The array itself if `window` can read it, else a copy that it can."""
-    readable = all(stride > 0 and stride % array.itemsize == 0 for stride in array.strides)
+    """Return the array itself if `window` can read it, or else a copy that it can."""
+    regular_strides = all(stride > 0 and stride % array.itemsize == 0 for stride in array.strides)
     in_strips = array.ndim == 1 or array.itemsize in array.strides
-    return array if readable and in_strips and array.flags.aligned else np.array(array, order="C")
+    return array if regular_strides and in_strips and array.flags.aligned else np.array(array, order="C")
 
 
 def window(array: np.ndarray, first: int, rows: int) -> ZeroCopyView:
-    """A view that can read `rows` rows from `first`. For C order its shape depends on `rows` alone."""
-    item = array.itemsize
-    row_stride, column_stride = (stride // item for stride in (*array.strides, item)[:2])
-    width = array.shape[1] if array.ndim == 2 else 1
-    by_column = column_stride != 1 and width > 1
-    extent = (len(array) - 1) * row_stride + (width - 1) * column_stride + 1
+    """Return a view that can read `rows` rows from `first`. For C order its shape depends on `rows` alone."""
+    itemsize = array.itemsize
+    is_matrix = array.ndim > 1
+    row_length = array.shape[1] if is_matrix else 1
+    row_stride = array.strides[0] // itemsize
+    column_stride = array.strides[1] // itemsize if is_matrix else 1
+    by_column = column_stride != 1 and row_length > 1
+
     # Rounding out to whole cache lines stays inside memory that is mapped, and the ends are never used.
-    per_line, lead = LINE // item, _address(array) % LINE // item
-    available = -(-(lead + extent) // per_line) * per_line
-    lines = -(-((rows - 1) * row_stride + width) // per_line) + 1
-    length = available if by_column else min(available, lines * per_line)
-    begin = min((lead + first * row_stride) // per_line * per_line, available - length)
-    line_start = as_strided(array, (lead + 1,), (-item,))[lead:]
-    buffer = as_strided(line_start, (available,), (item,), writeable=False)[begin : begin + length]
-    stride = column_stride if by_column else row_stride
-    dense = not by_column and row_stride == width
-    return ZeroCopyView(buffer, np.int64(lead - begin), np.int64(stride), array.shape[1:], by_column, dense)
+    per_line = LINE // itemsize
+    lead = _address(array) % LINE // itemsize  # items from the beginning of the first line to the array
+    extent = (len(array) - 1) * row_stride + (row_length - 1) * column_stride + 1
+    available = ceil_div(lead + extent, per_line) * per_line
+    line_start = as_strided(array, (lead + 1,), (-itemsize,))[lead:]  # found by stepping backwards
+    all_lines = as_strided(line_start, (available,), (itemsize,), writeable=False)
 
-
-def entries(matrix: Any, block: int) -> Entries:
-    """The entries of a CSR matrix, to be read `block` rows at a time."""
-    starts = matrix.indptr
-    reach = starts[np.minimum(np.arange(len(starts)) + block, len(starts) - 1)] - starts
-    capacity = padded_size(int(reach.max()), 8, per_doubling=4)
-    rows = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(starts))
-    values, rows, columns = (
-        jax.device_put(np.pad(part[: matrix.nnz], (0, capacity), constant_values=fill))
-        for part, fill in (
-            (matrix.data.astype(np.float64, copy=False), 0),
-            (rows, matrix.shape[0]),
-            (matrix.indices, 0),
-        )
+    if by_column:
+        length = available
+    else:
+        # One line is added because the first row may begin anywhere within its own.
+        n_lines = ceil_div((rows - 1) * row_stride + row_length, per_line) + 1
+        length = min(available, n_lines * per_line)
+    first_line = (lead + first * row_stride) // per_line
+    begin = min(first_line * per_line, available - length)
+    return ZeroCopyView(
+        buffer=all_lines[begin : begin + length],
+        origin=np.int64(lead - begin),
+        stride=np.int64(column_stride if by_column else row_stride),
+        row_shape=array.shape[1:],
+        by_column=by_column,
+        contiguous=not by_column and row_stride == row_length,
     )
-    return Entries(values, rows, columns, jax.device_put(starts), matrix.shape[1], capacity)
+
+
+def entries(matrix: "csr_array", block_rows: int) -> Entries:
+    """Return a CSR matrix on the default device, to be read `block_rows` rows at a time."""
+    n_samples, n_features = matrix.shape
+    row_starts = matrix.indptr
+    # A block may start at any row.
+    block_stops = row_starts[np.minimum(np.arange(n_samples + 1) + block_rows, n_samples)]
+    capacity = padded_size(int((block_stops - row_starts).max()), _LEAST_CAPACITY, SIZES_PER_DOUBLING)
+    rows = np.repeat(np.arange(n_samples, dtype=np.int32), np.diff(row_starts))
+
+    def upload(part: np.ndarray, fill: int) -> jax.Array:
+        """Pad it, so that the last block too can read `capacity` entries."""
+        return jax.device_put(np.pad(part[: matrix.nnz], (0, capacity), constant_values=fill))
+
+    return Entries(
+        values=upload(matrix.data.astype(np.float64, copy=False), 0),
+        rows=upload(rows, n_samples),
+        columns=upload(matrix.indices, 0),
+        row_starts=jax.device_put(row_starts),
+        n_features=n_features,
+        capacity=capacity,
+    )
 
 
 def _address(array: np.ndarray) -> int:

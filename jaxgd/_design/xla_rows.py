@@ -1,8 +1,10 @@
 """Rows that compiled code reads: a large dense X in place, or any data inside a solver's loop."""
 
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,36 +12,49 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import xla_cpu
-from jaxgd._core.arrays import padded_size, pytree, static
+from jaxgd._core.arrays import ceil_div, padded_size, pytree, static
 from jaxgd._core.backend import Array
 from jaxgd._core.jit import jit
 from jaxgd._core.packing import Packing
-from jaxgd._core.parallel import cores, in_parallel, on_accelerator
+from jaxgd._core.parallel import cores, in_parallel, on_accelerator, worker_share
 from jaxgd._core.xla_cpu import TIGHT_ROWS, no_inline, on_this_thread
 from jaxgd._design import storage
 from jaxgd._design.blocks import Block, Data, Kernel, Sums, add_up
 from jaxgd._design.scaling import Scaling
+from jaxgd._design.storage import Integer
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
+FEWEST_ROWS = 256  # in a block, so that all tiny data share one compiled program
 SMALL_CELLS = 150_000  # up to here X is copied into one block
 HOST_BLOCK_CELLS = 32_768  # a block stays in a core's cache between its products
+DEVICE_BLOCK_CELLS = 1 << 25  # enough to keep an accelerator busy, in 256 MB
 BLOCKS_PER_WORKER = 12  # it takes as long to read these as to wake a thread
-DEVICE_BLOCK_CELLS = 1 << 25
+_SMALL_ROWS = 64  # so few are one block, however wide they are
+# The loss costs time and memory however narrow a row is. So a row counts as at least this many cells:
+_LEAST_CELLS_IF_SMALL = 4  # against SMALL_CELLS
+_LEAST_CELLS_IN_BLOCK = 16  # against the cells of a block
+# The fewest rows in a piece of a block. Columns are read in strips, which must not be short.
+_SHORTEST_PIECE = 8
+_SHORTEST_PIECE_BY_COLUMN = 128
 
 
 @pytree
 class Segment:
-    """Rows that one compiled program can read."""
+    """Rows that one compiled program can read. Block i holds the rows from i * size, counted in the whole data."""
 
-    data: Data
-    rows: Array  # how many the whole data has, padding aside
-    readable: Array  # and with padding
-    size: int = static()
+    data: Data  # of `storage.Stored`
+    n_samples: Integer  # in the whole data, padding aside
+    n_readable: Integer  # and with padding
+    size: int = static()  # rows in a block
     pieces: int = static(default=1)  # a wide block is read in this many, to fit the cache
     narrow: bool = static(default=False)  # a light kernel is quicker still on TIGHT_ROWS at a time
 
-    def block(self, index: Array, scaling: Scaling) -> Block:
+    def block(self, index: Integer, scaling: Scaling) -> Block:
+        """Return one block, scaled. Padding, and rows that belong to the block before, have no weight."""
         # The last block starts early, overlapping its neighbour, to stay in bounds.
-        start = jnp.minimum(index * self.size, self.readable - self.size)
+        start = jnp.minimum(index * self.size, self.n_readable - self.size)
         row = start + jnp.arange(self.size)
         dtype = scaling.inv_scale.dtype
 
@@ -49,22 +64,25 @@ class Segment:
 
         X, *others = self.data
         y, weights, offset = jax.tree.map(read, others, is_leaf=lambda part: hasattr(part, "read"))
-        counted = (row >= index * self.size) & (row < self.rows)
-        live = None if weights is None else weights > 0
-        weights = jnp.where(counted, jnp.ones((), dtype) if weights is None else weights, 0)
-        return Block(scaling.apply(X.read(start, self.size), int(X.by_column), live), y, weights, offset)
+        counted = (row >= index * self.size) & (row < self.n_samples)
+        if weights is None:
+            mask = None
+            weights = jnp.ones((), dtype)
+        else:
+            mask = weights > 0
+        weights = jnp.where(counted, weights, 0)
+        row_axis = 1 if X.by_column else 0
+        return Block(scaling.apply(X.read(start, self.size), row_axis, mask), y, weights, offset)
 
-    def total(self, kernel: Kernel, scaling: Scaling, first: Array, count: Array, stride: Array) -> Sums:
-        """The kernel summed over `count` blocks, `stride` apart."""
-        # A Gram matrix is bound by arithmetic, not memory, and gains from whole blocks.
-        pieces = 1 if getattr(kernel, "forms_gram", False) else self.pieces
-        if self.narrow and getattr(kernel, "is_light", False):
-            pieces = self.size // TIGHT_ROWS
+    def total(self, kernel: Kernel, scaling: Scaling, first: Integer, n_blocks: Integer, stride: Integer) -> Sums:
+        """Return the kernel summed over `n_blocks` blocks, `stride` apart, by a compiled loop over their pieces."""
+        pieces = self._pieces_for(kernel)
         finer = replace(self, size=self.size // pieces)
-        call = no_inline if finer.size == TIGHT_ROWS else lambda function, *args: function(*args)
+        call: Callable = no_inline if finer.size == TIGHT_ROWS else operator.call
 
         def read(step: Array) -> Block:
-            return finer.block((first + lax.div(step, pieces) * stride) * pieces + lax.rem(step, pieces), scaling)
+            block = first + lax.div(step, pieces) * stride
+            return finer.block(block * pieces + lax.rem(step, pieces), scaling)
 
         @jax.jit  # traced once, for its shapes and for the loop
         def term(step: Array) -> Sums:
@@ -74,12 +92,20 @@ class Segment:
             return call(partial(jax.tree.map, jnp.add), sums, term(step))
 
         zero = jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), term.eval_shape(first))
-        return lax.fori_loop(0, count * pieces, add, zero).reduced()
+        return lax.fori_loop(0, n_blocks * pieces, add, zero).reduced()
+
+    def _pieces_for(self, kernel: Kernel) -> int:
+        """Return the number of pieces in which this kernel should read a block."""
+        if self.narrow and getattr(kernel, "is_light", False):
+            return self.size // TIGHT_ROWS
+        if getattr(kernel, "forms_gram", False):  # bound by arithmetic, not memory, so it gains from whole blocks
+            return 1
+        return self.pieces
 
 
 @pytree
 class XlaRows:
-    """All the rows, as segments of blocks."""
+    """`Rows` as one or two segments of blocks."""
 
     segments: tuple[Segment, ...]
     edges: tuple[int, ...]  # segment i holds the blocks from edges[i] up to edges[i + 1]
@@ -91,42 +117,51 @@ class XlaRows:
     def blocks(self) -> int:
         return self.edges[-1]
 
+    def _spans(self) -> Iterator[tuple[Segment, int, int]]:
+        """Yield each segment with its first block, and the one after its last."""
+        return zip(self.segments, self.edges, self.edges[1:], strict=False)
+
     def total(self, kernel: Kernel, scaling: Scaling) -> Sums:
-        """The kernel summed over every row. Compiled code can call this."""
+        """Return the kernel summed over every row. Compiled code can call this."""
         if self.single_block:
             return kernel(self.segments[0].block(0, scaling)).reduced()
-        parts = [
-            segment.total(kernel, scaling, first, stop - first, 1)
-            for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False)
-        ]
-        return add_up(parts)
+        return add_up(
+            [segment.total(kernel, scaling, first, stop - first, 1) for segment, first, stop in self._spans()]
+        )
 
     def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
         def of_block(place: tuple[Segment, int]) -> np.ndarray:
             segment, index = place
-            overlap = max(0, (index + 1) * segment.size - segment.readable)
+            overlap = max(0, (index + 1) * segment.size - int(segment.n_readable))
             return np.asarray(_of_block(segment, np.int64(index), kernel, scaling))[..., overlap:]
 
-        spans = zip(self.segments, self.edges, self.edges[1:], strict=False)
-        places = [(segment, index) for segment, first, stop in spans for index in range(first, stop)]
-        return np.concatenate(in_parallel(of_block, places), axis=-1)[..., : self.segments[0].rows]
+        places = [(segment, index) for segment, first, stop in self._spans() for index in range(first, stop)]
+        n_samples = int(self.segments[0].n_samples)
+        return np.concatenate(in_parallel(of_block, places), axis=-1)[..., :n_samples]
 
     def sum_blocks(self, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
         chosen = range(stride // 2, self.blocks, stride)
-        workers = min(self.workers, len(chosen), 1 + len(chosen) // BLOCKS_PER_WORKER)
+        n_workers = min(self.workers, len(chosen), 1 + len(chosen) // BLOCKS_PER_WORKER)
 
         def run(worker: int) -> list[_Packed]:
-            mine = chosen[worker * len(chosen) // workers : (worker + 1) * len(chosen) // workers]
+            share = chosen[worker_share(len(chosen), worker, n_workers)]
             parts = []
-            for segment, first, stop in zip(self.segments, self.edges, self.edges[1:], strict=False):
-                before, through = (len(range(mine.start, edge, stride)) for edge in (first, stop))
-                if span := mine[before:through]:
-                    parts.append(_total(segment, kernel, scaling, np.array([span.start, len(span), stride])))
+            for segment, first, stop in self._spans():
+                if blocks := _within(share, first, stop):
+                    parts.append(_total(segment, kernel, scaling, np.array([blocks.start, len(blocks), stride])))
             return parts
 
-        parts = [part for worker in in_parallel(run, range(workers)) for part in worker]
+        parts = [part for of_worker in in_parallel(run, range(n_workers)) for part in of_worker]
         with np.errstate(invalid="ignore", over="ignore"):
-            return parts[0].packing.unpack(sum(np.asarray(part.flat) for part in parts))
+            flat_total = np.asarray(sum(np.asarray(part.flat) for part in parts))
+        return parts[0].packing.unpack(flat_total)
+
+
+def _within(blocks: range, first: int, stop: int) -> range:
+    """Return those of `blocks` that lie from `first` up to `stop`."""
+    n_before_first = len(range(blocks.start, first, blocks.step))
+    n_before_stop = len(range(blocks.start, stop, blocks.step))
+    return blocks[n_before_first:n_before_stop]
 
 
 @pytree
@@ -139,56 +174,106 @@ class _Packed:
 
 @jit
 def _total(segment: Segment, kernel: Kernel, scaling: Scaling, span: Array) -> _Packed:
-    first, count, stride = on_this_thread(span, never=span[0] < 0)
-    sums = segment.total(kernel, scaling, first, count, stride)
-    return _Packed(Packing.of(sums).pack(sums), Packing.of(sums))
+    """Return `segment.total`. Its three integers come as one array, `span`, since each argument costs time too."""
+    first, n_blocks, stride = on_this_thread(span, never=span[0] < 0)
+    sums = segment.total(kernel, scaling, first, n_blocks, stride)
+    packing = Packing.of(sums)
+    return _Packed(packing.pack(sums), packing)
 
 
 @jit
-def _of_block(segment: Segment, index: Array, kernel: Kernel, scaling: Scaling) -> Any:
+def _of_block(segment: Segment, index: Integer, kernel: Kernel, scaling: Scaling) -> Array:
     return kernel(segment.block(index, scaling))
 
 
-def is_small(shape: tuple[int, int]) -> bool:
-    return shape[0] * max(shape[1], 4) <= SMALL_CELLS or shape[0] <= 64
+def is_small(shape: tuple[int, ...]) -> bool:
+    """Say whether an X of this shape is best copied into a single dense block."""
+    n_samples = shape[0]
+    cells_per_row = max(shape[1], _LEAST_CELLS_IF_SMALL)
+    return n_samples * cells_per_row <= SMALL_CELLS or n_samples <= _SMALL_ROWS
+
+
+def padded_rows(n_rows: int) -> int:
+    """Return the size of the block that holds this many rows."""
+    return padded_size(n_rows, FEWEST_ROWS, storage.SIZES_PER_DOUBLING)
 
 
 def compiled_rows(data: Data, one_block: bool = False) -> XlaRows:
-    """Lay the data out for the device that will read it."""
-    count, width = data.X.shape
+    """Return the data laid out for the device that will read it."""
     if one_block or is_small(data.X.shape):
-        if storage.is_sparse(data.X):
-            data = data._replace(X=data.X.toarray())
-        size = padded_size(count, 256, per_doubling=4) if width <= SMALL_CELLS // 256 else count
-        stored = jax.tree.map(lambda array: storage.Whole(storage.padded(array, size), by_column=True), data)
-        return XlaRows((Segment(stored, np.int64(count), np.int64(size), size),), (0, 1), single_block=True)
+        return _as_one_block(data)
+    if on_accelerator(data.X):
+        return _uploaded(data, accelerator=True)
+    if storage.is_sparse(data.X):
+        return _uploaded(data, accelerator=False)
+    return _in_place(data)
 
-    remote = on_accelerator(data.X)
-    cells = DEVICE_BLOCK_CELLS if remote else HOST_BLOCK_CELLS
-    size = min(count, max(256, padded_size(cells // max(width, 16) + 1) // 2))
-    blocks, workers = -(-count // size), 1 if remote else cores()
 
-    def segment(stored: Data) -> Segment:
-        shortest = 128 if stored.X.by_column else 8  # columns are read in strips, which must not be short
-        segment = Segment(stored, np.int64(count), np.int64(count), size)
-        if size == count or storage.is_sparse(data.X):
-            return segment
-        pieces = max(1, min(size // shortest, padded_size(size * width // cells)))
-        return replace(segment, pieces=pieces, narrow=width <= xla_cpu.TIGHT_WIDTH and not remote)
+def _as_one_block(data: Data) -> XlaRows:
+    """Return a dense copy of the data, padded unless its rows are so wide that padding would be dear."""
+    n_samples, n_features = data.X.shape
+    if storage.is_sparse(data.X):
+        data = data._replace(X=data.X.toarray())
+    size = padded_rows(n_samples) if n_features <= SMALL_CELLS // FEWEST_ROWS else n_samples
+    stored = jax.tree.map(lambda array: storage.Whole(storage.padded(array, size), by_column=True), data)
+    return XlaRows((Segment(stored, np.int64(n_samples), np.int64(size), size),), (0, 1), single_block=True)
 
-    if remote or storage.is_sparse(data.X):
 
-        def upload(array: Any) -> storage.Stored:
-            if storage.is_sparse(array):
-                return storage.entries(array.tocsr(), size)
-            return storage.Whole(jax.device_put(array if isinstance(array, jax.Array) else array.view()))
+def _uploaded(data: Data, accelerator: bool) -> XlaRows:
+    """Return the data as arrays of the default device."""
+    size = _block_size(data.X.shape, accelerator)
 
-        return XlaRows((segment(jax.tree.map(upload, data)),), (0, blocks), workers=workers)
+    def upload(array: "Array | sparray") -> storage.Stored:
+        if storage.is_sparse(array):
+            return storage.entries(array.tocsr(), size)
+        return storage.Whole(jax.device_put(array if isinstance(array, jax.Array) else array.view()))
 
-    # Two overlapping windows of a power of two rows cover any count, and compile once between them.
+    segment = _segment(jax.tree.map(upload, data), data.X.shape, size, accelerator)
+    n_blocks = ceil_div(data.X.shape[0], size)
+    return XlaRows((segment,), (0, n_blocks), workers=1 if accelerator else cores())
+
+
+def _in_place(data: Data) -> XlaRows:
+    """Return dense data on the host as views of its own memory.
+
+    Two overlapping windows of a power of two rows cover any number of rows, and compile once between them.
+    """
+    shape = data.X.shape
+    n_samples = shape[0]
+    size = _block_size(shape, accelerator=False)
+    n_blocks = ceil_div(n_samples, size)
+    window_rows = max(size, padded_size(n_samples) // 2)
+    if window_rows < n_samples:
+        firsts = [0, n_samples - window_rows]
+        edges = [0, window_rows // size, n_blocks]
+    else:
+        firsts = [0]
+        edges = [0, n_blocks]
     data = jax.tree.map(storage.shareable, data)
-    span = max(size, padded_size(count) // 2 if size < count else count)
-    edges = (0, span // size, blocks) if span < count else (0, blocks)
-    firsts = (0, count - span)[: len(edges) - 1]
-    windows = (jax.tree.map(partial(storage.window, first=first, rows=span), data) for first in firsts)
-    return XlaRows(tuple(map(segment, windows)), edges, workers=workers)
+    windows = [jax.tree.map(partial(storage.window, first=first, rows=window_rows), data) for first in firsts]
+    segments = tuple(_segment(window, shape, size, accelerator=False) for window in windows)
+    return XlaRows(segments, tuple(edges), workers=cores())
+
+
+def _block_cells(accelerator: bool) -> int:
+    return DEVICE_BLOCK_CELLS if accelerator else HOST_BLOCK_CELLS
+
+
+def _block_size(shape: tuple[int, int], accelerator: bool) -> int:
+    """Return the number of rows in a block: a power of two, or else all of them."""
+    n_samples, n_features = shape
+    most_rows = _block_cells(accelerator) // max(n_features, _LEAST_CELLS_IN_BLOCK)
+    rounded_down = padded_size(most_rows + 1) // 2
+    return min(n_samples, max(FEWEST_ROWS, rounded_down))
+
+
+def _segment(stored: Data, shape: tuple[int, int], size: int, accelerator: bool) -> Segment:
+    """Return stored data as a segment, with its blocks cut into pieces where that is possible and helps."""
+    n_samples, n_features = shape
+    segment = Segment(stored, np.int64(n_samples), np.int64(n_samples), size)
+    if size == n_samples or isinstance(stored.X, storage.Entries):
+        return segment
+    shortest = _SHORTEST_PIECE_BY_COLUMN if stored.X.by_column else _SHORTEST_PIECE
+    pieces_to_fit = padded_size(size * n_features // _block_cells(accelerator))
+    pieces = max(1, min(size // shortest, pieces_to_fit))
+    return replace(segment, pieces=pieces, narrow=n_features <= xla_cpu.TIGHT_WIDTH and not accelerator)
