@@ -53,7 +53,7 @@ def _leaves_room(low: object, high: object) -> bool:
     high = np.inf if high is None else high
     if not isinstance(low, numbers.Real) or not isinstance(high, numbers.Real):
         return False
-    return bool(low <= high and low < np.inf and not high <= -np.inf)
+    return bool(low <= high and low != np.inf and high != -np.inf)
 
 
 def _may_be_pairs(bounds: Sequence) -> bool:

@@ -21,7 +21,7 @@ SIZES_PER_DOUBLING = 4  # of a padded array. Fewer would waste more on padding, 
 _FLOAT64_BYTES = 8
 _LEAST_CAPACITY = 8  # entries in a sparse block, so that all nearly empty ones share a program
 
-Integer: TypeAlias = Array | np.int64 | int  # a count or an index, which may be traced
+Integer: TypeAlias = Array | np.integer | int  # a count or an index, which may be traced
 
 
 class Stored(Protocol):
