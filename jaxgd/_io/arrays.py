@@ -1,7 +1,6 @@
 """X, y, weights and offsets as arrays, checked the same way for every kind of fit."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,88 +11,137 @@ from jaxgd._core.parallel import on_accelerator
 from jaxgd._design.blocks import Data
 from jaxgd._design.matrix import as_matrix
 from jaxgd._design.storage import is_sparse
+from jaxgd._io.types import MATRIX_NDIM, UserData
 from jaxgd.losses import Loss
 from jaxgd.targets import Target, numbers
 
-_CHUNK_CELLS = 1 << 20
+_CHUNK_CELLS = 1 << 20  # searched at a time, which bounds the temporary arrays
+_SPARSE_ROW_CELLS = 64  # that a sparse row is taken to hold, in sizing a chunk
+# Weights are rescaled if the largest lies outside this range, so that their products neither overflow nor vanish.
+_SMALLEST_WEIGHT_SCALE = 1e-50
+_LARGEST_WEIGHT_SCALE = 1e50
 
 
 def read_data(given: Data, loss: Loss) -> tuple[Data, Target]:
-    """Check everything but the cells of X, which the first pass over the rows checks for free."""
-    X, (_, y, weights, offset) = _matrix(given.X), given
+    """Return the checked data and its target. The cells of X are left to the first pass, which checks them for free."""
+    X = _read_matrix(given.X)
     rows = X.shape[0]
-    target, weights, live = read_targets(y, weights, rows, loss)
-    if offset is not None:
-        offset = real_array("offset", offset)
-        offset = per_row("offset", np.full(rows, offset) if offset.ndim == 0 else offset, rows)
-        require_numbers("offset", offset, live, np.isfinite)
+    target, weights, mask = read_targets(given.y, given.weights, rows, loss)
+    offset = None if given.offset is None else _read_offset(given.offset, rows, mask)
     return Data(X, target.values, weights, offset), target
 
 
-def _matrix(X: Any) -> Any:
-    X = X if isinstance(X, jax.Array) and on_accelerator(X) else as_matrix(X)
+def _read_matrix(X: UserData) -> UserData:
+    if not (isinstance(X, jax.Array) and on_accelerator(X)):
+        X = as_matrix(X)
     if X.ndim == 1:
         X = X.reshape(-1, 1)
-    if X.ndim != 2 or X.shape[0] == 0:
+    if X.ndim != MATRIX_NDIM or X.shape[0] == 0:
         raise InputError(f"X has shape {X.shape}; it must be a matrix with a row for each observation")
     return X
 
 
-def read_targets(y: Any, weights: Any, rows: int, loss: Loss) -> tuple[Target, Any, np.ndarray | None]:
-    """Also the weights, and a mask of the rows that count if some do not."""
-    live = None
+def _read_offset(given: UserData, rows: int, mask: np.ndarray | None) -> np.ndarray:
+    offset = real_array("offset", given)
+    if offset.ndim == 0:
+        offset = np.full(rows, offset)
+    offset = _per_row("offset", offset, rows)
+    _require_valid("offset", offset, mask, np.isfinite)
+    return offset
+
+
+def read_targets(
+    y: UserData, weights: UserData, rows: int, loss: Loss
+) -> tuple[Target, np.ndarray | None, np.ndarray | None]:
+    """Return the target, the weights, and a mask of the rows that count (None if all do)."""
+    mask = None
     if weights is not None:
-        weights = per_row("weights", real_array("weights", weights), rows, matrix=False)
-        lightest, heaviest = weights.min(), weights.max()
-        if not (lightest >= 0 and heaviest < np.inf):
-            reject("weights", weights, ~((weights >= 0) & (weights < np.inf)), "they must be finite and >= 0")
-        if heaviest == 0:
-            raise InputError("weights are all zero, so no row counts")
-        if not 1e-50 < float(heaviest) < 1e50:
-            weights = weights / heaviest
-        live = weights > 0 if lightest == 0 else None
+        weights, mask = _read_weights(weights, rows)
     if isinstance(y, tuple) and all(np.ndim(part) for part in y):
-        if loss.pure or loss.target is not numbers or not y:
-            raise InputError("y is a tuple of arrays, but this loss takes one target")
-        parts = tuple(per_row(f"y[{i}]", real_array(f"y[{i}]", part), rows) for i, part in enumerate(y))
-        for i, part in enumerate(parts):  # infinity is a fair end for an interval
-            require_numbers(f"y[{i}]", part, live, lambda values: ~np.isnan(values))
-        return Target(parts), weights, live
-    target = loss.target(per_row("y", real_array("y", y) if np.ma.is_masked(y) else np.asarray(y), rows), live)
-    require_numbers("y", target.values, live, np.isfinite)
-    return target, weights, live
+        return _read_several_targets(y, rows, mask, loss), weights, mask
+    y = real_array("y", y) if np.ma.is_masked(y) else np.asarray(y)
+    target = loss.target(_per_row("y", y, rows), mask)
+    _require_valid("y", target.values, mask, np.isfinite)
+    return target, weights, mask
 
 
-def per_row(name: str, array: np.ndarray, rows: int, matrix: bool = True) -> np.ndarray:
-    if array.ndim == 2 and array.shape[1] == 1:
+def _read_weights(given: UserData, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the weights, and a mask of those above zero (None if all are)."""
+    weights = _per_row("weights", real_array("weights", given), rows, most_dimensions=1)
+    lightest = weights.min()
+    heaviest = weights.max()
+    if not (lightest >= 0 and heaviest < np.inf):
+        reject("weights", weights, ~((weights >= 0) & (weights < np.inf)), "they must be finite and >= 0")
+    if heaviest == 0:
+        raise InputError("weights are all zero, so no row counts")
+    if not _SMALLEST_WEIGHT_SCALE < float(heaviest) < _LARGEST_WEIGHT_SCALE:
+        weights = weights / heaviest
+    mask = weights > 0 if lightest == 0 else None
+    return weights, mask
+
+
+def _read_several_targets(y: tuple, rows: int, mask: np.ndarray | None, loss: Loss) -> Target:
+    if loss.pure or loss.target is not numbers or not y:
+        raise InputError("y is a tuple of arrays, but this loss takes one target")
+    parts = tuple(_per_row(f"y[{i}]", real_array(f"y[{i}]", part), rows) for i, part in enumerate(y))
+    for i, part in enumerate(parts):  # infinity is a fair end for an interval
+        _require_valid(f"y[{i}]", part, mask, lambda values: ~np.isnan(values))
+    return Target(parts)
+
+
+def _per_row(name: str, array: np.ndarray, rows: int, most_dimensions: int = MATRIX_NDIM) -> np.ndarray:
+    """Return the array, with a single column as a vector, once it is known to have an entry for each row."""
+    if array.shape[1:] == (1,):
         array = array[:, 0]
-    if not 1 <= array.ndim <= 1 + matrix or len(array) != rows or not array.size:
+    if not 1 <= array.ndim <= most_dimensions or len(array) != rows or not array.size:
         raise InputError(f"{name} has shape {array.shape}, but X has {rows} rows")
     return array
 
 
-def require_numbers(name: str, array: np.ndarray, live: np.ndarray | None, valid: Any) -> None:
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        bad = ~valid(array) if live is None else (~valid(array).T & live).T
-        reject(name, array, bad, "drop the row, fill it in, or give it a weight of 0")
+def _require_valid(
+    name: str, array: np.ndarray, mask: np.ndarray | None, is_valid: Callable[[np.ndarray], np.ndarray]
+) -> None:
+    if array.dtype.kind != "f" or np.isfinite(array).all():
+        return
+    bad = ~is_valid(array)
+    if mask is not None:
+        bad = (bad.T & mask).T
+    reject(name, array, bad, "drop the row, fill it in, or give it a weight of 0")
 
 
 def require_finite(data: Data, name: Callable[[int], str]) -> None:
-    X, _, weights, _ = data
-    step = max(1, _CHUNK_CELLS // (64 if is_sparse(X) else max(1, X.shape[1])))
+    """Refuse the first cell of X that is not finite, in a row that counts. `name` describes a column by its index."""
+    X = data.X
+    row_cells = _SPARSE_ROW_CELLS if is_sparse(X) else max(1, X.shape[1])
+    step = max(1, _CHUNK_CELLS // row_cells)
     for first in range(0, X.shape[0], step):
         chunk = X[first : first + step]
-        with np.errstate(invalid="ignore"):
-            if np.isfinite(chunk @ np.zeros(X.shape[1]) if is_sparse(X) else chunk).all():
-                continue
-        if is_sparse(X):
-            entries = chunk.tocsr().tocoo()
-            rows, columns, cells = (part[~np.isfinite(entries.data)] for part in (*entries.coords, entries.data))
-        else:
-            rows, columns = np.nonzero(~np.isfinite(chunk))
-            cells = np.asarray(chunk)[rows, columns]
-        for index in np.flatnonzero(np.ones(len(rows)) if weights is None else weights[first + rows] > 0)[:1]:
+        if _is_finite(chunk):
+            continue
+        rows, columns, cells = _nonfinite_cells(chunk)
+        counts = np.ones(len(rows), bool) if data.weights is None else data.weights[first + rows] > 0
+        if counts.any():
+            index = counts.argmax()
+            value = "NaN" if np.isnan(cells[index]) else cells[index]
             raise InputError(
-                f"X holds {'NaN' if np.isnan(cells[index]) else cells[index]} at row {first + rows[index]}, "
+                f"X holds {value} at row {first + rows[index]}, "
                 f"{name(int(columns[index]))}; drop the row, fill it in, or give it a weight of 0"
             )
+
+
+def _is_finite(X: UserData) -> bool:
+    with np.errstate(invalid="ignore"):
+        # Zero times NaN or infinity is NaN, so one product tests a sparse matrix of any format.
+        values = X @ np.zeros(X.shape[1]) if is_sparse(X) else X
+        return bool(np.isfinite(values).all())
+
+
+def _nonfinite_cells(X: UserData) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the row, the column and the value of each cell that is not finite."""
+    if is_sparse(X):
+        entries = X.tocsr().tocoo()
+        bad = ~np.isfinite(entries.data)
+        rows, columns = entries.coords
+        return rows[bad], columns[bad], entries.data[bad]
+    rows, columns = np.nonzero(~np.isfinite(X))
+    return rows, columns, np.asarray(X)[rows, columns]

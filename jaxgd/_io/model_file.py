@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import jax
 import numpy as np
@@ -16,54 +17,122 @@ from jaxgd._core.errors import InputError
 from jaxgd._core.files import replacing
 from jaxgd._core.result import Status
 from jaxgd._core.summary import COLUMNS, Summary
-from jaxgd._io.tables.encoding import Cells, Encoding, Source, Term, Variable
+from jaxgd._io.tables.encoding import Encoding, SeenCells, Source, Term, Variable
+from jaxgd._io.tables.model_spec import columns_of
+from jaxgd._io.types import Json
 from jaxgd.losses import MEANS
 
-FORMAT, VERSION = "jaxgd model", 2
-LARGEST = 1 << 31  # bytes
-_LARGE = ("covariance", "draws")  # of a summary
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+FORMAT = "jaxgd model"
+VERSION = 2
+_LARGEST_GB = 2  # a file is read whole, so a larger one is refused unopened
+_LARGEST_BYTES = _LARGEST_GB << 30
+_CHECKSUM_DIGITS = 16
+_UNSAVED = ("covariance", "draws")  # the fields of a summary that are too large
+# A user's mean is recognised by its values here, with each output a step further on. Files hold those values.
+_PROBE_ETAS = (-2.5, -0.25, 0.5, 3.0)
+_PROBE_STEP = 0.125
 
 
-def write(path: str | os.PathLike, model: Any, summary: Summary | None) -> None:
-    classes, encoding = model.classes, model.encoding
-    content = _plain({
-        "loss": {"name": model.loss.name, "built_in": model.loss.is_built_in, "mean": _mean_name(model)}
-        | {"mean_values": mean_values(model) if _mean_name(model) == "own" else None},
-        "coef": model.coef,
-        "outputs": np.shape(model.intercept),
-        "intercept": model.intercept if model.has_intercept else None,
-        "extra": [[name, value] for name, value in model.extra.items()],
-        "classes": None if classes is None else {
-            "type": classes.dtype.str, "labels": classes.astype(str) if classes.dtype.kind in "SmM" else classes
-        },
-        "has_offset": model.has_offset,
-        "shares_offset": model.shares_offset,
-        "encoding": encoding and {
-            "variables": [
-                {**each.source._asdict(), "levels": each.levels, "parts": each.parts, "shrunk": each.shrunk}
-                for each in encoding.variables
-            ],
-            "terms": [term._asdict() for term in encoding.terms],
-            "state": encoding.state,
-            "offset": encoding.offset and encoding.offset._asdict(),
-            "cells": [cells._asdict() for cells in encoding.cells],
-        },
-        "fit": {name: getattr(model, name) for name in ("value", "message", "steps", "unbounded", "dependent")}
-        | {"status": str(model.status)},
-        "summary": summary and {
-            each.name: getattr(summary, each.name) for each in fields(summary) if each.name not in _LARGE
-        },
-    })  # fmt: skip
+class SavedModel(Protocol):
+    """The parts of a `jaxgd.Model` that a file holds, besides `value`, `message` and the like, which go by name."""
+
+    @property
+    def loss(self) -> losses.Loss: ...
+    @property
+    def coef(self) -> np.ndarray: ...
+    @property
+    def intercept(self) -> "ArrayLike": ...
+    @property
+    def extra(self) -> Mapping[str, object]: ...
+    @property
+    def classes(self) -> np.ndarray | None: ...
+    @property
+    def encoding(self) -> Encoding | None: ...
+    @property
+    def status(self) -> Status: ...
+    @property
+    def has_intercept(self) -> bool: ...
+    @property
+    def has_offset(self) -> bool: ...
+    @property
+    def shares_offset(self) -> bool: ...
+    def mean_of(self, eta: np.ndarray) -> np.ndarray: ...
+
+
+def write(path: str | os.PathLike, model: SavedModel, summary: Summary | None) -> None:
+    """Save a model as one JSON object, with an entry on each line."""
+    fit = {name: getattr(model, name) for name in ("value", "message", "steps", "unbounded", "dependent")}
+    content = _as_json(
+        {
+            "loss": _loss_entry(model),
+            "coef": model.coef,
+            "outputs": np.shape(model.intercept),
+            "intercept": model.intercept if model.has_intercept else None,
+            "extra": list(model.extra.items()),
+            "classes": None if model.classes is None else _classes_entry(model.classes),
+            "has_offset": model.has_offset,
+            "shares_offset": model.shares_offset,
+            "encoding": None if model.encoding is None else _encoding_entry(model.encoding),
+            "fit": fit | {"status": str(model.status)},
+            "summary": None if summary is None else _summary_entry(summary),
+        }
+    )
     entries = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), **content}
     with replacing(path) as file:
         lines = (f" {json.dumps(name)}: {json.dumps(value, allow_nan=False)}" for name, value in entries.items())
         file.write("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def _loss_entry(model: SavedModel) -> dict[str, object]:
+    mean = _mean_name(model)
+    return {
+        "name": model.loss.name,
+        "built_in": model.loss.is_built_in,
+        "mean": mean,
+        "mean_values": mean_values(model) if mean == "own" else None,
+    }
+
+
+def _classes_entry(classes: np.ndarray) -> dict[str, object]:
+    is_bytes_or_time = classes.dtype.kind in "SmM"
+    return {"type": classes.dtype.str, "labels": classes.astype(str) if is_bytes_or_time else classes}
+
+
+def _encoding_entry(encoding: Encoding) -> dict[str, object]:
+    return {
+        "variables": [
+            {**each.source._asdict(), "levels": each.levels, "parts": each.parts, "shrunk": each.one_hot}
+            for each in encoding.variables
+        ],
+        "terms": [term._asdict() for term in encoding.terms],
+        "state": encoding.state,
+        "offset": None if encoding.offset is None else encoding.offset._asdict(),
+        "cells": [cells._asdict() for cells in encoding.cells],
+    }
+
+
+def _summary_entry(summary: Summary) -> dict[str, object]:
+    return {each.name: getattr(summary, each.name) for each in fields(summary) if each.name not in _UNSAVED}
+
+
 def read(path: str | os.PathLike) -> tuple[dict[str, Any], Summary | None]:
-    """The fields of a `Model`, and the summary that was saved with it."""
-    if Path(path).stat().st_size > LARGEST:
-        raise InputError(f"{path} is over {LARGEST >> 30} GB, which is too large for a jaxgd model")
+    """Return the fields of a `Model`, and the summary that was saved with it."""
+    content, version = _verified_content(path)
+    try:
+        if version == 1:
+            content = _from_version_1(content)
+        return _model_fields(content), content["summary"] and _summary(content["summary"])
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _verified_content(path: str | os.PathLike) -> tuple[Json, int]:
+    """Return the entries of a file whose checksum matches them, and the version of its format."""
+    if Path(path).stat().st_size > _LARGEST_BYTES:
+        raise InputError(f"{path} is over {_LARGEST_GB} GB, which is too large for a jaxgd model")
     try:
         content = json.loads(Path(path).read_bytes())
     except (ValueError, RecursionError) as error:
@@ -75,22 +144,23 @@ def read(path: str | os.PathLike) -> tuple[dict[str, Any], Summary | None]:
         raise InputError(
             f"{path} is from a newer jaxgd (format version {version}; this reads {VERSION}); upgrade jaxgd"
         )
-    if version not in (1, VERSION) or content.pop("checksum", None) != _checksum(content):
+    checksum = content.pop("checksum", None)
+    if version not in (1, VERSION) or checksum != _checksum(content):
         raise InputError(f"{path} is damaged: it has changed since it was saved")
-    try:
-        content = _from_version_1(content) if version == 1 else content
-        return _model_fields(content), content["summary"] and _summary(content["summary"])
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
+    return content, version
 
 
-def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 added a single offset to every output, and did not record empty cells or the values of a mean."""
-    encoding, summary = content["encoding"], content["summary"]
+def _from_version_1(content: Json) -> Json:
+    """Return the entries in today's format.
+
+    Version 1 added a single offset to every output, and did not record empty cells or the values of a mean.
+    """
+    encoding = content["encoding"]
+    summary = content["summary"]
     if summary:
         resamples = re.search(r"bootstrap, ([\d,]+) resamples", " ".join(summary["notes"]))
-        floor = 2 / (int(resamples[1].replace(",", "")) + 1) if resamples else None
-        summary = summary | {"pvalue_is_bound": [pvalue == floor for pvalue in summary["pvalue"]]}
+        least_pvalue = 2 / (int(resamples[1].replace(",", "")) + 1) if resamples else None
+        summary = summary | {"pvalue_is_bound": [pvalue == least_pvalue for pvalue in summary["pvalue"]]}
     return content | {
         "loss": content["loss"] | {"mean_values": None},
         "shares_offset": True,
@@ -99,14 +169,15 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _summary(saved: dict[str, Any]) -> Summary:
-    arrays: dict[str, Any] = {name: np.array(saved[name], float) for name in COLUMNS}
+def _summary(saved: Json) -> Summary:
+    arrays = {name: np.array(saved[name], float) for name in COLUMNS}
     arrays["pvalue_is_bound"] = np.array(saved["pvalue_is_bound"], bool)
     return Summary(**saved | arrays)
 
 
-def _model_fields(content: dict[str, Any]) -> dict[str, Any]:
-    shape, classes = tuple(content["outputs"]), content["classes"]
+def _model_fields(content: Json) -> dict[str, object]:
+    shape = tuple(content["outputs"])
+    classes = content["classes"]
     coef = np.array(content["coef"], float).reshape(-1, *shape)
     has_intercept = content["intercept"] is not None
     intercept = np.array(content["intercept"], float).reshape(shape) if has_intercept else np.zeros(shape)
@@ -114,9 +185,12 @@ def _model_fields(content: dict[str, Any]) -> dict[str, Any]:
     encoding = content["encoding"] and _encoding(content["encoding"])
     if encoding and sum(encoding.widths) != len(coef):
         raise ValueError("its columns and its coefficients differ in number")
+    params = [coef, *extra.values()]
+    if has_intercept:
+        params.insert(0, intercept)
     fit = content["fit"]
     return {
-        "params": np.concatenate([np.ravel(each) for each in [intercept, coef, *extra.values()][not has_intercept :]]),
+        "params": np.concatenate(list(map(np.ravel, params))),
         "coef": coef,
         "intercept": intercept[()],
         "extra": extra,
@@ -133,24 +207,28 @@ def _model_fields(content: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _encoding(saved: dict[str, Any]) -> Encoding:
+def _encoding(saved: Json) -> Encoding:
     variables = [
         Variable(Source(_name(each["name"]), each["computed"]), each["levels"], each["parts"], each["shrunk"])
         for each in saved["variables"]
     ]
     terms = [Term(tuple(term["variables"]), tuple(term["reduced"]), term["owner"]) for term in saved["terms"]]
     offset = saved["offset"] and Source(**saved["offset"])
-    for source in [*(variable.source for variable in variables), *([offset] if offset else [])]:
-        _ = source.columns  # which refuses an expression that is not on the list
-    cells = [Cells(tuple(each["variables"]), np.array(each["seen"], np.int64)) for each in saved["cells"]]
+    sources = [variable.source for variable in variables]
+    if offset:
+        sources.append(offset)
+    columns_of(sources)  # parses each expression, and so refuses now one that is not allowed
+    cells = [SeenCells(tuple(each["variables"]), np.array(each["seen"], np.int64)) for each in saved["cells"]]
     return Encoding(variables, terms, _with_number_keys(saved["state"]), offset, cells)
 
 
-def _name(saved: Any) -> Any:
+def _name(saved: Json) -> Hashable:
+    """Return a column's name. That of a pandas MultiIndex is a tuple, which JSON holds as a list."""
     return tuple(saved) if isinstance(saved, list) else saved
 
 
-def _with_number_keys(state: Any) -> Any:
+def _with_number_keys(state: Json) -> Json:
+    """Return a transform's state with the integer keys that JSON turned into text."""
     if not isinstance(state, dict):
         return state
     return {int(key) if key.isdigit() else key: _with_number_keys(value) for key, value in state.items()}
@@ -158,35 +236,41 @@ def _with_number_keys(state: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class _AbsentMean:
-    """Stands for a mean of the user's own, whose code no file holds."""
+    """A stand-in for a mean of the user's own, whose code no file holds."""
 
     values: np.ndarray | None  # see `mean_values`
 
-    def __call__(self, eta: Any) -> NoReturn:
+    def __call__(self, eta: object) -> NoReturn:
         raise InputError(
             "this model's loss has a mean of its own, and a file holds no code. Open it with "
             "jaxgd.load(path, jaxgd.Loss(function, mean=...)), or use linear_predictor"
         )
 
 
-def mean_values(model: Any) -> Any:
+def mean_values(model: SavedModel) -> np.ndarray | None:
     """Return the model's mean at a few fixed etas, by which to recognise it; None if it has none, or is not known."""
-    mean, shape = model.loss.mean, np.shape(model.intercept)
-    if mean is None or isinstance(mean, _AbsentMean):
-        return mean and mean.values
-    etas = np.add.outer([-2.5, -0.25, 0.5, 3.0], np.arange(np.prod(shape)).reshape(shape) / 8)
-    return model.mean_of(etas)
-
-
-def _mean_name(model: Any) -> str | None:
     mean = model.loss.mean
     if mean is None:
         return None
-    return "own" if isinstance(mean, _AbsentMean) else losses.mean_name(mean, np.shape(model.intercept)) or "own"
+    if isinstance(mean, _AbsentMean):
+        return mean.values
+    shape = np.shape(model.intercept)
+    shifts = _PROBE_STEP * np.arange(np.prod(shape)).reshape(shape)
+    return model.mean_of(np.add.outer(_PROBE_ETAS, shifts))
+
+
+def _mean_name(model: SavedModel) -> str | None:
+    """Return the name of a built-in mean, "own" for any other, and None if the loss has none."""
+    mean = model.loss.mean
+    if mean is None:
+        return None
+    if isinstance(mean, _AbsentMean):
+        return "own"
+    return losses.mean_name(mean, np.shape(model.intercept)) or "own"
 
 
 def _loss(name: str, built_in: bool, mean: str | None, mean_values: list | None) -> losses.Loss:
-    def absent(*args: Any, **named: Any) -> NoReturn:
+    def absent(*args: object, **named: object) -> NoReturn:
         raise InputError(f"a saved model does not hold the code of its loss, {name}; give it to jaxgd.load(path, loss)")
 
     absent.__name__ = str(name)
@@ -196,23 +280,27 @@ def _loss(name: str, built_in: bool, mean: str | None, mean_values: list | None)
     return loss.with_mean(None if mean is None else MEANS[mean])
 
 
-def _plain(value: Any) -> Any:
-    """As JSON holds it, which has no NaN or infinity."""
+def _as_json(value: object) -> Json:
+    """Return nested containers and arrays as JSON holds them."""
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        array: Any = np.asarray(value)
+        array = np.asarray(value)
         value = array.tolist()
-        if array.dtype.kind == "f" and np.isfinite(array).all():
+        if array.dtype.kind == "f" and np.isfinite(array).all():  # spares a call for each entry
             return value
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not np.isfinite(value):
+        return [_as_json(item) for item in value]
+    return _as_json_scalar(value)
+
+
+def _as_json_scalar(value: object) -> str | int | float | None:
+    if isinstance(value, float) and not np.isfinite(value):  # JSON has no NaN or infinity
         return str(value)
     if value is not None and not isinstance(value, str | int | float):
         raise InputError(f"a saved model cannot hold {value!r}; name the table's columns with text")
     return value
 
 
-def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+def _checksum(content: Json) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:_CHECKSUM_DIGITS]

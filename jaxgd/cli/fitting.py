@@ -18,7 +18,7 @@ from jaxgd._inference.estimation import KINDS, MOST_PARAMETERS
 from jaxgd._io.tables.columns import Table
 from jaxgd._io.tables.expressions import expression
 from jaxgd._io.tables.formula import parse_formula
-from jaxgd._io.tables.plan import is_expression, source_of
+from jaxgd._io.tables.model_spec import is_expression, source_of
 from jaxgd.cli.cells import Cells
 from jaxgd.cli.files import Files
 

@@ -15,7 +15,7 @@ from jaxgd._core.files import replacing
 from jaxgd._io.tables.columns import Table
 from jaxgd._io.tables.encoding import as_offset
 from jaxgd._io.tables.expressions import expression
-from jaxgd._io.tables.plan import source_of
+from jaxgd._io.tables.model_spec import source_of
 from jaxgd._io.tables.text import looks_like_a_number
 from jaxgd.cli.cells import Cells
 from jaxgd.cli.files import Files

@@ -17,21 +17,26 @@ from jaxgd._design.blocks import Kernel, Rows, Sums
 from jaxgd._design.scaling import Scaling
 from jaxgd._io.streams.serial import digest, pack, unpack
 
-_SEAL_BYTES = 16
+_TAG_BYTES = 16  # of the hash that starts each record
 
 
-def _seal(asked: str, content: bytes) -> bytes:
+def _tag(asked: str, content: bytes) -> bytes:
     """Return a hash that ties a recorded answer to its question."""
-    return hashlib.blake2b(asked.encode() + content, digest_size=_SEAL_BYTES).digest()
+    return hashlib.blake2b(asked.encode() + content, digest_size=_TAG_BYTES).digest()
 
 
 class Checkpointed:
-    """SQLite makes each addition atomic."""
+    """Rows whose passes are memoised in a file. SQLite makes each addition atomic.
+
+    `identity` has digests of the data and the settings, by which a file from another fit is refused.
+    """
 
     small = False
 
     def __init__(self, rows: Rows, path: Path, identity: dict[str, str]) -> None:
-        self._rows, self._path, self.blocks = rows, path, rows.blocks
+        self._rows = rows
+        self._path = path
+        self.blocks = rows.blocks
         self.recording = True
         with self._opened() as database:
             tables = {name for (name,) in database.execute("select name from sqlite_master where type = 'table'")}
@@ -40,10 +45,11 @@ class Checkpointed:
                 database.execute("create table passes (asked text primary key, sums blob)")
                 database.executemany("insert into identity values (?, ?)", identity.items())
             saved = dict(database.execute("select name, digest from identity"))
-        for name in (name for name in identity if saved.get(name) != identity[name]):
-            raise InputError(
-                f"the checkpoint {path} is from other {name}, or is damaged; delete it, or give another path"
-            )
+        for name, expected in identity.items():
+            if saved.get(name) != expected:
+                raise InputError(
+                    f"the checkpoint {path} is from other {name}, or is damaged; delete it, or give another path"
+                )
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
@@ -60,16 +66,25 @@ class Checkpointed:
         if not self.recording:
             return self._rows.sum_blocks(kernel, scaling, stride)
         asked = digest((kernel, scaling, stride))
+        sums = self._recorded(asked)
+        if sums is None:
+            sums = self._rows.sum_blocks(kernel, scaling, stride)
+            self._record(asked, sums)
+        return sums
+
+    def _recorded(self, asked: str) -> Sums | None:
+        """Return the result of a pass; None if it is absent or damaged, which SQLite itself does not check."""
         with self._opened() as database:
             records = database.execute("select cast(sums as blob) from passes where asked = ?", [asked]).fetchall()
-        for (record,) in records:  # SQLite does not check what it stores, so a damaged pass is made again
-            if record and record[:_SEAL_BYTES] == _seal(asked, record[_SEAL_BYTES:]):
-                return Sums(*unpack(record[_SEAL_BYTES:]))
-        found = self._rows.sum_blocks(kernel, scaling, stride)
-        content = pack(found)
+        for (record,) in records:
+            if record and record[:_TAG_BYTES] == _tag(asked, record[_TAG_BYTES:]):
+                return Sums(*unpack(record[_TAG_BYTES:]))
+        return None
+
+    def _record(self, asked: str, sums: Sums) -> None:
+        content = pack(sums)
         with self._opened() as database:
-            database.execute("insert or replace into passes values (?, ?)", [asked, _seal(asked, content) + content])
-        return found
+            database.execute("insert or replace into passes values (?, ?)", [asked, _tag(asked, content) + content])
 
     def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
         return self._rows.map_rows(kernel, scaling)

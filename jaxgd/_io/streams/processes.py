@@ -7,7 +7,7 @@ carry an error, so a process that fails or strays stops the others at their next
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -19,12 +19,16 @@ from jaxgd._design.scaling import Scaling
 from jaxgd._io.streams.serial import digest, pack, unpack
 
 FIRST_BYTES = 1 << 14  # most messages fit in one exchange of this size
+_HEADER_BYTES = 8  # hold the length of a message
+_KNOWN_ERRORS = ("InputError", "NoOptimumError", "ConvergenceError")  # keep their type in the other processes
+
+T = TypeVar("T")
 
 
 class Processes:
-    """Without a mesh that spans several, there is just this one, and nothing is exchanged."""
+    """The processes of a fit. Without a mesh that spans several, there is just this one, and nothing is exchanged."""
 
-    def __init__(self, mesh: Any) -> None:
+    def __init__(self, mesh: jax.sharding.Mesh | None) -> None:
         if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
             raise errors.InputError(
                 f'mesh must be a jax.sharding.Mesh, such as Mesh(jax.devices(), "rows"), not {mesh!r}'
@@ -34,11 +38,11 @@ class Processes:
         if mesh is not None and (self.count not in (1, jax.process_count()) or not self.devices):
             raise errors.InputError("mesh must hold devices of this process alone, or of every process")
         self.index = jax.process_index() if self.count > 1 else 0
-        self._stopped = False
+        self._stopped = False  # an exchange has failed, so the others know and would not join another
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error in one process is raised in all."""
+        """Raise in every process an error that occurs in one."""
         self._stopped = False
         try:
             yield
@@ -48,16 +52,16 @@ class Processes:
                 _all_gather(pack({"error": type(error).__name__, "message": str(error)}))
             raise
 
-    def gather(self, subject: str, value: Any) -> list:
-        """Each process's value, in order."""
+    def gather(self, subject: str, value: T) -> list[T]:
+        """Return each process's value, in order. A named tuple from an exchange arrives as a plain one."""
         if self.count == 1:
             return [value]
-        content, self._stopped = pack({"subject": subject, "value": value}), True
+        content = pack({"subject": subject, "value": value})
+        self._stopped = True
         messages = list(map(unpack, _all_gather(content)))
         for index, message in enumerate(messages):
             if "error" in message:
-                known = message["error"] in ("InputError", "NoOptimumError", "ConvergenceError")
-                kind = getattr(errors, message["error"]) if known else errors.JaxgdError
+                kind = getattr(errors, message["error"]) if message["error"] in _KNOWN_ERRORS else errors.JaxgdError
                 raise kind(f"process {index} stopped with {message['error']}: {message['message']}")
         if any(message["subject"] != subject for message in messages):
             raise errors.InputError(
@@ -69,6 +73,7 @@ class Processes:
 
 
 def _all_gather(content: bytes) -> list[bytes]:
+    """Return each process's bytes. All must send the same size, so a long message takes a second exchange."""
     from jax.experimental import multihost_utils
 
     def exchange(part: bytes, size: int) -> list[bytes]:
@@ -78,12 +83,12 @@ def _all_gather(content: bytes) -> list[bytes]:
         except (ValueError, RuntimeError) as error:
             raise errors.JaxgdError(f"another process has ended or cannot be reached: {error}") from error
 
-    framed = len(content).to_bytes(8, "little") + content
+    framed = len(content).to_bytes(_HEADER_BYTES, "little") + content
     received = exchange(framed[:FIRST_BYTES], FIRST_BYTES)
-    ends = [8 + int.from_bytes(each[:8], "little") for each in received]
+    ends = [_HEADER_BYTES + int.from_bytes(each[:_HEADER_BYTES], "little") for each in received]
     if max(ends) > FIRST_BYTES:
         received = exchange(framed, padded_size(max(ends)))
-    return [each[8:end] for each, end in zip(received, ends, strict=True)]
+    return [each[_HEADER_BYTES:end] for each, end in zip(received, ends, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -102,12 +107,13 @@ class AllReducedRows:
 
     def sum_blocks(self, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
         if stride > 1:
-            return self.sample.sum_blocks(kernel, scaling, max(1, min(round(stride * self.share), self.sample.blocks)))
+            sample_stride = max(1, min(round(stride * self.share), self.sample.blocks))
+            return self.sample.sum_blocks(kernel, scaling, sample_stride)
         with self.processes.together():
-            own = self.own and self.own.sum_blocks(kernel, scaling)
+            own = None if self.own is None else self.own.sum_blocks(kernel, scaling)
             subject = digest((kernel, scaling)) if self.processes.count > 1 else ""
             return add_up([Sums(*part) for part in self.processes.gather(subject, own) if part is not None])
 
     def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
-        """For the sample's rows only."""
+        """Return the kernel's values for the sample's rows only."""
         return self.sample.map_rows(kernel, scaling)

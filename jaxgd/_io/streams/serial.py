@@ -4,17 +4,22 @@ import hashlib
 import io
 import json
 import re
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgd._core.backend import PyTree
+from jaxgd._io.types import Json
 
-def pack(tree: Any) -> bytes:
-    """Of dicts, lists, tuples, arrays and whatever JSON holds."""
+_DIGEST_BYTES = 16
+_ADDRESS = re.compile("0x[0-9a-f]{6,}")  # in a function's repr, where it differs from process to process
+
+
+def pack(tree: PyTree) -> bytes:
+    """Return nested dicts, lists, tuples and arrays as a line of JSON, followed by each array in .npy format."""
     arrays = io.BytesIO()
 
-    def outline(node: Any) -> Any:
+    def outline(node: PyTree) -> Json:
         if isinstance(node, np.ndarray | np.generic):
             np.save(arrays, node, allow_pickle=False)
             return {"array": None}
@@ -27,10 +32,11 @@ def pack(tree: Any) -> bytes:
     return json.dumps(outline(tree)).encode() + b"\n" + arrays.getvalue()
 
 
-def unpack(content: bytes) -> Any:
+def unpack(content: bytes) -> PyTree:
+    """Return what `pack` was given."""
     file = io.BytesIO(content)
 
-    def build(node: Any) -> Any:
+    def build(node: Json) -> PyTree:
         match node:
             case {"array": _}:
                 return np.load(file, allow_pickle=False)[()]
@@ -45,13 +51,13 @@ def unpack(content: bytes) -> Any:
     return build(json.loads(file.readline()))
 
 
-def digest(tree: Any) -> str:
-    """The same in any process for equal arrays and equal code."""
+def digest(tree: PyTree) -> str:
+    """Return a hash that is the same in any process for equal arrays and equal code."""
     leaves, structure = jax.tree.flatten(tree)
-    summary = hashlib.blake2b(digest_size=16)
+    summary = hashlib.blake2b(digest_size=_DIGEST_BYTES)
     for part in [structure, *leaves]:
         if isinstance(part, np.ndarray | np.generic | jax.Array):
             summary.update(repr((part.shape, part.dtype)).encode() + np.asarray(part).tobytes())
         else:
-            summary.update(re.sub("0x[0-9a-f]{6,}", "", repr(part)).encode())
+            summary.update(_ADDRESS.sub("", repr(part)).encode())
     return summary.hexdigest()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -22,77 +22,103 @@ from jaxgd._io.streams.chunks import checksum, chunked, row_bytes
 from jaxgd._io.streams.processes import Processes
 from jaxgd._io.streams.reservoir import Reservoir
 
-CHUNK_BYTES = 1 << 24
+CHUNK_BYTES = 1 << 24  # the size to aim for on a CPU
+_FEWEST_CHUNK_ROWS = 256
+_ROUNDING_ALLOWANCE = 1.5  # `padded_size` rounds up by a factor of 1 to 2; this centres a chunk on its target
+_CHECKSUM_MODULUS = 2**64
+
+T = TypeVar("T")
 
 
 class Source:
+    """This process's batches, as rows that can be read any number of times."""
+
     def __init__(self, batches: Batches, processes: Processes, progress: bool | None) -> None:
-        self._batches, self._processes, self._progress = batches, processes, progress
-        self._size = self._passes = 0
+        self._batches = batches
+        self._processes = processes
+        self._progress = progress
+        self._chunk_rows = 0  # set by the first batch
+        self._passes = 0
         self.seen: tuple[int, int] | None = None  # this process's count of rows, and their checksum
 
     def first_pass(self) -> Data | None:
-        """A sample of the rows of every process."""
+        """Return a sample of the rows of every process; None if there are no rows."""
         reservoir = Reservoir(self._processes)
         for _ in self._pass(lambda chunk, count: reservoir.add(chunk.take(slice(count)))):
             pass
-        classes, sample = self._batches.classes, reservoir.sample()
+        sample = reservoir.sample()
+        classes = self._batches.classes
         classes.settle(self._processes)
-        if sample is None or classes.target.classes is not None:
-            return sample and classes.coded(sample)
-        # A user's loss may index with y or negate it, so it is traced with y's own type.
-        seen = self._processes.gather("types", [each.str for each in self._batches.y_types])
-        types = iter([np.result_type(*each) for each in zip(*filter(None, seen), strict=True)])
+        if sample is None:
+            return None
+        if classes.target.classes is not None:
+            return classes.coded(sample)
+        return self._with_given_types(sample)
+
+    def _with_given_types(self, sample: Data) -> Data:
+        """Return the sample with y in its own type again, since a user's loss may index with y or negate it."""
+        by_process = self._processes.gather("types", [dtype.str for dtype in self._batches.y_types])
+        types = iter([np.result_type(*each) for each in zip(*filter(None, by_process), strict=True)])
         return sample._replace(y=jax.tree.map(lambda array: array.astype(next(types), copy=False), sample.y))
 
     def confirm(self) -> None:
+        """Make a pass only to check that the batches give the same rows again."""
         for _ in self._pass(lambda chunk, count: None):
             pass
 
     def streamed(self) -> Rows:
-        def lay_out(chunk: Data) -> Rows:
-            return NumpyRows(chunk, min(self._size, BLOCK_ROWS)) if is_sparse(chunk.X) else arrange(chunk)
+        """Return rows that read the batches anew for each sum."""
 
-        def pieces(stride: int, work: Callable[[Rows], Any]) -> Iterator:
+        def lay_out(chunk: Data) -> Rows:
+            return NumpyRows(chunk, min(self._chunk_rows, BLOCK_ROWS)) if is_sparse(chunk.X) else arrange(chunk)
+
+        def pieces(stride: int, work: Callable[[Rows], T]) -> Iterator[T]:
             return self._pass(lambda chunk, count: work(self._laid_out(chunk, lay_out)))
 
         return Streamed(pieces)
 
     def resident(self) -> tuple[Rows, Checksum]:
-        """For a source of one batch, which is in memory anyway."""
+        """Return the rows of a source of one batch, which is in memory anyway, and their checksum."""
         (batch,) = self._batches.checked(first_pass=False)
         return self._laid_out(batch, arrange), Checksum.of(batch)
 
     def _laid_out(self, data: Data, lay_out: Callable[[Data], Rows]) -> Rows:
-        data, devices = self._batches.classes.coded(data), self._processes.devices
+        data = self._batches.classes.coded(data)
+        devices = self._processes.devices
         return lay_out(data) if devices is None else spread(data, devices, lay_out)
 
-    def _pass(self, work: Callable[[Data, int], Any]) -> Iterator:
-        def with_checksum(item: tuple[Data, int]) -> tuple[Any, int, int]:
+    def _pass(self, work: Callable[[Data, int], T]) -> Iterator[T]:
+        """Yield the result of `work` on each chunk and its number of rows."""
+
+        def with_checksum(item: tuple[Data, int]) -> tuple[T, int, int]:
             chunk, count = item
             return work(chunk, count), count, checksum(chunk, count)
 
         self._passes += 1
-        rows = total = 0
-        with (
-            ProgressBar(self._progress, self.seen and self.seen[0], f"rows, pass {self._passes}") as bar,
-            one_blas_thread(),
-        ):
-            for found, count, summed in prefetch(with_checksum, self._chunks(self._batches.checked(self.seen is None))):
-                rows, total = rows + count, (total + summed) % 2**64
+        rows = 0
+        total_checksum = 0
+        expected_rows = None if self.seen is None else self.seen[0]
+        with ProgressBar(self._progress, expected_rows, f"rows, pass {self._passes}") as bar, one_blas_thread():
+            chunks = self._chunks(self._batches.checked(first_pass=self.seen is None))
+            for result, count, chunk_checksum in prefetch(with_checksum, chunks):
+                rows += count
+                total_checksum = (total_checksum + chunk_checksum) % _CHECKSUM_MODULUS
                 bar.update(rows)
-                yield found
-        self.seen = self.seen or (rows, total)
-        if (rows, total) != self.seen:
-            change = f"{rows:,} rows, not {self.seen[0]:,}" if rows != self.seen[0] else "other values"
+                yield result
+        if self.seen is None:
+            self.seen = (rows, total_checksum)
+        elif (rows, total_checksum) != self.seen:
+            change = f"{rows:,} rows, not {expected_rows:,}" if rows != expected_rows else "other values"
             raise InputError(
                 f"pass {self._passes} over the batches gave {change}. Each call of batches() must give the same rows, "
                 "in any order: start a new iterator, seed any randomness, and leave the files as they are"
             )
 
     def _chunks(self, batches: Iterator[Data]) -> Iterable[tuple[Data, int]]:
-        if (first := next(batches, None)) is None:
+        first = next(batches, None)
+        if first is None:
             return ()
-        room = PIECE_BYTES if on_accelerator(None) else CHUNK_BYTES
-        self._size = self._size or padded_size(room / row_bytes(first) / 1.5, 256)
-        return chunked(itertools.chain([first], batches), self._size)
+        if not self._chunk_rows:
+            target_bytes = PIECE_BYTES if on_accelerator(None) else CHUNK_BYTES
+            self._chunk_rows = padded_size(target_bytes / row_bytes(first) / _ROUNDING_ALLOWANCE, _FEWEST_CHUNK_ROWS)
+        return chunked(itertools.chain([first], batches), self._chunk_rows)

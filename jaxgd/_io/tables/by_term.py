@@ -1,6 +1,6 @@
 """Options that are given per column of a table, or per term of a formula, as one value per column of the design."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,61 +10,74 @@ from jaxgd._core.bounds import Sides, require_two_sides
 from jaxgd._core.errors import InputError, suggestion
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._io.tables.encoding import Encoding, Source
-from jaxgd._io.tables.plan import Census
+from jaxgd._io.tables.model_spec import LevelCounts
+from jaxgd._io.types import UserData
 
 _BOUNDS_USAGE = "bounds must be (lower, upper), or a dict from a column's name to its (lower, upper)"
 
 
-def by_column(options: dict[str, Any], census: Census, offset: Source | None) -> tuple[Encoding, dict[str, Any]]:
+def by_column(options: dict[str, Any], counts: LevelCounts, offset: Source | None) -> tuple[Encoding, dict[str, Any]]:
     """Return the encoding, and the options with each term's value repeated for that term's columns."""
-    names = [":".join(str(source.name) for source in term) for term in census.plan.terms]
-    strengths = {name: _in_order(name, options[name], names, [0] * len(names)) for name in ("l1", "l2")}
+    names = counts.spec.term_names
+    strengths = {name: _by_term(name, options[name], names, [0] * len(names)) for name in ("l1", "l2")}
     own_groups = [object() for _ in names] if hasattr(options["groups"], "items") else []
-    groups = _in_order("groups", options["groups"], names, own_groups)
-    sides = [_in_order("bounds", side, names, [None] * len(names)) for side in _sides(options["bounds"])]
+    groups = _by_term("groups", options["groups"], names, own_groups)
+    sides = [_by_term("bounds", side, names, [None] * len(names)) for side in _sides(options["bounds"])]
 
-    penalised = np.zeros(len(names), bool)
-    for name, strength in strengths.items():
-        if strength is not None:
-            positive = True if is_traced(strength) else real_array(name, strength) > 0
-            penalised |= positive if np.shape(positive) == penalised.shape else np.any(positive)
-    encoding = census.encoding(penalised.__getitem__, offset)
+    encoding = counts.encoding(_penalised_terms(strengths, len(names)), offset)
     owners = np.repeat([term.owner for term in encoding.terms], encoding.widths).astype(int)
 
-    def spread(name: str, value: Any) -> Any:
+    def repeated(option: str, value: UserData) -> object:
         if _is_labelled(value) and list(value.index) != encoding.names:
-            raise _unknown(name, next(key for key in value.index if key not in names), names)
+            raise _unknown(option, next(key for key in value.index if key not in names), names)
         is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
-        return [value[owner] for owner in owners] if is_sequence and len(value) == len(names) else value
+        if is_sequence and len(value) == len(names):
+            return [value[owner] for owner in owners]
+        return value
 
     return encoding, options | {
-        **{name: spread(name, strength) for name, strength in strengths.items()},
-        "groups": spread("groups", groups),
-        "bounds": Sides(*(spread("bounds", side) for side in sides)) if sides else None,
-        "intercept": census.plan.intercept,
+        "l1": repeated("l1", strengths["l1"]),
+        "l2": repeated("l2", strengths["l2"]),
+        "groups": repeated("groups", groups),
+        "bounds": Sides(*(repeated("bounds", side) for side in sides)) if sides else None,
+        "intercept": counts.spec.intercept,
     }
 
 
-def _sides(bounds: Any) -> list:
+def _penalised_terms(strengths: Mapping[str, object], n_terms: int) -> np.ndarray:
+    """Return a mask of the terms that have a penalty. A strength that is not per term counts for all or for none."""
+    penalised = np.zeros(n_terms, bool)
+    for name, strength in strengths.items():
+        if strength is not None:
+            positive = True if is_traced(strength) else real_array(name, strength) > 0
+            is_per_term = np.shape(positive) == penalised.shape
+            penalised |= positive if is_per_term else np.any(positive)
+    return penalised
+
+
+def _sides(bounds: UserData) -> list:
+    """Return the lower and the upper bounds; nothing if there are none."""
     if bounds is None:
         return []
     if not isinstance(bounds, Mapping):
         require_two_sides(bounds, _BOUNDS_USAGE)
         return list(bounds)
-    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in bounds.values()):
+    if not all(isinstance(pair, tuple | list) and len(pair) == len(Sides._fields) for pair in bounds.values()):
         raise InputError(_BOUNDS_USAGE)
-    return [{name: pair[side] for name, pair in bounds.items()} for side in (0, 1)]
+    lower = {name: pair[0] for name, pair in bounds.items()}
+    upper = {name: pair[1] for name, pair in bounds.items()}
+    return [lower, upper]
 
 
-def _in_order(option: str, value: Any, names: list[str], defaults: list) -> Any:
+def _by_term(option: str, value: object, names: list[str], defaults: Iterable[object]) -> object:
     """Return a dict, or a pandas series of terms, as a list with an entry per term; anything else as it is."""
     if not hasattr(value, "items"):
         return value
     exact = {name: place for place, name in enumerate(names)}
-    loose = {_loosely(name): place for name, place in exact.items()}
+    loose = {_normalised(name): place for name, place in exact.items()}
     entries = list(defaults)
     for key, entry in value.items():
-        place = exact.get(str(key), loose.get(_loosely(str(key))))
+        place = exact.get(str(key), loose.get(_normalised(str(key))))
         if place is None and isinstance(value, Mapping):
             raise _unknown(option, key, names)
         if place is None:  # a series may go by position, or by the design's own columns
@@ -73,14 +86,14 @@ def _in_order(option: str, value: Any, names: list[str], defaults: list) -> Any:
     return entries
 
 
-def _loosely(name: str) -> frozenset[str]:
-    """Ignore the spaces in a term, its kind of quotes, and the order of its factors."""
+def _normalised(name: str) -> frozenset[str]:
+    """Return a term's name without regard to its spaces, its kind of quotes, or the order of its factors."""
     return frozenset("".join(name.replace('"', "'").split()).split(":"))
 
 
-def _is_labelled(value: Any) -> bool:
+def _is_labelled(value: UserData) -> bool:
     return hasattr(value, "iloc") and any(isinstance(key, str) for key in value.index)
 
 
-def _unknown(option: str, key: Any, names: list[str]) -> InputError:
+def _unknown(option: str, key: object, names: Sequence[str]) -> InputError:
     return InputError(f"{option} names {key!r}, which is not a term of the model; {suggestion(key, names)}")

@@ -2,79 +2,122 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxgd._core.errors import InputError
 from jaxgd._design.categorical import CategoricalMatrix, Factor
-from jaxgd._io.tables.columns import Column, Labels, Table, as_labels, gaps
-from jaxgd._io.tables.expressions import Scope, expression
+from jaxgd._io.tables.columns import Column, Labels, Level, Table, as_labels, missing_mask
+from jaxgd._io.tables.expressions import Expression, Scope, Value, expression
 
 UNSEEN = ("error", "reference", "nan")
+_FEW_COLUMNS = 16  # more than this are searched for missing values as one matrix, rather than one by one
+
+Columns: TypeAlias = Column | dict[str, np.ndarray]  # a spline or a tuple has several, by name
 
 
 class Source(NamedTuple):
     """A column by its name, or an expression."""
 
-    name: Any
+    name: Hashable
     computed: bool = False
 
     @property
+    def expression(self) -> Expression:
+        """The parsed text of a computed source."""
+        return expression(self.name)
+
+    @property
     def columns(self) -> list:
-        return expression(self.name).columns if self.computed else [self.name]
+        """The table's columns that it needs."""
+        return self.expression.columns if self.computed else [self.name]
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether it learns from the data, as a spline's knots do."""
+        return self.computed and self.expression.stateful
 
     def read(
         self,
         table: Table,
-        live: np.ndarray | None,
+        mask: np.ndarray | None,
         state: dict[str, dict],
         learning: bool = False,
         on_unseen: Callable[[np.ndarray, str], None] | None = None,
-    ) -> Any:
-        """An expression sees only the `live` rows, so that the others cannot shape or break it.
+    ) -> Columns:
+        """Return its value in each row. An expression sees only the rows in `mask`, so that no other shapes it.
 
         `on_unseen` is told of the rows that lie outside a spline's range, with a description of the first.
         """
         if not self.computed:
             return table[self.name]
+        if mask is not None and not mask.any():
+            return np.zeros(table.rows)
 
         def column(name: str) -> Column:
             values = table[name]
-            if live is None:
+            if mask is None:
                 return values
-            return values._replace(codes=values.codes[live]) if isinstance(values, Labels) else values[live]
-
-        def spread(values: Any) -> Any:
-            if isinstance(values, Labels):
-                return values._replace(codes=spread(values.codes))
-            if isinstance(values, str):
-                raise InputError(f"{self.name} is text, not a column")
-            if live is None:
-                return np.broadcast_to(values, table.rows)
-            whole = np.zeros(table.rows, values.dtype)
-            whole[live] = values
-            return whole
-
-        if live is not None and not live.any():
-            return np.zeros(table.rows)
+            return values.take(mask) if isinstance(values, Labels) else values[mask]
 
         def on_outside(rows: np.ndarray, description: str) -> None:
             if on_unseen is not None:
-                on_unseen(spread(rows), description)
+                on_unseen(_scatter(rows, mask, table.rows), description)
 
-        found = expression(self.name)(Scope(column, state, learning, on_outside))
-        return {part: spread(values) for part, values in found.items()} if isinstance(found, dict) else spread(found)
+        values = self.expression(Scope(column, state, learning, on_outside))
+        return self._in_all_rows(values, mask, table.rows)
+
+    def _in_all_rows(self, values: Value, mask: np.ndarray | None, rows: int) -> Columns:
+        if isinstance(values, str):
+            raise InputError(f"{self.name} is text, not a column")
+        if isinstance(values, Labels):
+            return values._replace(codes=_scatter(values.codes, mask, rows))
+        if isinstance(values, dict):
+            return {name: _scatter(part, mask, rows) for name, part in values.items()}
+        return _scatter(values, mask, rows)
+
+
+def _scatter(values: np.ndarray | np.generic, mask: np.ndarray | None, rows: int) -> np.ndarray:
+    """Return a column with the values in the rows of `mask`, and zeros elsewhere."""
+    if mask is None:
+        return np.broadcast_to(values, rows)
+    column = np.zeros(rows, values.dtype)
+    column[mask] = values
+    return column
 
 
 class Variable(NamedTuple):
+    """A number, a factor or a spline."""
+
     source: Source
-    levels: list | None = None  # of a factor
+    levels: list[Level] | None = None  # of a factor
     parts: list[str] | None = None  # of a spline
-    shrunk: bool = False  # a penalised factor, for which no effect is the baseline; else its first level is
+    one_hot: bool = False  # a penalised factor, for which no effect is the baseline; else its first level is
+
+    @property
+    def width(self) -> int:
+        """The number of its columns, if none is left out."""
+        columns = self.levels or self.parts
+        return len(columns) if columns else 1
+
+    @property
+    def cell_levels(self) -> list[Level]:
+        """Its levels in an interaction, where a number counts as an indicator."""
+        return [0, 1] if self.levels is None else self.levels
+
+    def column_names(self, skipped: int) -> list[str]:
+        """Return a name for each column after the first `skipped`. As in patsy, "T." marks treatment coding."""
+        name = self.source.name
+        if self.levels is not None:
+            prefix = "T." if skipped else ""
+            return [f"{name}[{prefix}{level}]" for level in self.levels[skipped:]]
+        if self.parts:
+            return [f"{name}[{part}]" for part in self.parts[skipped:]]
+        return [str(name)]
 
 
 class Term(NamedTuple):
@@ -84,8 +127,12 @@ class Term(NamedTuple):
     reduced: tuple[bool, ...]  # for each, whether its first level, or a spline's first column, is left out
     owner: int  # the table's column or the formula's term that it comes from
 
+    def skipped(self) -> Iterator[tuple[int, int]]:
+        """Yield the index of each variable, and the number of its leading columns that are left out."""
+        return zip(self.variables, map(int, self.reduced), strict=True)
 
-class Cells(NamedTuple):
+
+class SeenCells(NamedTuple):
     """The combinations of some variables' levels that the fit saw. Nothing determines the prediction for any other.
 
     A variable is a factor, or a number that was only ever 0 or 1.
@@ -95,31 +142,66 @@ class Cells(NamedTuple):
     seen: np.ndarray  # as flat indices into an array with an axis for each variable
 
     @classmethod
-    def of(cls, crossed: dict[int, tuple], variables: list[Variable]) -> "Cells | None":
-        """`crossed` has each variable's level in each combination. Return None if no combination is missing."""
-        codes = [{level: code for code, level in enumerate(_cell_levels(variables[index]))} for index in crossed]
-        shape = tuple(map(len, codes))
-        axes = tuple([code[level] for level in axis] for code, axis in zip(codes, crossed.values(), strict=True))
-        seen = np.unique(np.ravel_multi_index(axes, shape))
+    def of(cls, crossed: dict[int, tuple], variables: list[Variable]) -> "SeenCells | None":
+        """Return None if no combination is missing. `crossed` has each variable's level in each combination."""
+        shape = []
+        axes = []
+        for index, levels in crossed.items():
+            code_of = {level: code for code, level in enumerate(variables[index].cell_levels)}
+            shape.append(len(code_of))
+            axes.append([code_of[level] for level in levels])
+        seen = np.unique(np.ravel_multi_index(tuple(axes), tuple(shape)))
         return None if len(seen) == math.prod(shape) else cls(tuple(crossed), seen)
 
 
-def _cell_levels(variable: Variable) -> list:
-    return [0, 1] if variable.levels is None else variable.levels
-
-
 class Encoded(NamedTuple):
-    X: Any
-    unknown: np.ndarray | None  # rows that get no prediction
+    """A design matrix."""
+
+    X: np.ndarray | CategoricalMatrix
+    unknown: np.ndarray | None  # a mask of the rows that get no prediction
+
+
+class _Coded(NamedTuple):
+    """A factor in the table's own codes, which are not copied. A row's index is `index[codes[row]]`."""
+
+    codes: np.ndarray
+    index: np.ndarray  # of a level or a column, or -1 for none. The last entry is for a missing value
+
+
+_Values: TypeAlias = _Coded | list[np.ndarray]  # a factor, or the columns of a number or a spline
+
+
+class _Unseen(NamedTuple):
+    """The handling of new rows that the fit saw nothing like, as `choice` (one of UNSEEN) says."""
+
+    choice: str
+    mask: np.ndarray | None  # the rows that count
+    unknown: np.ndarray  # gains the rows that get no prediction
+
+    def counted(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.mask is None else rows & self.mask
+
+    def add(self, rows: np.ndarray, description: str, has_reference: bool = True) -> None:
+        """Refuse or mark the rows of a mask. `description` is of the first of them."""
+        if self.choice == "error":
+            remedy = '"reference" or "nan"' if has_reference else '"nan"'
+            raise InputError(
+                f"{description} at row {rows.argmax()}, which the model was not fitted on. "
+                f"To go on, set unseen to {remedy}"
+            )
+        if self.choice == "nan" or not has_reference:
+            self.unknown[rows] = True
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
+    """The variables and terms of a model, with all that was learnt of them from the training rows."""
+
     variables: list[Variable]
     terms: list[Term]
     state: dict[str, dict] = field(default_factory=dict)  # what each transform has learnt
     offset: Source | None = None
-    cells: list[Cells] = field(default_factory=list)  # of each unpenalised interaction that has an empty one
+    cells: list[SeenCells] = field(default_factory=list)  # of each unpenalised interaction that has an empty one
 
     @cached_property
     def inputs(self) -> list:
@@ -134,182 +216,190 @@ class Encoding:
 
     @cached_property
     def names(self) -> list:
+        """The name of each column of the design. Within a term, the first variable changes fastest."""
         if self.is_plain:
             return self.inputs
         names = []
         for term in self.terms:
-            words = [_words(self.variables[index], reduced) for index, reduced in zip(*term[:2], strict=True)]
+            words = [self.variables[index].column_names(skipped) for index, skipped in term.skipped()]
             names += [":".join(reversed(each)) for each in itertools.product(*reversed(words))]
         return names
 
     @cached_property
     def widths(self) -> list[int]:
+        """The number of columns of each term."""
         if self.is_plain:
             return [1] * len(self.terms)
-        return [math.prod(self._sizes(term)) for term in self.terms]
-
-    def _sizes(self, term: Term) -> list[int]:
-        variables = [self.variables[index] for index in term.variables]
         return [
-            len(each.levels or each.parts or "1") - less for each, less in zip(variables, term.reduced, strict=True)
+            math.prod(self.variables[index].width - skipped for index, skipped in term.skipped()) for term in self.terms
         ]
 
-    def encode(self, table: Table, live: np.ndarray | None = None, unseen: str = "error") -> Encoded:
-        """Rows that are not `live` may come out as anything."""
+    def encode(self, table: Table, mask: np.ndarray | None = None, unseen: str = "error") -> Encoded:
+        """Return the design for a table. Rows outside `mask` may come out as anything."""
         table.require(self.inputs)
         if self.is_plain and self.inputs and table.plain.issuperset(self.inputs):
             return Encoded(table.matrix(self.inputs), None)
-        strangers = _Unseen(unseen, live, np.zeros(table.rows, bool))
-        values = [variable.source.read(table, live, self.state, on_unseen=strangers.add) for variable in self.variables]
-        for index, variable in enumerate(self.variables):
-            if variable.levels is None:
-                values[index] = _numbers(variable, values[index])
-            else:
-                values[index] = _recoded(variable, as_labels(values[index]), strangers)
+        unseen_rows = _Unseen(unseen, mask, np.zeros(table.rows, bool))
+        columns = [each.source.read(table, mask, self.state, on_unseen=unseen_rows.add) for each in self.variables]
+        values = [_values(each, column, unseen_rows) for each, column in zip(self.variables, columns, strict=True)]
         for cells in self.cells:
-            self._find_empty_cells(cells, values, strangers)
-        unknown = strangers.unknown
+            self._find_empty_cells(cells, values, unseen_rows)
+        unknown = unseen_rows.unknown if unseen_rows.unknown.any() else None
+        return Encoded(self._design(values, table.rows), unknown)
 
-        width, first = sum(self.widths), 0
+    def _design(self, values: list[_Values], rows: int) -> np.ndarray | CategoricalMatrix:
+        """Return the terms' columns, which are dense unless there is a factor."""
+        width = sum(self.widths)
         numbers: dict[int, np.ndarray] = {}
         factors = []
-        for term, size in zip(self.terms, self.widths, strict=True):
-            for offset, product, joint in self._products(term, values) if size else ():
-                if joint is None:
+        first = 0
+        for term, term_width in zip(self.terms, self.widths, strict=True):
+            if not term_width:
+                continue
+            joint, numeric = self._split(term, values)
+            for offset, product in _products(numeric):
+                if joint is not None:
+                    columns = np.where(joint.index < 0, width, first + offset + joint.index)
+                    factors.append(Factor(joint.codes, columns, product))
+                elif product is not None:
                     numbers[first + offset] = product
-                else:
-                    factors.append(Factor(joint[0], np.where(joint[1] < 0, width, first + offset + joint[1]), product))
-            first += size
+            first += term_width
         if factors:
-            return Encoded(CategoricalMatrix((table.rows, width), numbers, factors), unknown if unknown.any() else None)
-        X = np.empty((table.rows, width), order="F")
+            return CategoricalMatrix((rows, width), numbers, factors)
+        X = np.empty((rows, width), order="F")
         for column, product in numbers.items():
             X[:, column] = product
-        return Encoded(X, unknown if unknown.any() else None)
+        return X
 
-    def _find_empty_cells(self, cells: Cells, values: list, strangers: "_Unseen") -> None:
+    def _split(self, term: Term, values: list[_Values]) -> tuple[_Coded | None, list[dict[int, np.ndarray]]]:
+        """Return a term's factors crossed into one, and the columns of each of its other variables.
+
+        Both go by their offset among the term's columns, and the offsets of a product add up.
+        """
+        joint = None
+        numeric = []
+        stride = 1
+        for index, skipped in term.skipped():
+            value = values[index]
+            if isinstance(value, _Coded):
+                offsets = np.where(value.index < skipped, -1, (value.index - skipped) * stride)
+                factor = _Coded(value.codes, offsets)
+                joint = factor if joint is None else _crossed(joint, factor)
+            else:
+                numeric.append({part * stride: column for part, column in enumerate(value[skipped:])})
+            stride *= self.variables[index].width - skipped
+        return joint, numeric
+
+    def _find_empty_cells(self, cells: SeenCells, values: list[_Values], unseen: _Unseen) -> None:
         variables = [self.variables[index] for index in cells.variables]
-        levels = list(map(_cell_levels, variables))
+        shape = tuple(len(variable.cell_levels) for variable in variables)
         for side in (0, 1):  # a number that is neither 0 nor 1 needs the cells on both sides
-            codes = [_cell_codes(self.variables[index], values[index], side) for index in cells.variables]
-            empty = ~np.isin(np.ravel_multi_index(tuple(codes), tuple(map(len, levels))), cells.seen)
-            if strangers.live is not None:
-                empty &= strangers.live
+            codes = tuple(_cell_codes(values[index], side) for index in cells.variables)
+            empty = unseen.counted(~np.isin(np.ravel_multi_index(codes, shape), cells.seen))
             if empty.any():
                 row = empty.argmax()
-                named = zip(variables, levels, codes, strict=True)
-                cell = ", ".join(f"{variable.source.name} = {own[code[row]]!r}" for variable, own, code in named)
-                strangers.add(empty, f"the combination {cell} occurs", has_reference=False)
-
-    def _products(self, term: Term, values: list) -> Iterator[tuple[int, Any, tuple | None]]:
-        """For each product of the numeric variables: its place, its values, and the factors' joint codes and places."""
-        joint, numeric, stride = None, [], 1
-        for index, reduced, size in zip(term.variables, term.reduced, self._sizes(term), strict=True):
-            if self.variables[index].levels is None:
-                numeric.append([(part * stride, column) for part, column in enumerate(values[index][reduced:])])
-            else:
-                codes, level = values[index]
-                place = np.where(level < reduced, -1, (level - reduced) * stride)
-                if joint is not None:
-                    codes = joint[0].astype(np.int64) % len(joint[1]) * len(place) + codes.astype(np.int64) % len(place)
-                    place = np.where((joint[1][:, None] < 0) | (place < 0), -1, joint[1][:, None] + place).ravel()
-                joint = codes, place
-            stride *= size
-        for chosen in itertools.product(*numeric):
-            columns = [column for _, column in chosen]
-            product = reduce(lambda a, b: np.multiply(a, b, dtype=float), columns) if columns else None
-            yield sum(place for place, _ in chosen), product, joint
+                cell = ", ".join(
+                    f"{variable.source.name} = {variable.cell_levels[code[row]]!r}"
+                    for variable, code in zip(variables, codes, strict=True)
+                )
+                unseen.add(empty, f"the combination {cell} occurs", has_reference=False)
 
 
-class _Unseen(NamedTuple):
-    """Deals with new rows that the fit saw nothing like, as `choice` (one of UNSEEN) says."""
-
-    choice: str
-    live: np.ndarray | None
-    unknown: np.ndarray  # gains the rows that get no prediction
-
-    def add(self, rows: np.ndarray, description: str, has_reference: bool = True) -> None:
-        """`description` is of the first of the marked rows."""
-        if self.choice == "error":
-            remedy = '"reference" or "nan"' if has_reference else '"nan"'
-            raise InputError(
-                f"{description} at row {rows.argmax()}, which the model was not fitted on. "
-                f"To go on, set unseen to {remedy}"
-            )
-        if self.choice == "nan" or not has_reference:
-            self.unknown[rows] = True
+def _crossed(first: _Coded, second: _Coded) -> _Coded:
+    """Return the interaction of two factors, with a code for each pair of theirs."""
+    # The remainder turns the code -1, of a missing value, into that of the last entry.
+    first_codes = first.codes.astype(np.int64) % len(first.index)
+    second_codes = second.codes.astype(np.int64) % len(second.index)
+    has_no_column = (first.index[:, None] < 0) | (second.index < 0)
+    offsets = np.where(has_no_column, -1, first.index[:, None] + second.index)
+    return _Coded(first_codes * len(second.index) + second_codes, offsets.ravel())
 
 
-def missing_rows(table: Table, names: list) -> dict[Any, np.ndarray]:
-    """For each of these columns that has a missing value, the rows where it has."""
+def _products(numeric: list[dict[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray | None]]:
+    """Yield the offset and the values of each product of one column from every variable. None stands for ones."""
+    for chosen in itertools.product(*(variable.items() for variable in numeric)):
+        columns = [column for _, column in chosen]
+        product = reduce(lambda a, b: np.multiply(a, b, dtype=float), columns) if columns else None
+        yield sum(offset for offset, _ in chosen), product
+
+
+def missing_masks(table: Table, names: list) -> dict[Hashable, np.ndarray]:
+    """Return, for each of these columns that has a missing value, a mask of the rows where it has."""
     table.require(names)
-    if len(names) > 16 and table.plain.issuperset(names) and gaps(table.matrix(names)) is None:
+    if len(names) > _FEW_COLUMNS and table.plain.issuperset(names) and missing_mask(table.matrix(names)) is None:
         return {}
-    return {name: rows for name in names if (rows := gaps(table[name])) is not None}
+    return {name: mask for name in names if (mask := missing_mask(table[name])) is not None}
 
 
-def _cell_codes(variable: Variable, values: Any, side: int) -> np.ndarray:
-    """Return each row's index into `_cell_levels`, or `side` for a number that is not among them."""
-    if variable.levels is None:
-        return np.where(values[0] == 1 - side, 1 - side, side)
-    codes, level = values
-    return level[codes]
+def _cell_codes(values: _Values, side: int) -> np.ndarray:
+    """Return each row's index into `Variable.cell_levels`, or `side` for a number that is not among them."""
+    if isinstance(values, _Coded):
+        return values.index[values.codes]
+    other_side = 1 - side
+    return np.where(values[0] == other_side, other_side, side)
 
 
-def _words(variable: Variable, reduced: bool) -> list[str]:
-    name = variable.source.name
+def _values(variable: Variable, columns: Columns, unseen: _Unseen) -> _Values:
+    """Return what was read for a variable, in the form that the variable had in the fit."""
     if variable.levels is not None:
-        return [f"{name}[{'T.' * reduced}{level}]" for level in variable.levels[reduced:]]
-    return [f"{name}[{part}]" for part in variable.parts[reduced:]] if variable.parts else [str(name)]
+        return _recoded(variable, as_labels(columns), unseen)  # type: ignore[arg-type]  # a factor is one column
+    if variable.parts and isinstance(columns, dict):
+        return [columns[part] for part in variable.parts]
+    numbers = as_numbers(variable.source.name, columns)
+    return [numbers] * variable.width  # a spline reads as one column of zeros if no row counts
 
 
-def _numbers(variable: Variable, values: Any) -> list[np.ndarray]:
-    if variable.parts:
-        return [values[part] if isinstance(values, dict) else values for part in variable.parts]
-    return [as_numbers(variable.source.name, values)]
-
-
-def as_numbers(name: Any, values: Any) -> np.ndarray:
+def as_numbers(name: Hashable, values: Columns) -> np.ndarray:
+    """Return one column of numbers. It may have levels of text, so long as no row uses them."""
     if isinstance(values, dict):
         raise InputError(f"{name} has several columns, where one is needed")
     if not isinstance(values, Labels):
         return values
-    for code in np.flatnonzero(np.bincount(values.codes[values.codes >= 0])):
-        if isinstance(level := values.levels[code], str):
+    for code in values.used_codes():
+        level = values.levels[code]
+        if isinstance(level, str):
             raise InputError(
                 f"column {name!r} must hold numbers, but holds {level!r} at row {np.argmax(values.codes == code)}"
             )
-    return np.array([*(np.nan if isinstance(each, str) else each for each in values.levels), np.nan])[values.codes]
+    numbers = [np.nan if isinstance(level, str) else level for level in values.levels]
+    return np.array([*numbers, np.nan])[values.codes]
 
 
-def as_offset(name: Any, values: Any) -> np.ndarray:
+def as_offset(name: Hashable, values: Columns) -> np.ndarray:
     """Return a column, or for an expression such as "log(exposure), 0", one for each output."""
     if isinstance(values, dict):
         return np.column_stack([as_numbers(name, part) for part in values.values()])
     return as_numbers(name, values)
 
 
-def _recoded(variable: Variable, labels: Labels, strangers: _Unseen) -> tuple[np.ndarray, np.ndarray]:
-    """The table's own codes, and for each (the last is for a missing value) the model's level, or -1."""
+def _recoded(variable: Variable, labels: Labels, unseen: _Unseen) -> _Coded:
+    """Return a factor with the index of the model's level for each of the table's."""
     assert variable.levels is not None
-    index = {level: code for code, level in enumerate(variable.levels)}
-    if not index.keys() >= set(labels.levels):
-        # A file of new rows may give as the number 7 what was the text "7".
-        loose = {_loose(level): code for level, code in index.items()}
-        if len(loose) == len(index):
-            differs = (each for each in labels.levels if isinstance(each, str) != isinstance(variable.levels[0], str))
-            index = {each: loose[_loose(each)] for each in differs if _loose(each) in loose} | index
-    level = np.array([*(index.get(each, -1) for each in labels.levels), 0])
-    if (
-        level.min() < 0
-        and (rows := (level < 0)[labels.codes] & (True if strangers.live is None else strangers.live)).any()
-    ):
-        first = labels.levels[labels.codes[rows.argmax()]]
-        strangers.add(rows, f"column {variable.source.name!r} has the level {first!r}")
-    return labels.codes, level if variable.shrunk else np.maximum(level, 0)
+    index_of = _level_indices(variable.levels, labels.levels)
+    index = np.array([*(index_of.get(level, -1) for level in labels.levels), 0])
+    if index.min() < 0:
+        rows = unseen.counted((index < 0)[labels.codes])
+        if rows.any():
+            level = labels.levels[labels.codes[rows.argmax()]]
+            unseen.add(rows, f"column {variable.source.name!r} has the level {level!r}")
+    # An unseen level gets the baseline: no column in one-hot coding, and else the first level.
+    return _Coded(labels.codes, index if variable.one_hot else np.maximum(index, 0))
 
 
-def _loose(level: Any) -> Any:
+def _level_indices(known: list[Level], given: list[Level]) -> dict[Level, int]:
+    """Return a map to the index in `known`. A file of new rows may give as the number 7 what was the text "7"."""
+    exact = {level: index for index, level in enumerate(known)}
+    if exact.keys() >= set(given):
+        return exact
+    loose = {_as_number(level): index for level, index in exact.items()}
+    if len(loose) < len(exact):  # "7" and "07" are both levels, so a number could be either
+        return exact
+    of_other_type = (level for level in given if isinstance(level, str) != isinstance(known[0], str))
+    return {level: loose[_as_number(level)] for level in of_other_type if _as_number(level) in loose} | exact
+
+
+def _as_number(level: Level) -> Level:
+    """Return a level as a float if it reads as a number or a truth value; else as it is."""
     try:
         return float({"true": 1, "false": 0}.get(str(level).lower(), level))
     except ValueError:

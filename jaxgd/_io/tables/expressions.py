@@ -7,50 +7,29 @@ import operator
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxgd._core.errors import InputError, needs
-from jaxgd._io.tables.columns import Column, Labels, as_labels
+from jaxgd._io.tables.columns import Column, Labels, Level, as_labels
 
 LONGEST = 2000  # characters
 DEEPEST = 250  # nested operations; Python's own functions on syntax trees overflow the stack at about 300
 LARGEST_SETTING = 200  # a spline's degrees of freedom, say
-ELEMENTWISE = {
-    name: getattr(np, name)
-    for name in [
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "exp",
-        "exp2",
-        "expm1",
-        "sqrt",
-        "cbrt",
-        "square",
-        "power",
-        "abs",
-        "sign",
-        "floor",
-        "ceil",
-        "round",
-        "sin",
-        "cos",
-        "tan",
-        "tanh",
-        "arctan",
-        "arcsinh",
-        "minimum",
-        "maximum",
-        "clip",
-        "where",
-    ]
-}
+_LARGEST_CONSTANT = 1e308  # a longer integer would overflow a float
+_ELEMENTWISE_NAMES = (
+    "log", "log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt", "cbrt", "square", "power",
+    "abs", "sign", "floor", "ceil", "round", "sin", "cos", "tan", "tanh", "arctan", "arcsinh",
+    "minimum", "maximum", "clip", "where",
+)  # fmt: skip
+ELEMENTWISE = {name: getattr(np, name) for name in _ELEMENTWISE_NAMES}
 _ARITY = {"power": 2, "minimum": 2, "maximum": 2, "clip": 3, "where": 3}
-STATEFUL = ("center", "scale", "standardize", "poly", "bs", "cr", "cc")  # formulaic's; they learn from the data
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_BASES = ("poly", "bs", "cr", "cc")
+_SIZE_ARGUMENTS = 3  # a basis takes its df and its degree among this many arguments after the column
+STATEFUL = ("center", "scale", "standardize", *_BASES)  # formulaic's; they learn from the data
+_TREATMENT = ("contr.treatment", "Treatment")
+_OPERATORS: dict[type, Callable[..., np.ndarray]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
     ast.USub: operator.neg, ast.UAdd: operator.pos,
@@ -76,15 +55,23 @@ class Scope(NamedTuple):
     on_outside: Callable[[np.ndarray, str], None]  # takes the rows beyond a spline's range, and describes the first
 
 
+# A column, a constant, or the several columns of a spline or a tuple.
+Value: TypeAlias = Column | np.generic | str | dict[str, np.ndarray]
+_Compiled: TypeAlias = Callable[[Scope], Value]
+
+
 class Expression:
-    """Making one checks all of it against the list. It gives a column, or a dict of them for a spline or a tuple."""
+    """An expression compiled to nested closures. Making one refuses any syntax or function that is not listed here."""
 
     def __init__(self, text: str) -> None:
-        self.text, self.columns, self.stateful = text, list[str](), False
+        self.text = text
+        self.columns: list[str] = []  # once for each use
+        self.stateful = False
         self.category_of: str | None = None  # the column, if C(...) is applied straight to one
-        self.first_level: Any = None  # if C(...) names one
+        self.first_level: Level | None = None  # if C(...) names one
         if len(text) > LONGEST:
             raise InputError(f"an expression may have {LONGEST:,} characters, not {len(text):,}")
+        # Python's parser knows no backticks, so outside any string `a b` becomes Q('a b').
         quoted = re.sub(r"""('[^']*'|"[^"]*")|`([^`]*)`""", lambda found: found[1] or f"Q({found[2]!r})", text)
         try:
             tree = ast.parse(quoted.strip(), mode="eval").body
@@ -98,7 +85,7 @@ class Expression:
         except (SyntaxError, ValueError, TypeError):
             raise InputError(f"{text!r} is not a column or an expression that jaxgd can read") from None
 
-    def __call__(self, scope: Scope) -> Any:
+    def __call__(self, scope: Scope) -> Value:
         try:
             with np.errstate(all="ignore"):
                 return self._run(scope)
@@ -107,10 +94,10 @@ class Expression:
         except (TypeError, ValueError, KeyError, IndexError, RuntimeError) as error:
             raise InputError(f"{self.text} failed: {' '.join(str(error).split())}") from error
 
-    def _compile(self, node: ast.expr) -> Callable[[Scope], Any]:
+    def _compile(self, node: ast.expr) -> _Compiled:
         match node:
             case ast.Constant(value=str() | int() | float() as value):
-                constant = value if isinstance(value, str) else np.float64(min(value, 1e308))
+                constant = value if isinstance(value, str) else np.float64(min(value, _LARGEST_CONSTANT))
                 return lambda scope: constant
             case ast.Attribute(value=ast.Name(id="np"), attr="pi"):
                 return lambda scope: np.float64(np.pi)
@@ -126,7 +113,7 @@ class Expression:
                 return self._call(node, ast.unparse(node.func).removeprefix("np."))
         raise self._unlisted(node)
 
-    def _call(self, node: ast.Call, name: str) -> Callable[[Scope], Any]:
+    def _call(self, node: ast.Call, name: str) -> _Compiled:
         match name, node.args, node.keywords:
             case "Q", [ast.Constant(value=str() as column)], []:
                 return self._lookup(column)
@@ -134,113 +121,117 @@ class Expression:
                 return self._compile(inner)
             case "C", [inner, *contrasts], keywords:
                 self.category_of = inner.id if isinstance(inner, ast.Name) else None
-                return self._category(self._compile(inner), contrasts, keywords)
+                return self._category(self._compile(inner), [*(keyword.value for keyword in keywords), *contrasts])
             case _, arguments, [] if name in ELEMENTWISE and len(arguments) == _ARITY.get(name, 1):
                 return self._apply(ELEMENTWISE[name], arguments)
-            case _, [inner, *arguments], keywords if name in STATEFUL:
-                named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
-                settings = [ast.literal_eval(argument) for argument in arguments]
-                for size in (
-                    named.get("df"),
-                    named.get("degree"),
-                    *settings[: 3 * (name in ("poly", "bs", "cr", "cc"))],
-                ):
-                    if isinstance(size, int | float) and size > LARGEST_SETTING:
-                        raise InputError(f"in {self.text}, df and degree are limited to {LARGEST_SETTING}")
-                if not any(key.startswith("_") for key in named):
-                    return self._transform(name, self._compile(inner), settings, named, ast.unparse(node))
+            case _, [_, *_], _ if name in STATEFUL:
+                return self._transform(node, name)
         raise self._unlisted(node)
 
-    def _tuple(self, nodes: list[ast.expr]) -> Callable[[Scope], dict]:
+    def _tuple(self, nodes: list[ast.expr]) -> _Compiled:
         parts = [self._compile(node) for node in nodes]
-        return lambda scope: {str(index): self._plain(part(scope)) for index, part in enumerate(parts)}
+        return lambda scope: {str(index): self._numbers(part(scope)) for index, part in enumerate(parts)}
 
-    def _lookup(self, name: str) -> Callable[[Scope], Column]:
+    def _lookup(self, name: str) -> _Compiled:
         self.columns.append(name)
         return lambda scope: scope.column(name)
 
-    def _apply(self, function: Callable[..., Any], nodes: list, text_too: bool = False) -> Callable[[Scope], Any]:
+    def _apply(self, function: Callable[..., np.ndarray], nodes: list[ast.expr], text_too: bool = False) -> _Compiled:
         operands = [self._compile(node) for node in nodes]
+        convert = self._numbers_or_text if text_too else self._numbers
 
-        def run(scope: Scope) -> Any:
-            values = [self._plain(operand(scope), text_too) for operand in operands]
-            found = function(*values)
-            for value in values[: 1 if function is np.where else None]:  # a comparison must not hide a NaN
+        def run(scope: Scope) -> np.ndarray:
+            values = [convert(operand(scope)) for operand in operands]
+            result = function(*values)
+            # A comparison must not hide a NaN. But `where` may pass over one in the branch that it does not take.
+            for value in values[:1] if function is np.where else values:
                 if getattr(value, "dtype", None) == np.float64 and np.isnan(value).any():
-                    found = np.where(np.isnan(value), np.nan, found)
-            return found
+                    result = np.where(np.isnan(value), np.nan, result)
+            return result
 
         return run
 
-    def _plain(self, value: Any, text_too: bool = False) -> Any:
+    def _numbers(self, value: Value) -> np.ndarray:
         if isinstance(value, np.ndarray | np.generic):
-            return value.astype(np.float64)
-        if text_too and not isinstance(value, dict):
-            return value.as_given() if isinstance(value, Labels) else value
+            return value.astype(np.float64)  # type: ignore[return-value]  # a NumPy scalar serves as an array
+        kind = "a spline" if isinstance(value, dict) else "text"
         example = f", such as {value.levels[0]!r}" if isinstance(value, Labels) and value.levels else ""
-        raise InputError(
-            f"{self.text} needs numbers, but is given {'a spline' if isinstance(value, dict) else 'text'}{example}"
-        )
+        raise InputError(f"{self.text} needs numbers, but is given {kind}{example}")
 
-    def _category(self, inner: Callable, contrasts: list, keywords: list[ast.keyword]) -> Callable[[Scope], Labels]:
-        order: list = []
-        listed: list | None = None
-        for option in [*(keyword.value for keyword in keywords), *contrasts]:
+    def _numbers_or_text(self, value: Value) -> np.ndarray | str:
+        if isinstance(value, Labels):
+            return value.as_given()
+        return value if isinstance(value, str) else self._numbers(value)
+
+    def _category(self, inner: _Compiled, options: list[ast.expr]) -> _Compiled:
+        """Compile C(inner, ...), whose options may list the levels or name the reference level."""
+        order: list[Level] = []
+        listed: list[Level] | None = None
+        for option in options:
             match option:
                 case ast.List() | ast.Tuple():
                     listed = list(ast.literal_eval(option))
                     order = [*order, *listed]
-                case ast.Call(func=func, args=given, keywords=named) if ast.unparse(func) in (
-                    "contr.treatment",
-                    "Treatment",
-                ):
-                    order = [*map(ast.literal_eval, [*given, *(keyword.value for keyword in named)]), *order]
+                case ast.Call(func=function, args=arguments, keywords=keywords) if ast.unparse(function) in _TREATMENT:
+                    reference = [*arguments, *(keyword.value for keyword in keywords)]
+                    order = [*map(ast.literal_eval, reference), *order]
                 case _:
                     raise InputError(f"in {self.text}, C takes only levels=[...] and contr.treatment(reference)")
 
         def run(scope: Scope) -> Labels:
-            labels = as_labels(inner(scope))
-            if listed is not None and scope.learning:
-                self._require_listed(labels, listed)
-            if not (order and scope.learning):
+            labels = as_labels(inner(scope))  # type: ignore[arg-type]  # C takes one column
+            if not scope.learning:
                 return labels
-            own = labels.levels if labels.ordered else sorted(labels.levels, key=level_order)
-            levels = list(dict.fromkeys([*(str(each) if str(each) in own else each for each in order), *own]))
-            index = {level: code for code, level in enumerate(levels)}
-            return Labels(np.array([*map(index.get, labels.levels), -1])[labels.codes], levels, True, True)
+            if listed is not None:
+                self._require_listed(labels, listed)
+            return _reordered(labels, order) if order else labels
 
         self.first_level = order[0] if order else None
         return run
 
-    def _require_listed(self, labels: Labels, listed: list) -> None:
+    def _require_listed(self, labels: Labels, listed: list[Level]) -> None:
         allowed = {*listed, *map(str, listed)}
-        for code in np.flatnonzero(np.bincount(labels.codes[labels.codes >= 0])):
+        for code in labels.used_codes():
             if labels.levels[code] not in allowed:
                 raise InputError(
                     f"{self.text} does not list the level {labels.levels[code]!r}, which the data has. List it, or "
                     "drop its rows. To choose only the first level, write C(x, contr.treatment(level))"
                 )
 
-    def _transform(self, name: str, inner: Callable, arguments: list, named: dict, key: str) -> Callable[[Scope], Any]:
+    def _transform(self, node: ast.Call, name: str) -> _Compiled:
+        """Compile a call of one of formulaic's transforms, which keeps what it learns in the scope's state."""
+        arguments, named = self._settings(node, name)
+        inner = self._compile(node.args[0])
+        key = ast.unparse(node)
         self.stateful = True
 
-        def run(scope: Scope) -> Any:
+        def run(scope: Scope) -> Value:
             with needs("formula", f"{name}(...)"):
                 from formulaic.transforms import TRANSFORMS
+            transform: Callable = TRANSFORMS[name]  # type: ignore[assignment]  # not all its entries are functions
             state = scope.state.setdefault(key, {}) if scope.learning else copy.deepcopy(scope.state[key])
             if isinstance(state.get("constraints"), list):  # as a saved model holds it
                 state["constraints"] = np.array(state["constraints"])
-            transform: Any = TRANSFORMS[name]
-            values = self._plain(inner(scope))
+            values = self._numbers(inner(scope))
             if "lower_bound" in state and not scope.learning and _refuses_to_extrapolate(transform, arguments, named):
                 values = _within_range(values, state["lower_bound"], state["upper_bound"], key, scope)
-            found = transform(values, *arguments, _state=state, **named)
-            found = getattr(found, "__wrapped__", found)
-            if isinstance(found, dict):
-                return {str(part): np.asarray(values) for part, values in found.items()}
-            return found if found.ndim == 1 else {str(index + 1): values for index, values in enumerate(found.T)}
+            result = transform(values, *arguments, _state=state, **named)
+            return _named_columns(getattr(result, "__wrapped__", result))
 
         return run
+
+    def _settings(self, node: ast.Call, name: str) -> tuple[list[object], dict[str, object]]:
+        """Return a transform's literal arguments after the column: those by position, and those by name."""
+        named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
+        arguments = [ast.literal_eval(argument) for argument in node.args[1:]]
+        sizes = [named.get("df"), named.get("degree")]
+        if name in _BASES:
+            sizes += arguments[:_SIZE_ARGUMENTS]
+        if any(isinstance(size, int | float) and size > LARGEST_SETTING for size in sizes):
+            raise InputError(f"in {self.text}, df and degree are limited to {LARGEST_SETTING}")
+        if any(key.startswith("_") for key in named):  # formulaic's private arguments, such as _state
+            raise self._unlisted(node)
+        return arguments, named
 
     def _unlisted(self, node: ast.expr) -> InputError:
         text = ast.unparse(node)
@@ -254,16 +245,37 @@ class Expression:
 
 
 def too_deep() -> InputError:
+    """Return the error for an expression that would overflow the stack."""
     return InputError(
         f"an expression may chain or nest {DEEPEST} operations, and no more; compute it as a column first"
     )
 
 
 def _depth(tree: ast.expr) -> int:
-    depth, level = 0, [tree]
+    depth = 0
+    level = [tree]
     while level := [child for node in level for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]:
         depth += 1
     return depth
+
+
+def _reordered(labels: Labels, order: list[Level]) -> Labels:
+    """Return the labels with the levels of `order` first. A number there also stands for its text."""
+    own = labels.levels if labels.ordered else sorted(labels.levels, key=level_order)
+    first = [str(level) if str(level) in own else level for level in order]
+    levels = list(dict.fromkeys([*first, *own]))
+    code_of = {level: code for code, level in enumerate(levels)}
+    new_codes = np.array([*map(code_of.get, labels.levels), -1])
+    return Labels(new_codes[labels.codes], levels, declared=True, ordered=True)
+
+
+def _named_columns(result: np.ndarray | dict) -> np.ndarray | dict[str, np.ndarray]:
+    """Return what a transform gave as one column, or as several by name. A matrix's are numbered from 1."""
+    if isinstance(result, dict):
+        return {str(part): np.asarray(column) for part, column in result.items()}
+    if result.ndim == 1:
+        return result
+    return {str(number): column for number, column in enumerate(result.T, start=1)}
 
 
 def _refuses_to_extrapolate(spline: Callable, arguments: list, named: dict) -> bool:
@@ -281,8 +293,8 @@ def _within_range(values: np.ndarray, low: float, high: float, spline: str, scop
     return np.clip(values, low, high)
 
 
-def level_order(level: Any) -> tuple[bool, Any]:
-    """Numbers first, in order of size, even when they are text."""
+def level_order(level: Level) -> tuple[bool, str | tuple[float, str]]:
+    """Return a key that sorts numbers first, in order of size, even when they are text."""
     if isinstance(level, str) and not re.fullmatch(r"-?\d{1,18}(\.\d+)?", level):
         return True, level
     return False, (float(level), str(level))

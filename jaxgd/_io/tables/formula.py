@@ -1,36 +1,47 @@
-"""A formula's text as a `Plan`. formulaic parses it, once its size is known to be within the limits."""
+"""A formula's text as a `ModelSpec`. formulaic parses it, once its size is known to be within the limits."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxgd._core.errors import InputError, needs
 from jaxgd._io.tables.encoding import Source
 from jaxgd._io.tables.expressions import LONGEST, too_deep
-from jaxgd._io.tables.plan import Plan
+from jaxgd._io.tables.model_spec import ModelSpec, Product
+
+if TYPE_CHECKING:
+    from formulaic import SimpleFormula
+    from formulaic.parser.types import ASTNode, Token
 
 LONGEST_FORMULA = 50 * LONGEST  # characters
 MOST_TERMS = 10_000  # that a product or a power may give
 MOST_MULTIPLICATIONS = 500_000  # of terms, in expanding a power; they take formulaic a few seconds
 _USAGE = 'a formula has the form "y ~ a + b"'
+_INTERCEPT: Product = (Source("1", computed=True),)
 
 
-def parse_formula(formula: Any, available: Sequence) -> Plan:
-    """`available` are the columns that "." stands for."""
+def parse_formula(formula: object, available: Sequence) -> ModelSpec:
+    """Return a formula's terms and targets. `available` are the columns that "." stands for."""
     if not isinstance(formula, str) or "~" not in formula:
         raise InputError(f"{_USAGE}, not {formula!r}")
     if len(formula) > LONGEST_FORMULA:
         raise InputError(f"a formula may have {LONGEST_FORMULA:,} characters, not {len(formula):,}")
     left, right, named = _expand(formula, [name for name in available if isinstance(name, str)])
+    targets = _targets(formula, left, right)
+    terms = [term for term in right if term != _INTERCEPT]
+    return ModelSpec(terms, targets, _INTERCEPT in right, named)
+
+
+def _targets(formula: str, left: list[Product], right: list[Product]) -> list[Source]:
     if any(len(term) > 1 for term in left):
         raise InputError(f"the left of {formula!r} has a product; write it as I(a * b)")
-    for (target,) in set(left) & set(right):
+    if shared := set(left) & set(right):
+        (target,) = shared.pop()
         raise InputError(f"{target.name} is on both sides of the formula")
-    one = (Source("1", True),)
-    return Plan([term for term in right if term != one], [term[0] for term in left], one in right, named)
+    return [term[0] for term in left]
 
 
-def _expand(formula: str, available: list[str]) -> tuple[list[tuple[Source, ...]], list[tuple[Source, ...]], frozenset]:
+def _expand(formula: str, available: list[str]) -> tuple[list[Product], list[Product], frozenset]:
     """Return the terms of each side, and the names that are written out."""
     with needs("formula", "a formula"):
         import formulaic
@@ -38,22 +49,27 @@ def _expand(formula: str, available: list[str]) -> tuple[list[tuple[Source, ...]
     try:
         nodes = _children_first(formulaic.parser.DefaultFormulaParser().get_ast(formula, context=dict(context)))
         _require_few_terms(nodes, len(available))
-        parsed: Any = formulaic.Formula.from_spec(formula, context=context, ordering="none")
+        parsed = formulaic.Formula.from_spec(formula, context=context, ordering="none")
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
         raise InputError(f"cannot read the formula {formula!r}: {str(error).splitlines()[0]}") from None
     except RecursionError:  # formulaic has Python parse and print each expression
         raise too_deep() from None
-    sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
-    if not all(isinstance(side, formulaic.SimpleFormula) for side in sides) or not sides[0]:
+    left = getattr(parsed, "lhs", None)
+    right = getattr(parsed, "rhs", None)
+    if not (isinstance(left, formulaic.SimpleFormula) and isinstance(right, formulaic.SimpleFormula) and left):
         raise InputError(f"{_USAGE}, not {formula!r}")
-    left, right = (
-        [tuple(Source(each.expr, each.eval_method.name != "LOOKUP") for each in term.factors) for term in side]
-        for side in (parsed.lhs, parsed.rhs)
-    )
-    return left, right, frozenset(node.token for node in nodes if hasattr(node, "token"))
+    named = frozenset(node.token for node in nodes if hasattr(node, "token"))
+    return _products(left), _products(right), named
 
 
-def _children_first(root: Any) -> list:
+def _products(side: "SimpleFormula") -> list[Product]:
+    return [
+        tuple(Source(factor.expr, computed=factor.eval_method.name != "LOOKUP") for factor in term.factors)
+        for term in side
+    ]
+
+
+def _children_first(root: "ASTNode | Token | None") -> list:
     """List the nodes of a syntax tree without recursion, since a long sum is a deep tree."""
     nodes = [root]
     for node in nodes:
@@ -86,11 +102,12 @@ def _require_few_terms(nodes: list, columns: int) -> None:
 
 
 def _terms_of_power(base: int, exponent: str) -> int:
-    """formulaic multiplies out all base ** exponent products, though few of them differ."""
+    """Return the number of terms in a power of a sum. formulaic forms all base ** exponent, though few differ."""
     if not (exponent.isdecimal() and 0 < float(exponent) < math.inf):
         raise InputError("in a formula, ** takes a whole number above 0. For the power of a column, write I(x ** 0.5)")
     power = int(exponent)
-    if math.log(power) + power * math.log(max(base, 1)) > math.log(MOST_MULTIPLICATIONS):
+    log_multiplications = math.log(power) + power * math.log(max(base, 1))
+    if log_multiplications > math.log(MOST_MULTIPLICATIONS):
         raise InputError(
             f"a sum of {base:,} terms to the power {power:,} takes too long to expand; "
             f"the limit is {MOST_MULTIPLICATIONS:,} multiplications. For the power of a column, write I(x ** 2)"

@@ -2,13 +2,21 @@
 
 import re
 import unicodedata
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from jaxgd._core.errors import InputError
 
-FEWEST_FOR_AN_ID = 8
+# A column is taken for an id if it has at least this many values, and (for text) this share of its cells differ.
+_FEWEST_FOR_AN_ID = 8
+_DISTINCT_SHARE_OF_AN_ID = 0.8
+_MAJORITY = 0.5
+_SAMPLED_LEVELS = 2000  # about this many are matched against a pattern, which bounds the time for a column
+_MOST_LEVELS_TO_COMPARE = 1000  # among more, two spellings that look alike are to be expected
+_LONGEST_CODE = 2  # characters; in a code such as "a" or "Aa", case may carry meaning
+_DECLARE = "If it is a category, say so with the categorical option"
+
 _WHOLE = re.compile(r"-?\d+")
 _NUMBER = re.compile(r"[-+(\u2212]?\s*[$€£¥]?\s*[-+]?(\d[\d\s.,'\u2019]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?-?")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
@@ -30,68 +38,85 @@ _ID_NAME = re.compile(
 )
 
 
-def looks_like_a_number(cell: Any) -> bool:
-    return not isinstance(cell, str) or bool(_NUMBER.fullmatch(cell.strip()) and not looks_like_a_date(cell))
+def looks_like_a_number(cell: object) -> bool:
+    """Return whether a person would read the cell as a number, whatever its marks, currency or percent sign."""
+    return not isinstance(cell, str) or bool(_NUMBER.fullmatch(cell.strip()) and not _looks_like_a_date(cell))
 
 
-def looks_like_a_date(cell: Any) -> bool:
+def _looks_like_a_date(cell: object) -> bool:
     return isinstance(cell, str) and bool(_DATE.fullmatch(cell.strip()))
 
 
-def mostly(levels: list, counts: np.ndarray, test: Any) -> bool:
-    """Whether half of the levels pass the test, or half of the cells do."""
-    step = max(1, len(levels) // 2000)
+def mostly(levels: list, counts: np.ndarray, test: Callable[[object], bool]) -> bool:
+    """Return whether half of the levels pass the test, or half of the cells do."""
+    step = max(1, len(levels) // _SAMPLED_LEVELS)
     passed = np.array([test(level) for level in levels[::step]])
-    return bool(passed.any() and max(passed.mean(), np.average(passed, weights=counts[::step])) >= 0.5)
+    if not passed.any():
+        return False
+    share_of_levels = passed.mean()
+    share_of_cells = np.average(passed, weights=counts[::step])
+    return bool(max(share_of_levels, share_of_cells) >= _MAJORITY)
 
 
-def named_like_an_id(name: Any) -> bool:
-    """Whether it is "Id", "IDpol", "PassengerId", "customer_no" or the like; but not "paid" or "width"."""
+def named_like_an_id(name: Hashable) -> bool:
+    """Return whether it is "Id", "IDpol", "PassengerId", "customer_no" or the like; but not "paid" or "width"."""
     words = re.findall(r"ID(?![A-Z])|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", str(name))
     return bool(_ID_NAME.search(" ".join(words).lower()))
 
 
-def require_other_than_an_id(name: Any, values: np.ndarray) -> None:
-    """For a column of numbers that is named like an id, and is a feature only because it is in the table."""
-    if len(values) >= FEWEST_FOR_AN_ID and (values % 1 == 0).all() and len(np.unique(values)) == len(values):
+def require_other_than_an_id(name: Hashable, values: np.ndarray) -> None:
+    """Check a column of numbers that is named like an id, and is a feature only because it is in the table."""
+    if len(values) >= _FEWEST_FOR_AN_ID and (values % 1 == 0).all() and len(np.unique(values)) == len(values):
         raise InputError(
             f"column {name!r} has a different whole number in each row, and is named like an id. Drop it. "
             "If it is a feature, name it in a formula, or in --features"
         )
 
 
-def _plain_spelling(level: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", level).split()).rstrip(".\0").casefold()
-
-
-def require_category(name: Any, levels: list, counts: np.ndarray, dated: bool) -> None:
-    """For a column of text that the user has not declared a category. `counts` are its levels'."""
-    declare = "If it is a category, say so with the categorical option"
-    if dated or mostly(levels, counts, looks_like_a_date):
-        example = next(filter(looks_like_a_date, levels), levels[0])
+def require_category(name: Hashable, levels: list, counts: np.ndarray, dated: bool) -> None:
+    """Check a column of text that the user has not declared a category. `counts` has the rows of each level."""
+    if dated or mostly(levels, counts, _looks_like_a_date):
+        example = next(filter(_looks_like_a_date, levels), levels[0])
         raise InputError(
             f"column {name!r} holds dates, times or durations, such as {example!r}. "
-            f"Drop it or make it a number, such as days since a start. {declare}"
+            f"Drop it or make it a number, such as days since a start. {_DECLARE}"
         )
     if mostly(levels, counts, looks_like_a_number):
-        odd = [level for level in levels if isinstance(level, str) and not _WHOLE.fullmatch(level)]
-        if odd:
-            word = next((level for level in odd if not looks_like_a_number(level)), None)
-            cause = (
-                f"{word!r}, among numbers; make that a missing value"
-                if word is not None
-                else f"numbers as text, such as {odd[0]!r}; convert them, minding the decimal and thousands marks"
-            )
-            raise InputError(f"column {name!r} holds {cause}. {declare}")
-    spellings: dict[str, str] = {}
-    for level in (level for level in levels if len(levels) <= 1000 and isinstance(level, str) and len(level) > 2):
-        if (other := spellings.setdefault(_plain_spelling(level), level)) != level:
-            raise InputError(
-                f"column {name!r} holds both {other!r} and {level!r}. If they are one level, spell it one way; "
-                "if not, name the column in the categorical option"
-            )
-    if len(levels) >= FEWEST_FOR_AN_ID and len(levels) > 0.8 * counts.sum():
+        _require_whole_codes(name, levels)
+    if len(levels) <= _MOST_LEVELS_TO_COMPARE:
+        _require_one_spelling(name, levels)
+    if len(levels) >= _FEWEST_FOR_AN_ID and len(levels) > _DISTINCT_SHARE_OF_AN_ID * counts.sum():
         raise InputError(
             f"column {name!r} has {len(levels):,} different values in {int(counts.sum()):,} rows, like an id. "
-            f"Drop it. {declare}"
+            f"Drop it. {_DECLARE}"
         )
+
+
+def _require_whole_codes(name: Hashable, levels: list) -> None:
+    """Check text that mostly reads as numbers. Whole ones may be codes; any other means that parsing failed."""
+    others = [level for level in levels if isinstance(level, str) and not _WHOLE.fullmatch(level)]
+    if not others:
+        return
+    word = next((level for level in others if not looks_like_a_number(level)), None)
+    if word is None:
+        cause = f"numbers as text, such as {others[0]!r}; convert them, minding the decimal and thousands marks"
+    else:
+        cause = f"{word!r}, among numbers; make that a missing value"
+    raise InputError(f"column {name!r} holds {cause}. {_DECLARE}")
+
+
+def _require_one_spelling(name: Hashable, levels: list) -> None:
+    spellings: dict[str, str] = {}
+    for level in levels:
+        if not isinstance(level, str) or len(level) <= _LONGEST_CODE:
+            continue
+        first = spellings.setdefault(_plain_spelling(level), level)
+        if first != level:
+            raise InputError(
+                f"column {name!r} holds both {first!r} and {level!r}. If they are one level, spell it one way; "
+                "if not, name the column in the categorical option"
+            )
+
+
+def _plain_spelling(level: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", level).split()).rstrip(".\0").casefold()
