@@ -7,13 +7,15 @@ import numpy as np
 
 
 class Dataset(NamedTuple):
+    """Features, a target, and the name of each column of X."""
+
     X: np.ndarray
     y: np.ndarray
     columns: list[str]
 
 
 def boston() -> Dataset:
-    """506 Boston census tracts: 13 columns, and the median home value in thousands of dollars.
+    """Return 506 Boston census tracts: 13 columns, and the median home value in thousands of dollars.
 
     Collected by Harrison and Rubinfeld (1978), as shipped in scikit-learn 1.1.3. Column B is a
     race-based variable, for which scikit-learn withdrew the set. It is here as a numerical

@@ -61,7 +61,7 @@ def read_targets(
         return _read_several_targets(y, rows, mask, loss), weights, mask
     y = real_array("y", y) if np.ma.is_masked(y) else np.asarray(y)
     target = loss.target(_per_row("y", y, rows), mask)
-    _require_valid("y", target.values, mask, np.isfinite)
+    _require_valid("y", np.asarray(target.values), mask, np.isfinite)
     return target, weights, mask
 
 
@@ -86,7 +86,7 @@ def _read_several_targets(y: tuple, rows: int, mask: np.ndarray | None, loss: Lo
     parts = tuple(_per_row(f"y[{i}]", real_array(f"y[{i}]", part), rows) for i, part in enumerate(y))
     for i, part in enumerate(parts):  # infinity is a fair end for an interval
         _require_valid(f"y[{i}]", part, mask, lambda values: ~np.isnan(values))
-    return Target(parts)
+    return Target(parts)  # type: ignore[arg-type]  # a user's loss takes the tuple
 
 
 def _per_row(name: str, array: np.ndarray, rows: int, most_dimensions: int = MATRIX_NDIM) -> np.ndarray:

@@ -283,7 +283,7 @@ def _loss(name: str, built_in: bool, mean: str | None, mean_values: list | None)
 def _as_json(value: object) -> Json:
     """Return nested containers and arrays as JSON holds them."""
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        array = np.asarray(value)
+        array: np.ndarray = np.asarray(value)
         value = array.tolist()
         if array.dtype.kind == "f" and np.isfinite(array).all():  # spares a call for each entry
             return value

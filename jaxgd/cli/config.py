@@ -2,12 +2,16 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from jaxgd._core.errors import InputError, suggestion
+from jaxgd._io.types import Json
+
+Config: TypeAlias = dict[str, Json]  # the options that were given, each of the type in KEYS; but data is a list
+_Kind: TypeAlias = type | tuple[type, ...]
 
 _NUMBER = (int, float)
-_KINDS = {
+_KINDS: dict[_Kind, str] = {
     str: "text",
     bool: "true or false",
     int: "a whole number",
@@ -15,7 +19,7 @@ _KINDS = {
     list: "a list",
     dict: "a table",
 }
-KEYS: dict[str, Any] = {
+KEYS: dict[str, _Kind] = {
     "data": str,
     "target": str,
     "formula": str,
@@ -44,15 +48,15 @@ KEYS: dict[str, Any] = {
     "out": str,
     "json": bool,
 }
-SOLVER_KEYS: dict[str, dict[str, Any]] = {
+SOLVER_KEYS: dict[str, dict[str, _Kind]] = {
     "gradient_descent": {"learning_rate": _NUMBER, "momentum": _NUMBER, "batch_size": int, "seed": int},
     "newton": {},
     "lbfgs": {"pairs": int},
 }
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The checked settings, with each path taken from the config's own folder."""
+def read_config(path: Path) -> Config:
+    """Return the checked settings, with each path taken from the config's own folder."""
     try:
         config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -61,19 +65,28 @@ def read_config(path: Path) -> dict[str, Any]:
     if "data" not in config:
         raise InputError(f"{path} lacks the key 'data'")
     if "solver" in config:
-        name = config["solver"].get("name")
-        if not isinstance(name, str) or name not in SOLVER_KEYS:
-            raise InputError(f"[solver] in {path} needs a name, one of: {', '.join(SOLVER_KEYS)}")
-        _check(config["solver"], {"name": str} | SOLVER_KEYS[name], f"[solver] of {path}")
+        _check_solver(config["solver"], path)
     for key in config.keys() & {"features", "drop", "categorical", "na"}:
         config[key] = list(map(str, config[key]))
     for key in config.keys() & {"data", "out", "checkpoint", "loss"}:
-        if config[key] != "boston" and (key != "loss" or ".py:" in config[key]):
+        if _is_path(key, config[key]):
             config[key] = str(path.parent / Path(config[key]).expanduser())
     return config | {"data": [config["data"]]}
 
 
-def _check(table: dict[str, Any], allowed: dict[str, Any], where: str) -> None:
+def _is_path(key: str, value: str) -> bool:
+    """Return whether a value names a file, rather than the built-in data or a built-in loss."""
+    return ".py:" in value if key == "loss" else value != "boston"
+
+
+def _check_solver(solver: Config, path: Path) -> None:
+    name = solver.get("name")
+    if not isinstance(name, str) or name not in SOLVER_KEYS:
+        raise InputError(f"[solver] in {path} needs a name, one of: {', '.join(SOLVER_KEYS)}")
+    _check(solver, {"name": str, **SOLVER_KEYS[name]}, f"[solver] of {path}")
+
+
+def _check(table: Config, allowed: dict[str, _Kind], where: str) -> None:
     for key, value in table.items():
         if key not in allowed:
             raise InputError(f"unknown key {key!r} in {where}; {suggestion(key, list(allowed))}")

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 import pyarrow as pa
 import pyarrow.csv
@@ -16,9 +16,13 @@ import pyarrow.csv
 from jaxgd._core.errors import InputError
 from jaxgd._io.tables.text import looks_like_a_number
 
+if TYPE_CHECKING:
+    from _csv import Reader
+
 HEADER_LINES = 30  # are searched for the header
-BLOCK_CHARACTERS = 1 << 23
+BLOCK_CHARACTERS = 1 << 23  # are parsed at a time
 _LONGEST_CELL = 1 << 21  # a longer one has surely lost its closing quote
+_SEPARATORS = ",;\t| "
 
 
 class _Row(NamedTuple):
@@ -29,6 +33,8 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class DelimitedFile:
+    """A text file whose header and separator have been found."""
+
     path: Path
     encoding: str
     names: list[str]  # empty for a column with none
@@ -41,31 +47,17 @@ class DelimitedFile:
     def open(cls, path: Path, encoding: str, wanted: Sequence[str]) -> "DelimitedFile":
         """Find the header: of the first lines, the widest that names a `wanted` column, under any separator."""
         csv.field_size_limit(_LONGEST_CELL)
-        with path.open(encoding=encoding) as file:
-            lines = list(itertools.islice(file, HEADER_LINES + 1))
-        searched_all = len(lines) <= HEADER_LINES
-        if searched_all and not any(line.strip("\ufeff \t\n") for line in lines):
-            raise InputError(f"{path} is empty")
-        lines = [lines[0].removeprefix("\ufeff"), *lines[1:HEADER_LINES]]
-        rows = [row for separator in ",;\t| " for row in _rows(lines, separator)]
+        lines, searched_all = _first_lines(path, encoding)
+        rows = [row for separator in _SEPARATORS for row in _rows(lines, separator)]
         header = _likeliest_header(rows, wanted) if rows else _Row([], ",", HEADER_LINES)
 
         names = header.cells
         while names and not names[-1]:  # spreadsheets leave a separator at the end of each line
             names.pop()
-        aligned = header.separator == " " and "" in names
-        if aligned:
-            first = next((row.cells for row in rows if row.separator == " " and row.line > header.line), [])
-            named = list(filter(None, names))
-            has_row_labels = not names[0] and sum(map(bool, first)) == len(named) + 1
-            aligned = not (has_row_labels and names[1:] == named)  # as pandas saves it with sep=" "
-            names = ["", *named] if has_row_labels else named
-        for name, count in Counter(filter(None, names)).items():
-            if count > 1:
-                raise InputError(
-                    f"{path} has two columns named {name!r}. Its header must name each column once, "
-                    f"and be within the first {HEADER_LINES} lines"
-                )
+        aligned = False
+        if header.separator == " " and "" in names:
+            names, aligned = _spaced_header(header, rows)
+        _require_distinct(names, path)
         return cls(path, encoding, names, header.separator, header.line, aligned, searched_all)
 
     def blocks(self) -> Iterator[pa.Table]:
@@ -83,14 +75,24 @@ class DelimitedFile:
 
     def _regular(self, text: str) -> pa.Table | None:
         """Parse, ten times as fast as `_row_by_row`, a block that has one whole row on each line; else None."""
-        if self.aligned or ('"' in text and self.separator != " " and f'{self.separator} "' in text):
+        has_space_before_quote = '"' in text and self.separator != " " and f'{self.separator} "' in text
+        if self.aligned or has_space_before_quote:
             return None
         width = len(self.names)
-        if width > 1 and (text.startswith("\n") or "\n\n" in text):
-            text = re.sub("\n+", "\n", text).lstrip("\n")
+        if width > 1:
+            text = _without_blank_lines(text)
         first_line = text[: text.find("\n")]
-        surplus = first_line.endswith(self.separator) and first_line.count(self.separator) == width
-        columns = [str(index) for index in range(width + surplus)]
+        has_trailing_separator = first_line.endswith(self.separator) and first_line.count(self.separator) == width
+        if not has_trailing_separator:
+            return self._parse_lines(text, width)
+        table = self._parse_lines(text, width + 1)
+        if table is None or table[-1].unique().to_pylist() != [""]:
+            return None
+        return table.select(range(width))
+
+    def _parse_lines(self, text: str, width: int) -> pa.Table | None:
+        """Parse with Arrow. Return None unless each line has exactly `width` cells."""
+        columns = [str(index) for index in range(width)]
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(text.encode()),
@@ -100,12 +102,11 @@ class DelimitedFile:
             )
         except pa.ArrowInvalid:
             return None
-        lines = text.count("\n") + (not text.endswith("\n"))
-        if len(table) != lines or table[-1][-1].as_py().endswith("\n"):  # some cell has a line break
-            return None
-        if surplus and table[-1].unique().to_pylist() != [""]:
-            return None
-        return table.select(range(width))
+        lines = text.count("\n")
+        if not text.endswith("\n"):
+            lines += 1
+        has_line_break_in_a_cell = len(table) != lines or table[-1][-1].as_py().endswith("\n")
+        return None if has_line_break_in_a_cell else table
 
     def _row_by_row(self, text: str, rest: TextIO, line: int) -> tuple[pa.Table, int]:
         """Parse any block, reading on to the end of its last row. Also return the number of that row's last line."""
@@ -119,7 +120,8 @@ class DelimitedFile:
                 yield further
 
         reader = _reader(source(), self.separator)
-        rows, done = [], 0
+        rows = []
+        done = 0  # lines
         try:
             for cells in reader:
                 if reader.line_num > done + 1:  # a stray quote must not swallow the rows up to the next one
@@ -137,7 +139,7 @@ class DelimitedFile:
         return pa.table(columns, names=[str(index) for index in range(len(columns))]), line + done
 
     def _is_blank(self, cells: list[str]) -> bool:
-        """A blank line is no row, unless there is one column: then it is a missing value."""
+        """Return whether a line is no row. With one column, a blank line is a missing value."""
         has_separator = len(cells) > 1 and self.separator != " "
         return len(self.names) > 1 and not has_separator and not "".join(cells).strip()
 
@@ -159,7 +161,44 @@ class DelimitedFile:
         return cells[:width]
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+def _first_lines(path: Path, encoding: str) -> tuple[list[str], bool]:
+    """Return the lines to search for the header, and whether they are the whole file."""
+    with path.open(encoding=encoding) as file:
+        lines = list(itertools.islice(file, HEADER_LINES + 1))
+    is_whole_file = len(lines) <= HEADER_LINES
+    if is_whole_file and not any(line.strip("\ufeff \t\n") for line in lines):
+        raise InputError(f"{path} is empty")
+    return [lines[0].removeprefix("\ufeff"), *lines[1:HEADER_LINES]], is_whole_file
+
+
+def _spaced_header(header: _Row, rows: list[_Row]) -> tuple[list[str], bool]:
+    """Return the names in a header that has a leading space or a run of them, and whether the columns are aligned."""
+    first_row = next((row.cells for row in rows if row.separator == " " and row.line > header.line), [])
+    names = list(filter(None, header.cells))
+    n_cells = len(list(filter(None, first_row)))
+    has_row_labels = not header.cells[0] and n_cells == len(names) + 1
+    if not has_row_labels:
+        return names, True
+    is_single_spaced = header.cells[1:] == names  # as pandas saves it with sep=" "
+    return ["", *names], not is_single_spaced
+
+
+def _require_distinct(names: list[str], path: Path) -> None:
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise InputError(
+                f"{path} has two columns named {name!r}. Its header must name each column once, "
+                f"and be within the first {HEADER_LINES} lines"
+            )
+
+
+def _without_blank_lines(text: str) -> str:
+    if text.startswith("\n") or "\n\n" in text:  # quicker than the substitution
+        return re.sub("\n+", "\n", text).lstrip("\n")
+    return text
+
+
+def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> "Reader":
     return csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ", strict=strict)
 
 
@@ -175,12 +214,19 @@ def _likeliest_header(rows: list[_Row], wanted: Sequence[str]) -> _Row:
     # A wanted name that recurs is a value in the rows, such as "y" for yes.
     uses = Counter((cell, row.separator) for row in rows for cell in set(wanted) & set(row.cells))
 
-    def likelihood(row: _Row) -> tuple:
-        found = len(folded & {cell.casefold() for cell in row.cells})
-        exact = sum(uses[cell, row.separator] == 1 for cell in row.cells)
-        has_numbers = any(map(looks_like_a_number, row.cells))
-        named = sum(map(bool, row.cells))
-        # Of two rows that are otherwise alike, the one that spells the name exactly wins, unless it looks like data.
-        return found > 0, row.separator != " ", found or -row.line, named, not has_numbers and exact, -row.line
+    def rank(row: _Row) -> tuple:
+        """Return the criteria for a header, the most important first."""
+        n_wanted = len(folded & {cell.casefold() for cell in row.cells})
+        n_exact = len([cell for cell in row.cells if uses[cell, row.separator] == 1])
+        looks_like_data = any(map(looks_like_a_number, row.cells))
+        earliness = -row.line
+        return (
+            n_wanted > 0,
+            row.separator != " ",  # any title splits at its spaces
+            n_wanted if n_wanted else earliness,
+            len(list(filter(None, row.cells))),
+            0 if looks_like_data else n_exact,
+            earliness,
+        )
 
-    return max(rows, key=likelihood)
+    return max(rows, key=rank)

@@ -9,8 +9,14 @@ import numpy as np
 import jaxgd
 from jaxgd._core.summary import table_text
 
+_RATE = 0.05  # of gradient descent on the Boston data
+_STEPS = 10_000
+_TIMED_CALLS = 6  # the first, which compiles, and enough more for a median
+_MILLISECONDS = 1e3  # in a second
+
 
 def run() -> None:
+    """Print the three examples."""
     X, y, names = jaxgd.datasets.boston()
     _parabola()
     _least_squares((X - X.mean(0)) / X.std(0, ddof=1), y, names)
@@ -29,10 +35,11 @@ def _parabola() -> None:
 
 
 def _least_squares(X: np.ndarray, y: np.ndarray, names: list[str]) -> None:
-    print("\n2. Boston prices: standardised columns, no intercept. Descent is 10,000 steps of rate 0.05.\n")
-    textbook = {"init": np.ones(13), "solver": jaxgd.GradientDescent(0.05), "max_steps": 10_000, "tol": 0}
+    print(f"\n2. Boston prices: standardised columns, no intercept. Descent is {_STEPS:,} steps of rate {_RATE}.\n")
+    start = np.ones(X.shape[1])
+    descent = jaxgd.GradientDescent(_RATE)
     methods: dict[str, Callable[[], np.ndarray]] = {
-        "descent": lambda: jaxgd.fit(X, y, intercept=False, **textbook).coef,  # type: ignore
+        "descent": lambda: jaxgd.fit(X, y, intercept=False, init=start, solver=descent, max_steps=_STEPS, tol=0).coef,
         "normal equations": lambda: np.linalg.solve(X.T @ X, X.T @ y),
         "default solver": lambda: jaxgd.fit(X, y, intercept=False).coef,
     }
@@ -40,23 +47,27 @@ def _least_squares(X: np.ndarray, y: np.ndarray, names: list[str]) -> None:
         from sklearn.linear_model import LinearRegression
 
         methods["scikit-learn"] = lambda: LinearRegression(fit_intercept=False).fit(X, y).coef_
-    columns = []
-    for method in methods.values():
-        times = []
-        for _ in range(6):
-            began, coef = time.perf_counter(), method()
-            times.append(1e3 * (time.perf_counter() - began))
-        columns.append([*(f"{value:.6f}" for value in coef), f"{times[0]:.2f}", f"{np.median(times[1:]):.2f}"])
+    columns = [_timed_column(method) for method in methods.values()]
     labels = [*names, "first call, ms", "later calls, ms"]
     print(table_text([["", *methods], *map(list, zip(labels, *columns, strict=True))]))
+
+
+def _timed_column(method: Callable[[], np.ndarray]) -> list[str]:
+    """Return a method's coefficients, the time of its first call, and the median time of the later ones."""
+    times = []
+    for _ in range(_TIMED_CALLS):
+        began = time.perf_counter()
+        coef = method()
+        times.append(_MILLISECONDS * (time.perf_counter() - began))
+    return [*(f"{value:.6f}" for value in coef), f"{times[0]:.2f}", f"{np.median(times[1:]):.2f}"]
 
 
 def _raw_columns(X: dict[str, np.ndarray], y: np.ndarray) -> None:
     print("\n3. The raw columns, whose scales differ a thousandfold")
     try:
-        jaxgd.fit(X, y, intercept=False, solver=jaxgd.GradientDescent(0.05))
+        jaxgd.fit(X, y, intercept=False, solver=jaxgd.GradientDescent(_RATE))
     except jaxgd.ConvergenceError as error:
-        print(f"   rate 0.05: {error}")
+        print(f"   rate {_RATE}: {error}")
     model = jaxgd.fit(X, y)
     explained = 1 - np.var(y - model.predict(X)) / np.var(y)
     print(f"   default solver: R^2 = {explained:.6f}, intercept {model.intercept:.6f}. {model.message}")

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,7 +19,10 @@ from jaxgd.cli.cells import Cells
 from jaxgd.cli.delimited import HEADER_LINES, DelimitedFile
 
 LARGE_BYTES = 1 << 28  # above this, a fit reads the files again on each pass
-BATCH_CELLS = 1 << 21
+BATCH_CELLS = 1 << 21  # in a batch, unless that gives too few rows
+_FEWEST_BATCH_ROWS = 2048  # so that a wide file does not pay the cost per column for only a few rows
+_PARQUET_CELL_BYTES = 8  # in memory, as a float64; the file's own size is compressed
+_LONGEST_MESSAGE = 300  # characters, of a reader's error, which may quote the file
 
 
 class Files:
@@ -34,7 +36,11 @@ class Files:
     """
 
     def __init__(
-        self, patterns: Sequence[Any], wanted: Sequence[str], mentioned: Sequence[str] = (), encoding: str | None = None
+        self,
+        patterns: Sequence[str | Path],
+        wanted: Sequence[str],
+        mentioned: Sequence[str] = (),
+        encoding: str | None = None,
     ) -> None:
         self._encoding = encoding or "UTF-8"
         try:
@@ -50,20 +56,29 @@ class Files:
         for path in self._paths:
             with self._reading(path):
                 self._add(path, wanted, self.names or [*wanted, *mentioned])
+        self._require_same_columns()
+
+    def _require_same_columns(self) -> None:
         for path, names in self._own_names.items():
-            for name in sorted((names.keys() ^ set(self.names)) - self.index_columns)[:1]:
-                raise InputError(f"the column {name!r} is in only one of {self._paths[0]} and {path}{self._hint(path)}")
+            unshared = (names.keys() ^ set(self.names)) - self.index_columns
+            if unshared:
+                raise InputError(
+                    f"the column {min(unshared)!r} is in only one of {self._paths[0]} and {path}{self._hint(path)}"
+                )
 
     def _add(self, path: Path, wanted: Sequence[str], spellings: Sequence[str]) -> None:
         if path.suffix.lower() in (".parquet", ".pq"):
             with pq.ParquetFile(path) as file:
-                own, index = file.schema_arrow.names, saved_index(file.schema_arrow)
-                self.bytes += 8 * file.metadata.num_rows * len(own)
+                own = file.schema_arrow.names
+                index = saved_index(file.schema_arrow)
+                self.bytes += _PARQUET_CELL_BYTES * file.metadata.num_rows * len(own)
         else:
             self._texts[path] = DelimitedFile.open(path, self._encoding, wanted)
-            own, index = list(filter(None, self._texts[path].names)), set()
+            own = list(filter(None, self._texts[path].names))
+            index = set()
             self.bytes += path.stat().st_size
-        names = self._own_names[path] = _respelt(own, spellings)
+        names = _respelt(own, spellings)
+        self._own_names[path] = names
         self.names = self.names or list(names)
         self.index_columns |= {name for name in names if names[name] in index or is_saved_index(name)}
 
@@ -73,8 +88,9 @@ class Files:
 
     def require(self, names: Sequence[str]) -> None:
         for path, known in self._own_names.items():
-            for name in (name for name in names if name not in known):
-                raise InputError(f"{path} has no column {name!r}{self._hint(path)}; {suggestion(name, known)}")
+            for name in names:
+                if name not in known:
+                    raise InputError(f"{path} has no column {name!r}{self._hint(path)}; {suggestion(name, known)}")
 
     def _hint(self, path: Path) -> str:
         text = self._texts.get(path)
@@ -82,7 +98,7 @@ class Files:
             return ""
         return f" (only its first {HEADER_LINES} lines are searched for the header)"
 
-    def require_other(self, out: Any) -> None:
+    def require_other(self, out: str | Path) -> None:
         """Check an output's path before the work, not after."""
         if Path(out).exists() and any(path.samefile(out) for path in self._paths):
             raise InputError(f"the output {out} is the data file itself")
@@ -90,6 +106,7 @@ class Files:
             raise InputError(f"cannot write {out}: it must be a file in a folder that exists")
 
     def whole(self, names: list[str], cells: Cells) -> pa.Table:
+        """Return these columns of all the files as one table."""
         tables = list(self.batches(names, cells, whole=True))
         if not sum(map(len, tables)):
             raise InputError(f"{self._paths[0]} has no rows of data")
@@ -104,7 +121,10 @@ class Files:
         """Yield tables of these columns: one for each file if `whole`, else of so many `rows`."""
         self.require(names)
         names = names or self.names[:1]  # a table with no columns would have no rows
-        rows = None if whole else rows or max(2048, BATCH_CELLS // len(names))
+        if whole:
+            rows = None
+        elif not rows:
+            rows = max(_FEWEST_BATCH_ROWS, BATCH_CELLS // len(names))
         for path in self._paths:
             with self._reading(path):
                 if path in self._texts:
@@ -115,12 +135,11 @@ class Files:
     def _of_text(self, path: Path, names: list[str], cells: Cells, rows: int | None) -> Iterator[pa.Table]:
         text = self._texts[path]
         in_use = {own: name for name, own in self._own_names[path].items()}
+        header = [in_use.get(own, "") for own in text.names]
         cells.semicolons = text.separator == ";"
         first_row = 0
         for table in _read_ahead(_regrouped(text.blocks(), rows)):
-            yield cells.read(
-                table.rename_columns([in_use.get(own, "") for own in text.names]), names, str(path), first_row
-            )
+            yield cells.read(table.rename_columns(header), names, str(path), first_row)
             first_row += len(table)
 
     def _of_parquet(self, path: Path, names: list[str], rows: int | None) -> Iterator[pa.Table]:
@@ -132,7 +151,7 @@ class Files:
                 tables = (pa.Table.from_batches([batch]) for batch in file.iter_batches(rows, columns=own))
             for table in _read_ahead(_regrouped(tables, rows)):
                 table = with_category_order(table.replace_schema_metadata(file.schema_arrow.metadata))
-                yield pa.table([_plain(table[name]) for name in own], names=names)
+                yield pa.table([_without_decimals(table[name]) for name in own], names=names)
 
     @contextmanager
     def _reading(self, path: Path) -> Iterator[None]:
@@ -144,7 +163,8 @@ class Files:
                 "--encoding utf-16; or unpack it, if it is compressed"
             ) from None
         except (pa.ArrowException, csv.Error, OSError) as error:
-            raise InputError(f"cannot read {path} as a table: {' '.join(str(error).split())[:300]}") from None
+            reason = " ".join(str(error).split())[:_LONGEST_MESSAGE]
+            raise InputError(f"cannot read {path} as a table: {reason}") from None
 
 
 def _respelt(own: list[str], spellings: Sequence[str]) -> dict[str, str]:
@@ -167,13 +187,14 @@ def _regrouped(tables: Iterator[pa.Table], rows: int | None) -> Iterator[pa.Tabl
         while rows is not None and count >= rows:
             joined = pa.concat_tables(waiting)
             yield joined.slice(0, rows)
-            waiting, count = [joined.slice(rows)], count - rows
+            waiting = [joined.slice(rows)]
+            count -= rows
     if count:
         yield pa.concat_tables(waiting)
 
 
 def _read_ahead(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    """The next table is read while this one is used."""
+    """Yield the tables, reading each in another thread while the one before is used."""
     with ThreadPoolExecutor(1) as thread:
         following = thread.submit(next, tables, None)
         while (table := following.result()) is not None:
@@ -181,15 +202,17 @@ def _read_ahead(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
             yield table
 
 
-def _expand(pattern: Any) -> list[Path]:
+def _expand(pattern: str | Path) -> list[Path]:
+    """Return the files that a path, a glob or the word "boston" stands for."""
     if str(pattern) == "boston" and not Path(pattern).is_file():
         return [Path(str(files("jaxgd") / "data" / "boston.csv"))]
     matches = [Path(pattern)] if Path(pattern).exists() else map(Path, sorted(glob.glob(str(pattern), recursive=True)))
-    if not (found := [path for path in matches if path.is_file()]):
+    found = [path for path in matches if path.is_file()]
+    if not found:
         raise InputError(f"there is no data file {pattern}")
     return found
 
 
-def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Decimals as floats, by way of text because Arrow's own cast does not round correctly."""
+def _without_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return decimals as floats, by way of text because Arrow's own cast does not round correctly."""
     return column.cast(pa.string()).cast(pa.float64()) if pa.types.is_decimal(column.type) else column

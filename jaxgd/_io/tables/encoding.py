@@ -162,10 +162,10 @@ class Encoded(NamedTuple):
 
 
 class _Coded(NamedTuple):
-    """A factor in the table's own codes, which are not copied. A row's index is `index[codes[row]]`."""
+    """A factor in the table's own codes, which are not copied. A row's level or column is `lookup[codes[row]]`."""
 
     codes: np.ndarray
-    index: np.ndarray  # of a level or a column, or -1 for none. The last entry is for a missing value
+    lookup: np.ndarray  # -1 for none. The last entry is for a missing value
 
 
 _Values: TypeAlias = _Coded | list[np.ndarray]  # a factor, or the columns of a number or a spline
@@ -259,7 +259,7 @@ class Encoding:
             joint, numeric = self._split(term, values)
             for offset, product in _products(numeric):
                 if joint is not None:
-                    columns = np.where(joint.index < 0, width, first + offset + joint.index)
+                    columns = np.where(joint.lookup < 0, width, first + offset + joint.lookup)
                     factors.append(Factor(joint.codes, columns, product))
                 elif product is not None:
                     numbers[first + offset] = product
@@ -282,7 +282,7 @@ class Encoding:
         for index, skipped in term.skipped():
             value = values[index]
             if isinstance(value, _Coded):
-                offsets = np.where(value.index < skipped, -1, (value.index - skipped) * stride)
+                offsets = np.where(value.lookup < skipped, -1, (value.lookup - skipped) * stride)
                 factor = _Coded(value.codes, offsets)
                 joint = factor if joint is None else _crossed(joint, factor)
             else:
@@ -308,11 +308,11 @@ class Encoding:
 def _crossed(first: _Coded, second: _Coded) -> _Coded:
     """Return the interaction of two factors, with a code for each pair of theirs."""
     # The remainder turns the code -1, of a missing value, into that of the last entry.
-    first_codes = first.codes.astype(np.int64) % len(first.index)
-    second_codes = second.codes.astype(np.int64) % len(second.index)
-    has_no_column = (first.index[:, None] < 0) | (second.index < 0)
-    offsets = np.where(has_no_column, -1, first.index[:, None] + second.index)
-    return _Coded(first_codes * len(second.index) + second_codes, offsets.ravel())
+    first_codes = first.codes.astype(np.int64) % len(first.lookup)
+    second_codes = second.codes.astype(np.int64) % len(second.lookup)
+    has_no_column = (first.lookup[:, None] < 0) | (second.lookup < 0)
+    offsets = np.where(has_no_column, -1, first.lookup[:, None] + second.lookup)
+    return _Coded(first_codes * len(second.lookup) + second_codes, offsets.ravel())
 
 
 def _products(numeric: list[dict[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray | None]]:
@@ -334,7 +334,7 @@ def missing_masks(table: Table, names: list) -> dict[Hashable, np.ndarray]:
 def _cell_codes(values: _Values, side: int) -> np.ndarray:
     """Return each row's index into `Variable.cell_levels`, or `side` for a number that is not among them."""
     if isinstance(values, _Coded):
-        return values.index[values.codes]
+        return values.lookup[values.codes]
     other_side = 1 - side
     return np.where(values[0] == other_side, other_side, side)
 

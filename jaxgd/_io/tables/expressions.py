@@ -145,7 +145,7 @@ class Expression:
             result = function(*values)
             # A comparison must not hide a NaN. But `where` may pass over one in the branch that it does not take.
             for value in values[:1] if function is np.where else values:
-                if getattr(value, "dtype", None) == np.float64 and np.isnan(value).any():
+                if not isinstance(value, str) and value.dtype == np.float64 and np.isnan(value).any():
                     result = np.where(np.isnan(value), np.nan, result)
             return result
 
