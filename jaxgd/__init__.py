@@ -12,13 +12,17 @@ if TYPE_CHECKING:
     from jaxgd._api.gradient_check import check_gradient
     from jaxgd._api.nonlinear import fit_curve, minimize
     from jaxgd._api.path import Path, fit_path
+    from jaxgd._core.arrays import pytree
     from jaxgd._core.result import Result, Status
     from jaxgd._core.summary import Summary
+    from jaxgd._design.matrix import DesignMatrix
+    from jaxgd._solvers.base import Solver, SolverState
     from jaxgd._solvers.gradient_descent import GradientDescent
     from jaxgd._solvers.lbfgs import LBFGS
     from jaxgd._solvers.newton import Newton
     from jaxgd.losses import Loss, positive
     from jaxgd.model import CurveFit, Model, load
+    from jaxgd.penalties import Penalty
 
 watch_for_forks()
 
@@ -27,6 +31,7 @@ __all__ = [
     "LBFGS",
     "ConvergenceError",
     "CurveFit",
+    "DesignMatrix",
     "FitWarning",
     "GradientDescent",
     "InputError",
@@ -36,7 +41,10 @@ __all__ = [
     "Newton",
     "NoOptimumError",
     "Path",
+    "Penalty",
     "Result",
+    "Solver",
+    "SolverState",
     "Status",
     "Summary",
     "check_gradient",
@@ -51,10 +59,11 @@ __all__ = [
     "minimize",
     "penalties",
     "positive",
+    "pytree",
 ]
 
 # Imported on first use, so that `jaxgd --help` does not wait for JAX.
-_SUBMODULES = ("datasets", "losses", "penalties", "plot", "sklearn")
+_SUBMODULES = ("datasets", "losses", "penalties", "plot", "sklearn", "targets")
 _HOMES = {
     "fit": "_api.fit",
     "fit_batches": "_api.fit",
@@ -64,6 +73,11 @@ _HOMES = {
     "Summary": "_core.summary",
     "load": "model",
     "check_gradient": "_api.gradient_check",
+    "Penalty": "penalties",
+    "DesignMatrix": "_design.matrix",
+    "Solver": "_solvers.base",
+    "SolverState": "_solvers.base",
+    "pytree": "_core.arrays",
     "Loss": "losses",
     "positive": "losses",
     "minimize": "_api.nonlinear",
@@ -78,13 +92,15 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> Any:  # noqa: ANN401 (a module, a class or a function)
     if name in _SUBMODULES:
         return importlib.import_module(f"jaxgd.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxgd' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"jaxgd.{_HOMES[name]}"), name)
-    return globals()[name]
+    home = importlib.import_module(f"jaxgd.{_HOMES[name]}")
+    value = getattr(home, name)
+    globals()[name] = value  # so that later uses do not come here
+    return value
 
 
 def __dir__() -> list[str]:

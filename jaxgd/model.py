@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import real_array, reject
-from jaxgd._core.backend import Array, matmul
+from jaxgd._core.backend import Array, PyTree, matmul
 from jaxgd._core.errors import InputError
 from jaxgd._core.fitted_function import FittedFunction
 from jaxgd._core.forks import require_working_jax
@@ -21,34 +21,44 @@ from jaxgd._core.summary import Summary
 from jaxgd._core.tracing import trace
 from jaxgd._design.storage import is_sparse
 from jaxgd._io import model_file
-from jaxgd._io.tables.columns import gaps
+from jaxgd._io.tables.columns import missing_mask
 from jaxgd._io.tables.encoding import Encoding
 from jaxgd._io.tables.new_rows import read_new_rows
-from jaxgd._objectives.observations import read_x, require_offset_per_output
+from jaxgd._io.types import MATRIX_NDIM, UserData
+from jaxgd._objectives.row_loss import read_x, require_offset_per_output
 from jaxgd.losses import MEANS, Loss, fixed_mean, mean_name, resolve
 
-_BATCH = 1 << 14
-REPLICATES = 500
+_BATCH = 1 << 14  # rows that are converted to float64, or given to a compiled mean, at once
+_SMALL_BATCH = 256  # the other size that a mean is compiled for, so that a few rows are not padded to `_BATCH`
+_MOST_IN_SMALL_BATCHES = 4096  # rows
+REPLICATES = 500  # of the bootstrap, by default
 
 
 class TrainingData(Protocol):
     """The data behind a fit."""
 
     @property
-    def latest(self) -> Summary | None: ...
+    def latest(self) -> Summary | None:
+        """The last summary that was made, if any."""
 
-    def summarise(self, **options: Any) -> Summary: ...
+    def summarise(
+        self, *, cov: str | None, clusters: UserData, level: float, counts: bool, replicates: int, seed: int
+    ) -> Summary:
+        """Return the summary for the arguments of `Model.summary`."""
 
 
-class Stored(NamedTuple):
+class SavedSummary(NamedTuple):
     """In place of the data, which a saved or pickled model leaves behind."""
 
     latest: Summary | None = None
 
-    def summarise(self, **options: Any) -> Summary:
-        saved, cov, clusters, level = self.latest, options["cov"], options["clusters"], options["level"]
-        usual = (options["counts"], options["replicates"], options["seed"]) == (False, REPLICATES, 0)
-        if saved is None or cov not in (None, saved.cov) or clusters is not None or level != saved.level or not usual:
+    def summarise(
+        self, *, cov: str | None, clusters: UserData, level: float, counts: bool, replicates: int, seed: int
+    ) -> Summary:
+        """Return the saved summary, or raise if the arguments ask for another."""
+        saved = self.latest
+        has_defaults = clusters is None and (counts, replicates, seed) == (False, REPLICATES, 0)
+        if saved is None or cov not in (None, saved.cov) or level != saved.level or not has_defaults:
             raise InputError(
                 "standard errors need the data, which is not kept by a model that was saved, pickled or fitted "
                 "inside a JAX transformation. A saved model keeps the last summary that was made before saving"
@@ -58,19 +68,21 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Fitted(Result):
-    training_data: TrainingData = field(default=Stored(), repr=False, kw_only=True)
+    """A `Result` that keeps its training data, so that it can be summarised."""
+
+    training_data: TrainingData = field(default=SavedSummary(), repr=False, kw_only=True)
 
     def summary(
         self,
         cov: str | None = None,
-        clusters: Any = None,
+        clusters: UserData = None,
         *,
         level: float = 0.95,
         counts: bool = False,
         replicates: int = REPLICATES,
         seed: int = 0,
     ) -> Summary:
-        """Standard errors, intervals and p-values.
+        """Return the estimates with their standard errors, intervals and p-values.
 
         Args:
             cov: "classical", "robust", "cluster" or "bootstrap". By default it is classical for a likelihood and
@@ -80,11 +92,12 @@ class _Fitted(Result):
             counts: the weights count identical rows. Otherwise each row is one observation.
             replicates, seed: for the bootstrap.
         """
-        options = {"level": level, "counts": counts, "replicates": replicates, "seed": seed}
-        return self.training_data.summarise(cov=cov, clusters=clusters, **options)
+        return self.training_data.summarise(
+            cov=cov, clusters=clusters, level=level, counts=counts, replicates=replicates, seed=seed
+        )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"training_data": Stored(self.training_data.latest)}
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"training_data": SavedSummary(self.training_data.latest)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +105,8 @@ class Model(_Fitted):
     """A `Result` whose `params` is one vector: the intercept if any, `coef`, then `extra`."""
 
     coef: np.ndarray  # (p,), or (p, K) for K outputs
-    intercept: Any  # a number, or (K,)
-    extra: dict[str, Any]
+    intercept: np.ndarray  # a NumPy scalar, or (K,)
+    extra: dict[str, np.ndarray]  # the loss's own parameters, such as a scale, by name
     classes: np.ndarray | None  # the labels of a classifier, in the order of their codes
     unbounded: list[int]  # columns whose best coefficient is infinite
     dependent: list[int]  # columns that earlier ones determine
@@ -106,10 +119,12 @@ class Model(_Fitted):
     @property
     def columns(self) -> list | None:
         """The name of each row of `coef`, if X was a table."""
-        return self.encoding and self.encoding.names  # type: ignore
+        return None if self.encoding is None else self.encoding.names
 
-    def linear_predictor(self, X: Any, offset: Any = None, *, unseen: str = "error", missing: str | None = None) -> Any:
-        """eta = X @ coef + intercept + offset.
+    def linear_predictor(
+        self, X: UserData, offset: UserData = None, *, unseen: str = "error", missing: str | None = None
+    ) -> np.ndarray:
+        """Return eta = X @ coef + intercept + offset. Inside a JAX transformation it is a JAX array.
 
         Args:
             offset: per row, or a column or expression of the table. One given that way in the fit is read again.
@@ -117,15 +132,14 @@ class Model(_Fitted):
                 range: "error", "nan", or "reference" (the baseline level, or the nearer end of the range).
             missing: "raise", or "drop" for NaN at such rows. By default arrays raise, and tables warn and give NaN.
         """
-        width = len(self.coef)
-        X, offset, blank = read_new_rows(self.encoding, width, X, offset, unseen, missing)
+        n_features = len(self.coef)
+        X, offset, blank = read_new_rows(self.encoding, n_features, X, offset, unseen, missing)
         if offset is None and self.has_offset:
             raise InputError("the model was fitted with an offset, so give one here too (offset=0 for none)")
         if offset is not None and not self.shares_offset:
             require_offset_per_output(offset, len(self.intercept))
         if is_traced(self.coef) or is_traced(X) or is_traced(offset):
-            eta = matmul(jnp.asarray(X, float), jnp.asarray(self.coef, float)) + self.intercept
-            return eta if offset is None else (eta.T + jnp.transpose(jnp.asarray(offset))).T
+            return self._traced_predictor(X, offset)  # type: ignore[return-value]
         with np.errstate(invalid="ignore", over="ignore"):
             eta = self._times(X, blank)
             eta += np.asarray(self.intercept)
@@ -134,37 +148,59 @@ class Model(_Fitted):
         eta[blank] = np.nan
         return eta
 
-    def _times(self, X: Any, blank: np.ndarray) -> np.ndarray:
+    def _traced_predictor(self, X: UserData, offset: UserData) -> Array:
+        """Return eta by JAX's operations. The values are not known, so they are not checked."""
+        eta = matmul(jnp.asarray(X, float), jnp.asarray(self.coef, float)) + self.intercept
+        if offset is None:
+            return eta
+        return (eta.T + jnp.transpose(jnp.asarray(offset))).T  # transposed, so that one per row serves all outputs
+
+    def _times(self, X: UserData, blank: np.ndarray) -> np.ndarray:
+        """Return X @ coef, with 0 at the `blank` rows."""
         coef = np.ascontiguousarray(self.coef, np.float64)
         if is_sparse(X) or X.dtype == np.float64:
             eta = X @ coef
         else:  # a batch at a time, or NumPy would convert the whole of X
-            eta = np.concatenate([X[row : row + _BATCH] @ coef for row in range(0, len(X) or 1, _BATCH)])
+            starts = range(0, max(len(X), 1), _BATCH)
+            eta = np.concatenate([X[start : start + _BATCH] @ coef for start in starts])
         eta[blank] = 0
         if not np.isfinite(eta).all():
-            row = int(np.argwhere(~np.isfinite(eta))[0, 0])
-            cells = X.tocsr()[[row]].toarray()[0] if is_sparse(X) else X[row]
-            for column in np.flatnonzero(~np.isfinite(cells)):
-                cell, name = str(cells[column]).replace("nan", "NaN"), self.columns and f" ({self.columns[column]})"
-                raise InputError(f"X holds {cell} at row {row}, column {column}{name or ''}; it must be finite")
+            first_bad_row = int(np.argwhere(~np.isfinite(eta))[0, 0])
+            self._require_finite_row(X, first_bad_row)
         return eta
 
-    def predict(self, X: Any, offset: Any = None, *, unseen: str = "error", missing: str | None = None) -> np.ndarray:
-        """The mean for each row: a probability for a classifier, `eta` if the loss names no mean."""
+    def _require_finite_row(self, X: UserData, row: int) -> None:
+        cells = X.tocsr()[[row]].toarray()[0] if is_sparse(X) else X[row]
+        bad_columns = np.flatnonzero(~np.isfinite(cells))
+        if len(bad_columns) == 0:
+            return
+        column = bad_columns[0]
+        cell = str(cells[column]).replace("nan", "NaN")
+        name = f" ({self.columns[column]})" if self.columns else ""
+        raise InputError(f"X holds {cell} at row {row}, column {column}{name}; it must be finite")
+
+    def predict(
+        self, X: UserData, offset: UserData = None, *, unseen: str = "error", missing: str | None = None
+    ) -> np.ndarray:
+        """Return the mean for each row: a probability for a classifier, `eta` if the loss names no mean."""
         return self.mean_of(self.linear_predictor(X, offset, unseen=unseen, missing=missing))
 
-    def classify(self, X: Any, offset: Any = None, *, unseen: str = "error", missing: str | None = None) -> np.ndarray:
-        """The most likely label for each row, in the form that `y` had; None where `predict` gives NaN."""
+    def classify(
+        self, X: UserData, offset: UserData = None, *, unseen: str = "error", missing: str | None = None
+    ) -> np.ndarray:
+        """Return the most likely label for each row, in the form that `y` had; None where `predict` gives NaN."""
         return self.label_of(self.linear_predictor(X, offset, unseen=unseen, missing=missing))
 
     def mean_of(self, eta: np.ndarray) -> np.ndarray:
+        """Return what `predict` gives for these linear predictors."""
         return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta)
 
     def label_of(self, eta: np.ndarray) -> np.ndarray:
-        codes = eta.argmax(axis=1) if eta.ndim == 2 else (eta > 0).astype(int)
+        """Return what `classify` gives for these linear predictors."""
+        codes = eta.argmax(axis=1) if eta.ndim == MATRIX_NDIM else (eta > 0).astype(int)
         labels = codes if self.classes is None else self.classes[codes]
-        blank = None if is_traced(eta) else gaps(eta)
-        return labels if blank is None else np.where(blank, None, labels)  # type: ignore
+        blank = None if is_traced(eta) else missing_mask(eta)
+        return labels if blank is None else np.where(blank, np.array(None), labels)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a JSON file for `jaxgd.load`. It holds no rows of data and no code."""
@@ -173,16 +209,16 @@ class Model(_Fitted):
 
 register(
     Model,
-    *("message", "minima", "runs", "classes", "unbounded", "dependent"),
+    *("message", "method", "minima", "runs", "classes"),
     *("loss", "has_offset", "shares_offset", "has_intercept", "encoding"),
     omitted="training_data",
 )
 
 
-def load(path: str | os.PathLike, loss: Any = None) -> Model:
-    """Open what `Model.save` wrote. `loss` is needed only to predict with a mean of your own."""
-    found, summary = model_file.read(path)
-    model = Model(**found, training_data=Stored(summary))
+def load(path: str | os.PathLike, loss: str | Callable[..., Array] | None = None) -> Model:
+    """Return the model that `Model.save` wrote. `loss` is needed only to predict with a mean of your own."""
+    fields, summary = model_file.read(path)
+    model = Model(**fields, training_data=SavedSummary(summary))
     return model if loss is None else _with_loss(model, resolve(loss))
 
 
@@ -191,8 +227,11 @@ def _with_loss(saved: Model, loss: Loss) -> Model:
     mean = saved.loss.mean if loss.mean is None else fixed_mean(loss.mean, np.shape(saved.intercept))
     target = saved.loss.target if saved.loss.classifies else loss.target
     model = replace(saved, loss=replace(loss, mean=mean, target=target))
-    before, after = model_file.mean_values(saved), model_file.mean_values(model)
-    if before is not None and not (np.shape(after) == before.shape and np.allclose(after, before, equal_nan=True)):
+    before = model_file.mean_values(saved)
+    after = model_file.mean_values(model)
+    if before is None:
+        return model
+    if after is None or after.shape != before.shape or not np.allclose(after, before, equal_nan=True):
         raise InputError("the mean of this loss is not the one that the model was fitted with")
     return model
 
@@ -201,19 +240,21 @@ def _with_loss(saved: Model, loss: Loss) -> Model:
 class CurveFit(_Fitted):
     """The result of `fit_curve`."""
 
-    fun: Callable[[Any, Any], Array] = field(repr=False)
+    fun: Callable[[PyTree, PyTree], Array] = field(repr=False)
     fitted: FittedFunction = field(repr=False)  # `fun` as it was at the time of the fit
     loss: Loss = field(repr=False)
 
-    def predict(self, x: Any) -> np.ndarray:
-        """`fun(params, x)`, or the mean that it stands for if the loss names one."""
+    def predict(self, x: UserData) -> np.ndarray:
+        """Return `fun(params, x)`, or the mean that it stands for if the loss names one."""
         require_working_jax()
         with double_precision():
-            eta = np.asarray(self.fitted(*jax.tree.map(jnp.asarray, (self.params, read_x(x)))))
+            params, inputs = jax.tree.map(jnp.asarray, (self.params, read_x(x)))
+            eta = np.asarray(self.fitted(params, inputs))
         return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta.ravel()).reshape(eta.shape)
 
 
-def _read_offset(offset: Any, eta: np.ndarray, blank: np.ndarray) -> np.ndarray:
+def _read_offset(offset: UserData, eta: np.ndarray, blank: np.ndarray) -> np.ndarray:
+    """Return the offset in a shape that can be added to `eta`. It may hold anything at the `blank` rows."""
     offset = real_array("offset", offset)
     if offset.shape not in ((), eta.shape, (len(eta),), (len(eta), 1)):
         raise InputError(f"offset has shape {offset.shape}, but X has {len(eta)} rows")
@@ -221,18 +262,22 @@ def _read_offset(offset: Any, eta: np.ndarray, blank: np.ndarray) -> np.ndarray:
     if offset.ndim:
         bad[blank] = False
     reject("offset", offset, bad, "it must be finite")
-    return offset if offset.shape in ((), eta.shape) else offset.reshape(-1, *[1] * (eta.ndim - 1))
+    if offset.shape in ((), eta.shape):
+        return offset
+    one_per_row = (-1,) + (1,) * (eta.ndim - 1)
+    return offset.reshape(one_per_row)
 
 
 def _map_rows(function: Callable[[Array], Array], eta: np.ndarray) -> np.ndarray:
-    """`function` of each row, in batches of two sizes so that a new row count compiles nothing."""
+    """Return `function` of each row, in batches of two sizes so that a new row count compiles nothing."""
     if is_traced(eta):
-        return jax.vmap(function)(eta)
+        return jax.vmap(function)(eta)  # type: ignore[return-value]
     if name := mean_name(function, eta.shape[1:]):
         with np.errstate(over="ignore", invalid="ignore"):
-            return MEANS[name](np.ascontiguousarray(eta))
-    size = 256 if len(eta) <= 4096 else _BATCH
-    padded = np.pad(eta, [(0, -len(eta) % size if len(eta) else size)] + [(0, 0)] * (eta.ndim - 1))
+            return np.asarray(MEANS[name](np.ascontiguousarray(eta)))
+    size = _SMALL_BATCH if len(eta) <= _MOST_IN_SMALL_BATCHES else _BATCH
+    n_padding = -len(eta) % size if len(eta) else size
+    padded = np.pad(eta, [(0, n_padding)] + [(0, 0)] * (eta.ndim - 1))
     with double_precision():
         traced = trace("the loss's mean", function, padded[0])
         batches = [_mapped(traced, batch) for batch in padded.reshape(-1, size, *eta.shape[1:])]

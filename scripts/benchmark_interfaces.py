@@ -203,7 +203,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     for shape in options.shapes.split(","):
         with tempfile.TemporaryDirectory() as folder:
-            found = features(*map(int, shape.split("x")), Path(folder))  # type: ignore
+            found = features(*map(int, shape.split("x")), Path(folder))
             for name, (ours, *peers) in found.items():
                 if not options.words or any(word in name for word in options.words):
                     same = found["logistic"][0] if name == "Classifier" else ours

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import jax
@@ -6,6 +7,7 @@ import pytest
 from jaxgd._core import jit as compiling
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+QUICK = {"designs", "extending", "gradients", "hard_data", "losses", "routes", "saving", "shortcuts", "tables"}
 
 
 @pytest.fixture
@@ -28,6 +30,13 @@ def compilations(monkeypatch):
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in QUICK and not re.search("jit|vmap|50000|thousand", item.name):
+            item.add_marker("quick")
 
 
 def pytest_runtest_setup(item):

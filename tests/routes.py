@@ -1,5 +1,6 @@
 """A fit by a chosen route, whatever the planner would pick for data of that size."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,48 +8,52 @@ import jax
 import numpy as np
 
 import jaxgd
-from jaxgd._fitting import damped_newton as brisk
-from jaxgd._fitting import planner
-from jaxgd._fitting import subsample as sampling
+from jaxgd._fitting import damped_newton, first_order, linear_remedies, planner
 
 COPIES = 200  # of each row, which leaves the optimum where it is and makes the data tall
 PER_ROW = ("weights", "offset")
 
 
-def damped_newton(X, y, loss, **options):
-    return jaxgd.fit(X, y, loss, **options)
+def forced(*routes):
+    """A context in which every fit tries these routes, in order."""
+    return mock.patch.object(planner, "plan", lambda problem, settings: list(routes))
 
 
-def trust_region(X, y, loss, **options):
-    with mock.patch.object(brisk, "MOST_CELLS", 0):
-        return jaxgd.fit(X, y, loss, **options)
+def by(*routes):
+    def fit(X, y, loss="squared", **options):
+        with forced(*routes):
+            return jaxgd.fit(X, y, loss, **options)
+
+    return fit
 
 
-def subsampled(X, y, loss, **options):
+def subsampled(X, y, loss="squared", **options):
     options |= {name: np.tile(options[name], COPIES) for name in PER_ROW if name in options}
-    with mock.patch.object(sampling, "_WORTH_SAMPLING", -np.inf):
-        return trust_region(np.tile(X, (COPIES, 1)), np.tile(y, COPIES), loss, **options)
+    route = partial(linear_remedies.by_newton, strides=[7])
+    return by(route)(np.tile(X, (COPIES, 1)), np.tile(y, COPIES), loss, **options)
 
 
-def matrix_free(X, y, loss, **options):
-    with mock.patch.object(planner, "_with_all_columns", planner._by_lbfgs):
-        return jaxgd.fit(X, y, loss, **options)
-
-
-def _transformed(transform):
-    def fit(X, y, loss, **options):
+def transformed(transform):
+    def fit(X, y, loss="squared", **options):
         with jax.enable_x64(True):
             model = transform(lambda X: jaxgd.fit(X, y, loss, **options), np.array(X, float))
             found = {name: np.asarray(getattr(model, name)) for name in ("coef", "intercept", "value")}
+            found |= {name: np.flatnonzero(getattr(model, name)).tolist() for name in ("unbounded", "dependent")}
             extra = {name: np.asarray(value) for name, value in model.extra.items()}
             return SimpleNamespace(**found, extra=extra, status=jaxgd.Status(int(model.status)))
 
     return fit
 
 
-EAGER = {each.__name__: each for each in (damped_newton, trust_region, subsampled, matrix_free)}
+EAGER = {
+    "damped Newton": by(damped_newton.by_damped_newton, planner.trust_region),
+    "trust-region Newton": by(planner.trust_region),
+    "subsampled": subsampled,
+    "Newton-CG": by(linear_remedies.by_newton_cg),
+    "L-BFGS": by(first_order.by_lbfgs),
+}
 TRACED = {
-    "jit": _transformed(lambda fit, X: jax.jit(fit)(X)),
-    "vmap": _transformed(lambda fit, X: jax.tree.map(lambda leaf: leaf[1], jax.vmap(fit)(np.stack([2 * X, X])))),
+    "jit": transformed(lambda fit, X: jax.jit(fit)(X)),
+    "vmap": transformed(lambda fit, X: jax.tree.map(lambda leaf: leaf[1], jax.vmap(fit)(np.stack([2 * X, X])))),
 }
 ROUTES = EAGER | TRACED

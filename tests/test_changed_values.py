@@ -12,7 +12,6 @@ from scipy import sparse
 
 import jaxgd
 from jaxgd import InputError
-from jaxgd.penalties import Term, pytree
 
 X, Y = oracle.problem("squared")
 SETTING = {"value": 1.0}
@@ -67,23 +66,13 @@ def test_an_unchanged_helper_compiles_nothing(compilations):
     assert not compilations
 
 
-@pytree
-class Ridge(Term):
-    def change(self, x, z):
-        return SETTING["value"] * ((z - x) * (z + x)).sum(-1) / 2
-
-    def gradient(self, x):
-        return SETTING["value"] * x
-
-    def hessian(self, x):
-        return SETTING["value"] * np.eye(len(x))
-
-    def bend(self, x, z):
-        return SETTING["value"] * (z - x)
+class Ridge(jaxgd.Penalty):
+    def value(self, coef):
+        return SETTING["value"] * coef @ coef / 2
 
 
 @pytest.mark.parametrize("options", [{}, {"solver": jaxgd.LBFGS()}, {"loss": "absolute"}], ids=str)
-def test_a_terms_methods_see_a_new_value(options):
+def test_a_penalty_sees_a_new_value(options):
     for SETTING["value"] in (0.1, 2.0):
         expected = jaxgd.fit(X, Y, l2=SETTING["value"], **options).coef
         assert_allclose(jaxgd.fit(X, Y, penalty=Ridge(), **options).coef, expected, atol=1e-5)

@@ -199,6 +199,7 @@ def put(array, place, value):
         ({"y": put(COIN, 4, 2), "loss": "logistic"}, "y holds 2.0 at row 4"),
         ({"y": put(COIN, 4, np.nan), "loss": "multinomial"}, "NaN at row 4"),
         ({"weights": put(np.ones(ROWS), 9, -5)}, "weights holds -5.0 at row 9"),
+        ({"weights": pd.array([1, None] * (ROWS // 2), "Int64")}, "weights holds .* at row 1"),
         ({"weights": np.zeros(ROWS)}, "all zero"),
         ({"offset": put(Y, 2, -np.inf)}, "offset holds -inf at row 2"),
         ({"y": (Y, Y)}, "takes one target"),

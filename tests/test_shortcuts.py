@@ -9,27 +9,19 @@ import jaxgd
 from jaxgd._core import xla_cpu
 from jaxgd._design import numpy_rows as host_rows
 from jaxgd._design import placement as rows
-from jaxgd._fitting import damped_newton as brisk
-from jaxgd._fitting import planner as routes
-
-
-@pytest.fixture
-def brisk_alone(monkeypatch):
-    def refuse(problem, settings):
-        raise AssertionError("the general solver was needed")
-
-    monkeypatch.setattr(routes, "solve_by_newton", refuse)
+from jaxgd._fitting import cost_model
 
 
 @pytest.mark.parametrize("penalty", [{}, {"l2": 0.1}, {"l1": 0.03}, {"bounds": (-0.2, 0.3)}], ids=str)
 @pytest.mark.parametrize("name", oracle.SMOOTH)
-def test_a_plain_small_fit_needs_no_general_solver(name, penalty, brisk_alone):
+def test_a_plain_small_fit_needs_no_general_solver(name, penalty):
     X, y = oracle.problem(name)
     weights = np.random.default_rng(0).poisson(2, len(X)).astype(float)
     given = np.where(weights[:, None] > 0, X, np.nan)
     if name == "multinomial" and penalty:
         penalty = penalty | {"l2": 0.01}  # or the classes' common shift may have no curvature
     model = jaxgd.fit(given, y, oracle.LOSSES[name], weights=weights, **penalty)
+    assert model.method == "damped Newton"
     lower, upper = penalty.get("bounds", (-np.inf, np.inf))
     strengths = {key: penalty.get(key, 0) for key in ("l1", "l2")}
     assert oracle.violation(name, model, X, y, lower=lower, upper=upper, weights=weights, **strengths) < 1e-9
@@ -37,11 +29,13 @@ def test_a_plain_small_fit_needs_no_general_solver(name, penalty, brisk_alone):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_an_old_hessian_is_used_only_while_it_serves(seed, brisk_alone):
+def test_an_old_hessian_is_used_only_while_it_serves(seed):
     random = np.random.default_rng(seed)
     X = random.standard_t(4, (2000, 60)) + random.standard_normal((2000, 1))
     y = 1.0 * (random.logistic(size=2000) < X @ random.normal(0, 0.05 * (1 + seed), 60))
-    assert_allclose(jaxgd.fit(X, y, "logistic").coef, oracle.newton("logistic", X, y)[0], atol=1e-5)
+    model = jaxgd.fit(X, y, "logistic")
+    assert model.method == "damped Newton"
+    assert_allclose(model.coef, oracle.newton("logistic", X, y)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -66,7 +60,7 @@ def test_a_wide_ridge_by_products_or_reflections(repeated, spread):
 
 @pytest.mark.parametrize("shift", [0.5, 1e7])
 def test_wide_rows_in_place_unless_their_mean_is_large(shift, monkeypatch):
-    for module, name in ((brisk, "MOST_CELLS"), (host_rows, "KEPT_CELLS"), (rows, "KEPT_CELLS")):
+    for module, name in ((cost_model, "_SMALL_FIT_CELLS"), (host_rows, "KEPT_CELLS"), (rows, "KEPT_CELLS")):
         monkeypatch.setattr(module, name, 0)
     X, y = oracle.problem("squared", rows=2001, columns=110)
     X = np.round(X * 2**20) / 2**20  # so that the shift is exact
@@ -78,7 +72,7 @@ def test_wide_rows_in_place_unless_their_mean_is_large(shift, monkeypatch):
 
 
 def test_a_tight_loop_with_weights_and_an_offset(monkeypatch):
-    monkeypatch.setattr(brisk, "MOST_CELLS", 0)
+    monkeypatch.setattr(cost_model, "_SMALL_FIT_CELLS", 0)
     monkeypatch.setattr(xla_cpu, "TIGHT_WIDTH", 200)
     X, y = oracle.problem("poisson", rows=40_037)
     random = np.random.default_rng(0)

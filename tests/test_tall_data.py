@@ -12,7 +12,7 @@ from scipy import sparse
 import jaxgd
 from jaxgd._design import storage
 from jaxgd._design import xla_rows as compiled_rows
-from jaxgd._fitting import damped_newton as brisk
+from jaxgd._fitting import cost_model
 
 ROWS = 70_001
 X, COUNTS = oracle.problem("poisson", rows=ROWS, columns=6)
@@ -21,7 +21,7 @@ RARE = np.isin(np.arange(ROWS), np.random.default_rng(0).choice(ROWS, 9))
 
 @pytest.fixture(autouse=True)
 def as_if_too_large_to_copy(monkeypatch):
-    monkeypatch.setattr(brisk, "MOST_CELLS", 0)
+    monkeypatch.setattr(cost_model, "_SMALL_FIT_CELLS", 0)
 
 
 def assert_optimal(X, y, loss="poisson", weights=None):

@@ -1,55 +1,58 @@
 """The public `fit`, `fit_formula` and `fit_batches`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxgd import losses
 from jaxgd._api.out_of_core import fit_source, mesh_of, own_rows
 from jaxgd._api.report import parameters, solved
 from jaxgd._api.request import Request
-from jaxgd._core.backend import select
+from jaxgd._core import tolerances
+from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import inside_transformation
-from jaxgd._core.jit import double_precision
-from jaxgd._core.nonsmooth import Term
+from jaxgd._core.jit import double_precision, standard_promotion
 from jaxgd._core.result import Status
 from jaxgd._design.blocks import Data
 from jaxgd._design.placement import spread
-from jaxgd._fitting import traced as transformed
-from jaxgd._fitting.spec import Options
+from jaxgd._fitting.messages import INSIDE_TRANSFORMATION
+from jaxgd._fitting.traced import fit_traced
+from jaxgd._fitting.traced_inputs import restore_tracers, stand_ins
+from jaxgd._fitting.validation import GivenPenalty, Options, PerColumn
 from jaxgd._io.streams.processes import Processes
-from jaxgd._solvers.implicit_diff import MESSAGE
+from jaxgd._solvers.base import Solver
+from jaxgd._solvers.optax_adapter import Optimiser
 from jaxgd._solvers.run import Settings
 from jaxgd.model import Model
 
-DEFAULT_TOL = 1e-10
+_LONGEST_QUOTE = 80  # characters of a wrong argument that an error repeats
 
 
 def fit(
-    X: Any,
-    y: Any,
-    loss: str | Callable[..., Any] = "squared",
+    X: PyTree,
+    y: PyTree,
+    loss: str | Callable[..., Array] = "squared",
     *,
-    l1: Any = 0,
-    l2: Any = 0,
-    groups: Any = None,
-    weights: Any = None,
-    offset: Any = None,
+    l1: PerColumn = 0,
+    l2: PerColumn = 0,
+    groups: Sequence | Mapping | None = None,
+    weights: PyTree = None,
+    offset: PyTree = None,
     intercept: bool = True,
-    bounds: Any = None,
-    penalty: Term | None = None,
+    bounds: Sequence | Mapping | None = None,
+    penalty: GivenPenalty = None,
     standardize: bool = False,
-    extra: Mapping[str, Any] | None = None,
-    init: Any = None,
-    categorical: Any = None,
+    extra: Mapping[str, object] | None = None,
+    init: PyTree = None,
+    categorical: Sequence | str | None = None,
     missing: str | None = None,
-    mesh: Any = None,
+    mesh: jax.sharding.Mesh | None = None,
     checkpoint: str | os.PathLike | None = None,
-    solver: Any = None,
+    solver: Solver | Optimiser | None = None,
     max_steps: int | None = None,
     tol: float | None = None,
     progress: bool | None = None,
@@ -68,7 +71,7 @@ def fit(
         weights: per row. A row of weight 0 is ignored, whatever it holds.
         offset: per row, added to eta. For a loss of your own with several outputs, it has a column for each.
         bounds: `(lower, upper)` for the coefficients; each None, a number or one per column.
-        penalty: any other convex penalty of the coefficients, as a `jaxgd.penalties.Term`.
+        penalty: any other, as a function of `coef` or a `jaxgd.Penalty`, such as `jaxgd.penalties.MCP(0.1)`.
         standardize: penalise each coefficient times its column's standard deviation.
         extra: further parameters of the loss to fit, with their starting values.
         init: starting coefficients, or an earlier model's `params`.
@@ -88,13 +91,27 @@ def fit(
     """
     processes = Processes(mesh_of(X) if mesh is None and not inside_transformation() else mesh)
     given = Data(X, y, weights, offset)
-    options = Options(l1, l2, groups, bounds, penalty, intercept, standardize, extra, init, categorical, missing)
+    options = Options(
+        l1=l1,
+        l2=l2,
+        groups=groups,
+        bounds=bounds,
+        penalty=penalty,
+        intercept=intercept,
+        standardize=standardize,
+        extra=extra,
+        init=init,
+        categorical=categorical,
+        missing=missing,
+    )
     with processes.together():
-        settings, definition = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL), losses.resolve(loss)
+        settings = Settings.of(solver, max_steps, tol, progress, tolerances.LINEAR_GAP)
+        definition = losses.resolve(loss)
         if inside_transformation():
             if mesh is not None or checkpoint is not None:
                 raise InputError("mesh and checkpoint do not work inside a JAX transformation")
-            return _inside(Request.of(given, definition, options), settings)
+            with standard_promotion():
+                return _inside(Request.of(given, definition, options), settings)
         with double_precision():
             if processes.count > 1 or checkpoint is not None:
                 own = Data(*map(own_rows, given))
@@ -106,7 +123,7 @@ def fit(
             return solved(request, spec, target, settings)
 
 
-def fit_formula(formula: str, data: Any, loss: str | Callable[..., Any] = "squared", **options: Any) -> Model:
+def fit_formula(formula: str, data: PyTree, loss: str | Callable[..., Array] = "squared", **options: PyTree) -> Model:
     """`fit`, with the target and the columns given by a formula over a table.
 
     >>> import jaxgd
@@ -116,24 +133,26 @@ def fit_formula(formula: str, data: Any, loss: str | Callable[..., Any] = "squar
     (['x', 'kind[T.b]'], [1.0, 3.0])
     """
     if not isinstance(formula, str) or "~" not in formula:
-        raise InputError(f'the first argument must be a formula of the form "y ~ a + b", not {str(formula)[:80]!r}')
+        raise InputError(
+            f'the first argument must be a formula of the form "y ~ a + b", not {str(formula)[:_LONGEST_QUOTE]!r}'
+        )
     return fit(data, formula, loss, **options)
 
 
 def fit_batches(
     batches: Callable[[], Iterable],
-    loss: str | Callable[..., Any] = "squared",
+    loss: str | Callable[..., Array] = "squared",
     *,
     target: str | tuple[str, ...] | None = None,
     weights: str | None = None,
     offset: str | None = None,
-    mesh: Any = None,
+    mesh: jax.sharding.Mesh | None = None,
     checkpoint: str | os.PathLike | None = None,
-    solver: Any = None,
+    solver: Solver | Optimiser | None = None,
     max_steps: int | None = None,
     tol: float | None = None,
     progress: bool | None = None,
-    **options: Any,
+    **options: PyTree,
 ) -> Model:
     """`fit`, to the same optimum, on rows that need not fit in memory. It takes a few passes over them.
 
@@ -160,26 +179,19 @@ def fit_batches(
             raise InputError(
                 "weights and offset can only name columns here; arrays of them belong in each batch's dict"
             )
-        settings = Settings.of(solver, max_steps, tol, progress, DEFAULT_TOL)
+        settings = Settings.of(solver, max_steps, tol, progress, tolerances.LINEAR_GAP)
         named = Data(None, target, weights, offset)
         return fit_source(batches, named, losses.resolve(loss), Options(**options), settings, processes, checkpoint)
 
 
 def _inside(request: Request, settings: Settings) -> Model:
     given = request.data._asdict() | {name: getattr(request.options, name) for name in ("l1", "l2", "bounds", "init")}
-    known = transformed.stand_ins(given, request.loss)
+    known = stand_ins(given, request.loss)
     data = Data(*map(known.pop, Data._fields))
     spec, target = replace(request, data=data, options=request.options._replace(**known)).spec()
-    spec, valid = transformed.restore_tracers(spec, request.loss, given)
-    params, value, status, steps = transformed.solve(spec, request.options.standardize, settings)
+    spec, is_valid = restore_tracers(spec, request.loss, given)
+    run = fit_traced(spec, request.options.standardize, settings)
     request.warn()
-    return Model(
-        **parameters(request, spec, target, params * jnp.where(valid, 1, jnp.nan)),
-        value=value,
-        status=select(valid, status, Status.BAD_START),
-        message=MESSAGE,
-        steps=steps,
-        history=None,
-        unbounded=[],
-        dependent=[],
-    )
+    run = run._replace(status=jnp.where(is_valid, run.status, Status.BAD_START))
+    fields = run._asdict() | parameters(request, spec, target, run.params * jnp.where(is_valid, 1, jnp.nan))
+    return Model(**fields, message=INSIDE_TRANSFORMATION, history=None)

@@ -63,7 +63,7 @@ def check_gradient(
         packing = function.packing
         autodiff = np.asarray(_gradient(function, flat))
         if reference is None:
-            expected, uncertainty = _finite_differences(function, flat)
+            expected, uncertainty = _finite_differences(function, np.asarray(flat))
             tolerance = _DIFFERENCES_TOLERANCE
         else:
             given = reference(packing.unpack(flat.copy()), *args) if callable(reference) else reference

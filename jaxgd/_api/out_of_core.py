@@ -1,10 +1,9 @@
 """A fit on rows that come in batches, belong to several processes, or need a checkpoint."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,20 +14,24 @@ from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import inside_transformation, is_traced
 from jaxgd._design.blocks import Data, Rows
 from jaxgd._design.placement import arrange, shards_in_order
-from jaxgd._fitting.spec import Options
+from jaxgd._fitting.spec import Spec
+from jaxgd._fitting.validation import Options
 from jaxgd._io.streams.batches import Batches
 from jaxgd._io.streams.checkpoint import Checkpointed
 from jaxgd._io.streams.processes import AllReducedRows, Processes
 from jaxgd._io.streams.serial import digest
 from jaxgd._io.streams.source import Source
+from jaxgd._io.tables.encoding import Encoding
 from jaxgd._io.tables.reading import Dropped
+from jaxgd._io.types import UserData
 from jaxgd._solvers.run import Settings
 from jaxgd.losses import Loss
 from jaxgd.model import Model
+from jaxgd.targets import Target
 
 
 def fit_source(
-    batches: Callable[[], Any] | None,
+    batches: Callable[[], Iterable[UserData]] | None,
     given: Data,
     loss: Loss,
     options: Options,
@@ -36,59 +39,112 @@ def fit_source(
     processes: Processes,
     checkpoint: str | os.PathLike | None,
 ) -> Model:
-    """With no `batches`, `given` is this process's rows. With them, it is what applies to every batch."""
+    """Return the model that fits the rows of all the processes.
+
+    With no `batches`, `given` is this process's rows. With them, it is what applies to every batch.
+    """
     if inside_transformation():
         raise InputError("fit_batches does not run inside a JAX transformation")
-    reading = {"intercept": options.intercept, "categorical": options.categorical, "missing": options.missing}
-    own = Batches(batches or (lambda: [given]), given, loss, reading | {"several_as_tuple": not loss.pure})
+    own = _own_batches(batches, given, loss, options)
     options = Options(**own.learn_columns(processes, options._asdict()))
     source = Source(own, processes, settings.progress)
     sample = source.first_pass()
     assert source.seen is not None
-    counts, checksums, dropped = zip(*processes.gather("rows", (*source.seen, own.dropped)), strict=True)
-    dropped = sum((Dropped(*each) for each in dropped), Dropped())
+    counts, checksums, dropped_by_process = zip(*processes.gather("rows", (*source.seen, own.dropped)), strict=True)
+    dropped = sum((Dropped(*each) for each in dropped_by_process), Dropped())
     if sample is None:
         raise InputError(f"there are no rows to fit. {dropped}".strip())
 
     request = Request(loss, sample, options, own.encoding, dropped)
-    target = own.classes.target._replace(values=sample.y)
-    spec, target = replace(request, loss=replace(loss, target=lambda *_: target) if loss.classifies else loss).spec()
-    total = sum(counts)
-    if total == spec.n_samples and checkpoint is None and processes.devices is None:  # the sample is all of them
+    spec, target = _spec_of_sample(request, own.classes.target)
+    n_rows = sum(counts)
+    if n_rows == spec.n_samples and checkpoint is None and processes.devices is None:  # the sample is all of them
         source.confirm()
         return solved(request, spec, target, settings)
 
-    rows: Rows | None = None
-    if source.seen[0] and batches:
-        rows = source.streamed()
-    elif source.seen[0]:
-        rows, checksum = source.resident()
-        spec = replace(spec, checksum=checksum)
-    problem = spec.loss, spec.layout, spec.extras, spec.l1, spec.l2, spec.groups, spec.bounds, spec.init
-    rest = [options.standardize, *filter(None, [spec.penalty, spec.penalty_code])]
-    manner = repr(replace(settings, progress=None))
-    same = digest(((*problem, *rest), manner, own.encoding and own.encoding.names))
-    processes.gather(same, None)
-    if checkpoint is not None and rows is not None:
-        path = Path(f"{os.fspath(checkpoint)}{f'.{processes.index}' * bool(processes.index)}")
-        rows = Checkpointed(rows, path, {"data": digest((counts, checksums)), "settings": same})
-    spec = replace(spec, rows=AllReducedRows(rows, processes, arrange(spec.data), spec.n_samples / total), total=total)
-    model = solved(request, spec, target, replace(settings, progress=False) if batches else settings)
+    rows, spec = _lay_out(source, spec, streamed=batches is not None)
+    settings_digest = _settings_digest(spec, options, settings, own.encoding)
+    _require_agreement(processes, settings_digest)
+    rows = _checkpointed(
+        rows, checkpoint, processes, {"data": digest((counts, checksums)), "settings": settings_digest}
+    )
+    all_rows = AllReducedRows(rows, processes, arrange(spec.data), spec.n_samples / n_rows)
+    spec = replace(spec, rows=all_rows, n_streamed=n_rows)
+    if batches is not None:
+        settings = replace(settings, progress=False)  # the source shows the progress of each pass
+    model = solved(request, spec, target, settings)
     if isinstance(rows, Checkpointed):
         rows.recording = False
-    processes.gather(digest(model.params), None)
+    _require_agreement(processes, digest(model.params))
     return model
 
 
-def mesh_of(X: Any) -> Any:
-    """The devices of a JAX array that lies on several."""
+def _own_batches(
+    batches: Callable[[], Iterable[UserData]] | None, given: Data, loss: Loss, options: Options
+) -> Batches:
+    """Return this process's batches. Rows that were given whole are a single batch."""
+    reading = {
+        "intercept": options.intercept,
+        "categorical": options.categorical,
+        "missing": options.missing,
+        "several_as_tuple": not loss.pure,
+    }
+    return Batches(batches or (lambda: [given]), given, loss, reading)
+
+
+def _spec_of_sample(request: Request, classes: Target) -> tuple[Spec, Target]:
+    """Return the spec and the target of a sample. A classifier's has the `classes` of all the rows, already coded."""
+    if not request.loss.classifies:
+        return request.spec()
+    target = classes._replace(values=request.data.y)
+    loss = replace(request.loss, target=lambda *_: target)
+    return replace(request, loss=loss).spec()
+
+
+def _lay_out(source: Source, spec: Spec, streamed: bool) -> tuple[Rows | None, Spec]:
+    """Return this process's rows, or None if it has none; and the spec, with their checksum if they are in memory."""
+    assert source.seen is not None
+    n_rows, _ = source.seen
+    if n_rows == 0:
+        return None, spec
+    if streamed:
+        return source.streamed(), spec
+    rows, checksum = source.resident()
+    return rows, replace(spec, checksum=checksum)
+
+
+def _settings_digest(spec: Spec, options: Options, settings: Settings, encoding: Encoding | None) -> str:
+    """Return a digest of everything but the data that decides the steps of a fit."""
+    problem = (spec.loss, spec.layout, spec.extras, vars(spec.penalties), spec.init, options.standardize)
+    solver_settings = repr(replace(settings, progress=None))
+    columns = None if encoding is None else encoding.names
+    return digest((problem, solver_settings, columns))
+
+
+def _require_agreement(processes: Processes, own_digest: str) -> None:
+    """Raise unless every process has the same digest. It is sent as the label of an exchange, which must match."""
+    processes.gather(own_digest, None)
+
+
+def _checkpointed(
+    rows: Rows | None, checkpoint: str | os.PathLike | None, processes: Processes, digests: dict[str, str]
+) -> Rows | None:
+    """Return the rows, with their passes recorded if a checkpoint was asked for. Each process has its own file."""
+    if checkpoint is None or rows is None:
+        return rows
+    suffix = f".{processes.index}" if processes.index > 0 else ""
+    return Checkpointed(rows, Path(f"{os.fspath(checkpoint)}{suffix}"), digests)
+
+
+def mesh_of(X: UserData) -> jax.sharding.Mesh | None:
+    """Return the devices of a JAX array that lies on several; None for anything else."""
     if not isinstance(X, jax.Array) or is_traced(X) or len(X.devices()) == 1:
         return None
     return jax.sharding.Mesh(sorted(X.devices(), key=lambda device: device.id), "rows")
 
 
-def own_rows(array: Any) -> Any:
-    """Of a JAX array that spans processes, this one's rows."""
+def own_rows(array: UserData) -> UserData:
+    """Return this process's rows of a JAX array that spans processes; anything else as it is."""
     if isinstance(array, tuple):
         return tuple(map(own_rows, array))
     if not isinstance(array, jax.Array) or array.is_fully_addressable:

@@ -1,32 +1,37 @@
 """The public `fit_path`."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxgd import losses
-from jaxgd._api.fit import DEFAULT_TOL
+from jaxgd import losses, penalties
 from jaxgd._api.report import model_of, notes
 from jaxgd._api.request import Request
+from jaxgd._core import tolerances
 from jaxgd._core.arrays import real_array, reject
+from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError, JaxgdError
 from jaxgd._core.jax_internals import inside_transformation
 from jaxgd._core.jit import double_precision
 from jaxgd._core.progress import ProgressBar
 from jaxgd._design.blocks import Data
-from jaxgd._fitting.cross_validation import Fold, make_folds
+from jaxgd._fitting.cross_validation import Splits, Splitter, make_folds
 from jaxgd._fitting.grid import DefaultGrid, Scores
-from jaxgd._fitting.path import Walker, at_strength
-from jaxgd._fitting.problem import Solution
-from jaxgd._fitting.spec import Options, Spec
+from jaxgd._fitting.messages import require_success
+from jaxgd._fitting.path import PathProblem
+from jaxgd._fitting.problem import PreparedData, Solution
+from jaxgd._fitting.spec import Spec
+from jaxgd._fitting.validation import GivenPenalty, Options, PerColumn, read_penalty
 from jaxgd._io.tables.reading import read_clusters
-from jaxgd._solvers.run import Settings, require_success
+from jaxgd._objectives.penalties import Penalties
+from jaxgd._solvers.base import Solver
+from jaxgd._solvers.optax_adapter import Optimiser
+from jaxgd._solvers.run import Settings
 from jaxgd.model import Model
-from jaxgd.targets import Target
 
 LONGEST_GRID = 10_000
 
@@ -44,7 +49,7 @@ class Path:
     cv_loss: np.ndarray | None = field(default=None, repr=False)  # the mean loss of a held-out row
     cv_stderr: np.ndarray | None = field(default=None, repr=False)  # from its spread over the folds
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Without the data, as a pickled model is."""
         return vars(self) | {"model": [self.model(index) for index in range(len(self.l1))].__getitem__}
 
@@ -54,27 +59,28 @@ class Path:
 
 
 def fit_path(
-    X: Any,
-    y: Any,
-    loss: str | Callable[..., Any] = "squared",
+    X: PyTree,
+    y: PyTree,
+    loss: str | Callable[..., Array] = "squared",
     *,
-    l1: Any = None,
-    cv: Any = None,
+    l1: ArrayLike | None = None,
+    cv: int | Splitter | Splits | None = None,
     count: int = 100,
     ratio: float | None = None,
-    clusters: Any = None,
+    clusters: PyTree = None,
     seed: int = 0,
-    l2: Any = 0,
-    groups: Any = None,
-    weights: Any = None,
-    offset: Any = None,
+    l2: PerColumn = 0,
+    groups: Sequence | Mapping | None = None,
+    weights: PyTree = None,
+    offset: PyTree = None,
     intercept: bool = True,
-    bounds: Any = None,
+    bounds: Sequence | Mapping | None = None,
+    penalty: GivenPenalty | str = None,
     standardize: bool = False,
-    extra: Mapping[str, Any] | None = None,
-    categorical: Any = None,
+    extra: Mapping[str, object] | None = None,
+    categorical: Sequence | str | None = None,
     missing: str | None = None,
-    solver: Any = None,
+    solver: Solver | Optimiser | None = None,
     max_steps: int | None = None,
     tol: float | None = None,
     progress: bool | None = None,
@@ -89,6 +95,8 @@ def fit_path(
         cv: a number of folds (shuffled by `seed`, and balanced by class), a scikit-learn splitter,
             or pairs of row indices to train and test on.
         clusters: a label per row, or a column's name. Rows with one label stay in one fold.
+        penalty: "mcp", "scad", or a `jaxgd.Penalty` that has a `strength`: the grid is then its strength, and there
+            is no lasso. PyTree other is added to the lasso at every strength.
 
     >>> import jaxgd
     >>> X, y, _ = jaxgd.datasets.boston()
@@ -96,16 +104,26 @@ def fit_path(
     >>> path.coef.shape, int((path.coef[0] != 0).sum()), path.best.converged
     ((100, 13), 0, True)
     """
-    settings, definition = Settings.of(solver, max_steps, tol, False, DEFAULT_TOL), losses.resolve(loss)
+    settings = Settings.of(solver, max_steps, tol, False, tolerances.LINEAR_GAP)
+    definition = losses.resolve(loss)
     if inside_transformation():
         raise InputError("fit_path does not run inside a JAX transformation; fit does")
     grid = None if l1 is None else _read_grid(l1)
-    if (
-        not (isinstance(count, numbers.Integral) and 1 <= count <= LONGEST_GRID)
-        or not 0 < (0.5 if ratio is None else ratio) < 1
-    ):
-        raise InputError(f"count must be a whole number from 1 to {LONGEST_GRID:,}, and ratio between 0 and 1")
-    options = Options(1.0, l2, groups, bounds, None, intercept, standardize, extra, None, categorical, missing)
+    _require_grid_shape(count, ratio)
+    penalty = _read_name(penalty) if isinstance(penalty, str) else penalty
+    scanned = _scanned_penalty(penalty)
+    options = Options(
+        l1=1.0 if scanned is None else 0.0,
+        l2=l2,
+        groups=groups,
+        bounds=bounds,
+        penalty=penalty if scanned is None else scanned,
+        intercept=intercept,
+        standardize=standardize,
+        extra=extra,
+        categorical=categorical,
+        missing=missing,
+    )
     request = Request.of(Data(X, y, weights, offset), definition, options, aside=[clusters])
 
     with double_precision(), np.errstate(all="ignore"):
@@ -115,66 +133,110 @@ def fit_path(
         if clusters is not None:
             clusters = read_clusters(clusters, request.table, spec.n_samples, spec.data.weights)
         folds = [] if cv is None else make_folds(cv, spec, definition.classifies, clusters, seed)
-        walker = Walker(spec, standardize, settings)
-        walker.expect(folds)
-        default = None
-        if grid is None and ratio is not None:
-            grid = walker.entry_strengths().max() * np.geomspace(1, ratio, count)
-        elif grid is None:
-            wide = spec.layout.n_features > spec.n_samples
-            default = DefaultGrid.of(walker.entry_strengths(), walker.column_scales(), count, wide)
-            grid = default.strengths
-        run = partial(_run, walker, folds, partial(model_of, request), target, settings, progress)
-        path, scores, warning = run(grid)
-        while scores is not None and default is not None and (default := default.deeper(scores)) is not None:
-            path, scores, warning = run(default.strengths)
-    request.warn(warning)
-    return path
+        penalties_at = cache(partial(_penalties_at, spec.penalties, scanned))
+        problem = PathProblem(PreparedData(spec), penalties_at, standardize, settings, folds)
+        run = partial(_run, problem, lambda spec, solution: model_of(request, spec, target, solution), progress)
+        found = _on_default_grid(problem, run, count, ratio) if grid is None else run(grid)
+    request.warn(found.notes)
+    return found.path
+
+
+def _read_name(name: str) -> penalties.Penalty:
+    if name.lower() not in penalties.NAMED:
+        raise InputError(f'penalty must be "mcp", "scad", a function of coef or a jaxgd.Penalty, not {name!r}')
+    return penalties.NAMED[name.lower()](1.0)
+
+
+def _scanned_penalty(penalty: GivenPenalty) -> penalties.Penalty | None:
+    """Return the penalty whose strength the grid gives, at a strength of 1; None if that is the lasso."""
+    return (
+        penalty.with_strength(1.0) if isinstance(penalty, penalties.Penalty) and hasattr(penalty, "strength") else None
+    )
+
+
+def _penalties_at(at_one: Penalties, scanned: penalties.Penalty | None, strength: float) -> Penalties:
+    if scanned is not None and at_one.custom is not None:
+        return replace(at_one, custom=read_penalty(scanned.with_strength(strength), at_one.custom.shape))
+    return replace(at_one, l1=at_one.l1 * strength if strength and at_one.l1 is not None else None)
+
+
+@dataclass(frozen=True)
+class _Found:
+    path: Path
+    scores: Scores | None
+    notes: str  # on the best fit, or on the last
+
+
+def _on_default_grid(
+    problem: PathProblem, run: Callable[[np.ndarray], _Found], count: int, ratio: float | None
+) -> _Found:
+    if ratio is not None:
+        return run(problem.entry_strengths().max() * np.geomspace(1, ratio, count))
+    spec = problem.data.spec
+    grid = DefaultGrid.of(
+        problem.entry_strengths(), problem.column_scales(), count, spec.layout.n_features > spec.n_samples
+    )
+    found = run(grid.strengths)
+    while found.scores is not None and (deeper := grid.deeper(found.scores)) is not None:
+        grid = deeper
+        found = run(grid.strengths)
+    return found
 
 
 def _run(
-    walker: Walker,
-    folds: list[Fold],
-    as_model: Callable[[Spec, Target, Solution], Model],
-    target: Target,
-    settings: Settings,
-    progress: bool | None,
-    grid: np.ndarray,
-) -> tuple[Path, Scores | None, str]:
-    """Fit each strength on all the rows and in each fold. Also return the notes on the best fit, or on the last."""
-    spec, strengths, fits, by_fold = walker.spec, grid.copy(), list[Solution](), []
+    problem: PathProblem, as_model: Callable[[Spec, Solution], Model], progress: bool | None, grid: np.ndarray
+) -> _Found:
+    """Fit each strength on all the rows, and then in each fold."""
+    spec = problem.data.spec
+    strengths = grid.tolist()  # a copy, since the user gets the grid itself
+    fits = list[Solution]()
 
     def model(index: int) -> Model:
-        return as_model(at_strength(spec, strengths[index]), target, fits[index])
+        with double_precision():
+            return as_model(problem.spec_at(strengths[index]), fits[index])
 
-    with ProgressBar(progress, len(grid) * (1 + len(folds)), "fits") as bar:
-        for solution in walker.walk(grid):
+    with ProgressBar(progress, len(grid) * (1 + len(problem.folds)), "fits") as bar:
+        for solution in problem.solutions(grid):
             fits.append(solution)
-            if not solution.outcome.converged:
-                require_success(model(len(fits) - 1), settings)
+            if not solution.run.converged:
+                require_success(model(len(fits) - 1), problem.settings)
             bar.update(len(fits))
-        for index, fold in enumerate(folds):
-            try:
-                by_fold.append(walker.score(fold, grid))
-            except JaxgdError as error:
-                error.args = (f"In fold {index + 1} of the cross-validation: {error}",)
-                raise
-            bar.update(len(grid) * (index + 2))
+        scores = _cross_validate(problem, grid, bar) if problem.folds else None
 
-    intercepts, coefs, _ = spec.layout.split(np.array([solution.outcome.params for solution in fits]))
-    only: Any = 0 if spec.loss.outputs is None else slice(None)
-    path = Path(grid, coefs[..., only], intercepts[..., only], model)
-    if not folds:
-        return path, None, notes(spec, fits[-1])
-    means, sizes = (np.array(part) for part in zip(*by_fold, strict=True))
-    pooled = np.average(means, axis=0, weights=sizes)
-    scores = Scores(pooled, np.sqrt(np.average((means - pooled) ** 2, axis=0, weights=sizes) / (len(folds) - 1)))
+    intercepts, coefs, _ = spec.layout.split(np.array([solution.run.params for solution in fits]))
+    if spec.loss.outputs is None:
+        intercepts = intercepts[..., 0]
+        coefs = coefs[..., 0]
+    path = Path(grid, coefs, intercepts, model)
+    if scores is None:
+        return _Found(path, None, notes(spec, fits[-1]))
     best = scores.best
-    path = replace(path, best=model(best), best_l1=float(grid[best]), cv_loss=scores.loss, cv_stderr=scores.stderr)
-    return path, scores, notes(spec, fits[best])
+    path = replace(path, best=model(best), best_l1=strengths[best], cv_loss=scores.loss, cv_stderr=scores.stderr)
+    return _Found(path, scores, notes(spec, fits[best]))
 
 
-def _read_grid(l1: Any) -> np.ndarray:
+def _cross_validate(problem: PathProblem, grid: np.ndarray, bar: ProgressBar) -> Scores:
+    by_fold = []
+    for number in range(len(problem.folds)):
+        try:
+            by_fold.append(problem.score(number, grid))
+        except JaxgdError as error:
+            error.args = (f"In fold {number + 1} of the cross-validation: {error}",)
+            raise
+        bar.update(len(grid) * (number + 2))
+    means, weights = map(np.array, zip(*by_fold, strict=True))
+    pooled = np.average(means, axis=0, weights=weights)
+    variance = np.average((means - pooled) ** 2, axis=0, weights=weights)
+    return Scores(pooled, np.sqrt(variance / (len(by_fold) - 1)))
+
+
+def _require_grid_shape(count: int, ratio: float | None) -> None:
+    is_count = isinstance(count, numbers.Integral) and 1 <= count <= LONGEST_GRID
+    if not is_count or not (ratio is None or 0 < ratio < 1):
+        raise InputError(f"count must be a whole number from 1 to {LONGEST_GRID:,}, and ratio between 0 and 1")
+
+
+def _read_grid(l1: ArrayLike) -> np.ndarray:
     grid = np.atleast_1d(real_array("l1", l1)).astype(np.float64)
     reject("l1", grid, ~((grid >= 0) & (grid < np.inf)), "it must be finite and >= 0", ("place",))
     if grid.ndim != 1 or not 1 <= len(grid) <= LONGEST_GRID or (np.diff(grid) >= 0).any():

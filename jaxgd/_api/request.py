@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from jaxgd._core.errors import InputError, warn
 from jaxgd._design.blocks import Data
 from jaxgd._design.checksum import Checksum
-from jaxgd._fitting.spec import Options, Spec, read_spec
+from jaxgd._fitting.spec import Spec
+from jaxgd._fitting.validation import Options, read_spec
 from jaxgd._io.tables.by_term import by_column
 from jaxgd._io.tables.columns import Table
 from jaxgd._io.tables.encoding import Encoding
@@ -29,31 +30,36 @@ class Request:
 
     @classmethod
     def of(cls, given: Data, loss: Loss, options: Options, aside: Sequence = ()) -> "Request":
-        """Any text in `aside` names a column of the table that is not a feature."""
+        """Return the request for the complete rows. Any text in `aside` names a column that is not a feature."""
         given = as_table(given)
-        reader = Reader.of(given, options.intercept, options.categorical, options.missing, not loss.pure, aside)
-        data, live, dropped, class_order = reader.complete(given)
-        if live is not None and not live.any():
+        several_as_tuple = not loss.pure
+        reader = Reader.of(given, options.intercept, options.categorical, options.missing, several_as_tuple, aside)
+        data, mask, dropped, class_order = reader.complete_cases(given)
+        if mask is not None and not mask.any():
             raise InputError(
                 f"there are no rows to fit. {dropped}" if dropped.rows else "weights are all zero, so no row counts"
             )
-        if reader.plan is None:
+        if reader.spec is None:
             return cls(loss, data, options, dropped=dropped, class_order=class_order)
-        census = reader.census()
-        census.add(data.X, live)
-        encoding, spread = by_column(options._asdict(), census, reader.offset)
-        encoded = data._replace(X=encoding.encode(data.X, live).X)
-        return cls(loss, encoded, Options(**spread), encoding, dropped, data.X, class_order)
+        counts = reader.level_counts()
+        counts.add(data.X, mask)
+        encoding, options_by_column = by_column(options._asdict(), counts, reader.offset)
+        encoded = data._replace(X=encoding.encode(data.X, mask).X)
+        return cls(loss, encoded, Options(**options_by_column), encoding, dropped, data.X, class_order)
 
     def spec(self) -> tuple[Spec, Target]:
+        """Return the checked problem, and `y` as the loss reads it."""
         spec, target = read_spec(self.loss, self.data, self.options)
         if self.loss.classifies:
             target = target.in_order(self.class_order)
             spec = spec.in_memory(y=target.values)
         spec = replace(spec, checksum=Checksum.of(spec.data))
-        return spec if self.encoding is None else replace(spec, labels=_Labels(self.encoding)), target
+        if self.encoding is not None:
+            spec = replace(spec, labels=_Labels(self.encoding))
+        return spec, target
 
     def warn(self, notes: str = "") -> None:
+        """Give one warning of any dropped rows and of `notes`."""
         if message := f"{self.dropped} {notes}".strip():
             warn(message)
 

@@ -5,7 +5,7 @@ is compiled only inside a compiled loop. These functions choose by the arrays th
 """
 
 from collections.abc import Callable
-from types import EllipsisType, ModuleType
+from types import EllipsisType, ModuleType, NoneType
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -13,18 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgd._core.jax_internals import is_traced
+
 Array: TypeAlias = np.ndarray | jax.Array  # a tracer counts as a `jax.Array`
 Scalar: TypeAlias = Array | float  # one number, in whichever form
 Flag: TypeAlias = Array | np.bool_  # one truth value. Python's own is left out, because ~True is -2
 PyTree: TypeAlias = Any  # nested containers of arrays, for which Python has no type
 Index: TypeAlias = Array | slice | int | tuple[Array | slice | int | EllipsisType, ...]
 T = TypeVar("T")
+_ON_HOST = (np.ndarray, np.generic, float, int, NoneType)  # these are quicker to recognise than a `jax.Array`
 
 
 def namespace(*arrays: object) -> ModuleType:
     """Return `jax.numpy` if any of the arrays is JAX's; else NumPy, since JAX would compile each operation."""
     for array in arrays:
-        if not isinstance(array, np.ndarray | np.generic) and isinstance(array, jax.Array):
+        if not isinstance(array, _ON_HOST) and isinstance(array, jax.Array):
             return jnp
     return np
 
@@ -106,8 +109,28 @@ def group_sums(values: Array, group: Array) -> Array:
 
 
 def to_host(tree: T) -> T:
-    """Return the pytree with JAX's arrays as NumPy's arrays and scalars."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[()] if isinstance(leaf, jax.Array) else leaf, tree)
+    """Return the pytree with JAX's arrays as NumPy's arrays and scalars. Tracers stay as they are."""
+
+    def convert(leaf: object) -> object:
+        return leaf if namespace(leaf) is np or is_traced(leaf) else np.asarray(leaf)[()]
+
+    return jax.tree.map(convert, tree)
+
+
+def absolute(values: Scalar) -> Array:
+    """Return `abs(values)`, whose type mypy cannot infer for a union."""
+    return abs(values)  # type: ignore[return-value]
+
+
+def all_finite(*arrays: Scalar) -> bool:
+    """Return whether every entry is finite, on the host."""
+    return all(np.isfinite(np.asarray(array)).all() for array in arrays)
+
+
+def safe_divide(numerator: Scalar, denominator: Scalar) -> Array:
+    """Return the ratio, with 0 / 0 as 0."""
+    xp = namespace(numerator, denominator)
+    return xp.where(numerator == 0, 0, xp.divide(numerator, denominator))
 
 
 def like(example: Array, array: Array) -> Array:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jaxgd._core.result import Result
 
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_CHOICES = 30  # that a message lists, when none is close to what was asked for
 
 

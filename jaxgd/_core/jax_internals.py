@@ -4,6 +4,8 @@ JAX does not promise these interfaces. They are looked up only when used, so a c
 stop the import. The analyses take a primitive that they do not know for the general case.
 """
 
+from __future__ import annotations
+
 import hashlib
 import math
 import os
@@ -18,10 +20,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.backend import Array, PyTree
-
 if TYPE_CHECKING:
     from jax.extend.core import Jaxpr, JaxprEqn
+
+    from jaxgd._core.backend import Array, PyTree
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CUSTOM_RULES = ("custom_jvp", "custom_vjp")
@@ -53,22 +55,22 @@ def is_traced(value: object) -> TypeGuard[jax.Array]:
     return isinstance(value, jax.core.Tracer)
 
 
-def evaluate(jaxpr: "Jaxpr", constants: Sequence[Array], inputs: Sequence[Array]) -> jax.Array:
+def evaluate(jaxpr: Jaxpr, constants: Sequence[Array], inputs: Sequence[Array]) -> jax.Array:
     """Return the first output."""
     return jax.core.eval_jaxpr(jaxpr, constants, *inputs)[0]
 
 
-def output_shape(jaxpr: "Jaxpr") -> tuple[int, ...]:
+def output_shape(jaxpr: Jaxpr) -> tuple[int, ...]:
     """Return the shape of the first output."""
     return jaxpr.outvars[0].aval.shape  # type: ignore[attr-defined]
 
 
-def without_constants(closed: PyTree) -> "Jaxpr":
+def without_constants(closed: PyTree) -> Jaxpr:
     """Return the code of a closed jaxpr, with no reference to the arrays that it closed over."""
     return closed.jaxpr.replace(constvars=closed.jaxpr.constvars)
 
 
-def has_foreign_call(jaxpr: "Jaxpr") -> bool:
+def has_foreign_call(jaxpr: Jaxpr) -> bool:
     """Return whether any part may have come from JAX's cache of the trace of a function that is not JAX's own."""
     for equation in jaxpr.eqns:
         is_call = equation.primitive.name.startswith(("jit", *_CUSTOM_RULES))
@@ -79,24 +81,24 @@ def has_foreign_call(jaxpr: "Jaxpr") -> bool:
     return False
 
 
-def is_piecewise(jaxpr: "Jaxpr") -> bool:
+def is_piecewise(jaxpr: Jaxpr) -> bool:
     """Return whether the code chooses between branches, so that it may have a kink."""
     return any(map(_chooses, jaxpr.eqns))
 
 
-def _chooses(equation: "JaxprEqn") -> bool:
+def _chooses(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
     if name.startswith(_CUSTOM_RULES):  # such as logaddexp, which chooses only to keep its digits
         return "relu" in str(equation.params["call_jaxpr"])
     return name in _CHOICES or any(map(is_piecewise, _core().jaxprs_in_params(equation.params)))
 
 
-def is_quadratic(jaxpr: "Jaxpr") -> bool:
+def is_quadratic(jaxpr: Jaxpr) -> bool:
     """Return whether the code is a polynomial of degree two or less in its first input."""
     return _degrees(jaxpr, [1.0] + [0.0] * (len(jaxpr.invars) - 1))[0] <= _QUADRATIC
 
 
-def _degrees(jaxpr: "Jaxpr", inputs: list[float]) -> list[float]:
+def _degrees(jaxpr: Jaxpr, inputs: list[float]) -> list[float]:
     """Return the polynomial degree of each output, given those of the inputs; infinite if it has none."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -108,7 +110,7 @@ def _degrees(jaxpr: "Jaxpr", inputs: list[float]) -> list[float]:
     return list(of(jaxpr.outvars))
 
 
-def _degree(equation: "JaxprEqn", operands: list[float]) -> float:
+def _degree(equation: JaxprEqn, operands: list[float]) -> float:
     if not any(operands):
         return 0
     match equation.primitive.name:
@@ -127,7 +129,7 @@ def _degree(equation: "JaxprEqn", operands: list[float]) -> float:
     return math.inf
 
 
-def content_key(jaxpr: "Jaxpr", with_rules: bool = True) -> tuple:
+def content_key(jaxpr: Jaxpr, with_rules: bool = True) -> tuple:
     """Return a value that is equal for equal code. `with_rules` includes the code of custom derivatives."""
     number = {var: index for index, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
@@ -143,7 +145,7 @@ def content_key(jaxpr: "Jaxpr", with_rules: bool = True) -> tuple:
     return (*parts, tuple(map(name, jaxpr.outvars)))
 
 
-def _settings_key(equation: "JaxprEqn", jaxpr: "Jaxpr", with_rules: bool) -> Hashable:
+def _settings_key(equation: JaxprEqn, jaxpr: Jaxpr, with_rules: bool) -> Hashable:
     if not equation.primitive.name.startswith(_CUSTOM_RULES):
         return _hashable(list(equation.params.values()), with_rules)
     if with_rules:
@@ -177,8 +179,8 @@ class _SameRule:
     """Equal when two equations hold the very same objects, as each use of jnp.logaddexp does."""
 
     identities: tuple[int, ...]
-    equation: "JaxprEqn" = field(compare=False)
-    jaxpr: "Jaxpr" = field(compare=False)
+    equation: JaxprEqn = field(compare=False)
+    jaxpr: Jaxpr = field(compare=False)
 
 
 @lru_cache(maxsize=64)

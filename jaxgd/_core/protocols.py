@@ -2,74 +2,83 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxgd._core.backend import Array, to_host
+from jaxgd._core.backend import Array, Flag, Scalar, to_host
 from jaxgd._core.jit import jit
-from jaxgd._core.nonsmooth import Penalty
+from jaxgd._core.nonsmooth import Nonsmooth
 
 
 class Query(NamedTuple):
     """What a solver wants evaluated next."""
 
     params: Array
-    count: Array  # evaluations so far
-    refresh: Array  # the Hessian is worth computing again, even if that is dear
-    width: Array  # how far to smooth a loss with kinks
+    number: Array | np.int32  # of evaluations before this one
+    refresh: Flag  # the Hessian is worth computing again, even if that is expensive
+    bandwidth: Scalar  # how far to smooth a loss with kinks
 
     @classmethod
-    def first(cls, params: Array, width: Array = 0) -> "Query":
-        return cls(params, np.int32(0), np.False_, params.dtype.type(0) + width)
+    def first(cls, params: Array, bandwidth: Scalar = 0) -> "Query":
+        return cls(params, np.int32(0), np.False_, params.dtype.type(0) + bandwidth)
+
+
+class RowStatistics(NamedTuple):
+    """What an objective that sums a loss over rows knows of them, once it has their curvatures."""
+
+    dispersion: Scalar  # mean slope^2 / mean curvature: the mean squared residual, for least squares
+    eta_rounding: Scalar  # the rounding error of a prediction
+    curvature: Scalar  # the mean size of a row's
+    smoothing_bias: Scalar = 0.0  # a duality gap, which bounds what smoothing costs
+    gradient_drift: Scalar = 0.0  # the derivative of the gradient in the bandwidth
 
 
 class Evaluation(NamedTuple):
-    value: Array  # with the penalty
+    """The objective at one point."""
+
+    value: Scalar  # with the nonsmooth penalty
     gradient: Array  # without it
-    noise: Array  # how much of the value may be rounding
-    hessian: Array | None = None
-    # An objective may hand back an older Hessian, or one of some rows only. None means exact.
-    fresh: Array | None = None
-    coverage: Array | None = None
-    inexact: Array = 0.0  # the value's further error, when it is a quadrature
-    details: Any = None  # for the objective's own `Goal`, and for smoothing
+    rounding: Scalar  # how much of the value may be rounding error
+    hessian: Array | None = None  # if asked for: the matrix, or the diagonal alone of one that is too large
+    # An objective may hand back an older Hessian, or one of some rows only. None means that it never does.
+    is_fresh: Flag | None = None
+    hessian_point: Array | None = None  # where such a Hessian was computed
+    sample_fraction: Scalar = 1.0  # of the rows' weight that the Hessian is taken over
+    quadrature_error: Scalar = 0.0  # of the value, beyond its rounding
+    rows: RowStatistics | None = None
 
 
-class Goal(Protocol):
-    """The light part of an objective. A solver's compiled step takes this and not the data."""
-
-    @property
-    def penalty(self) -> Penalty: ...
+class Traits(Protocol):
+    """What is known of an objective without its data. A solver's compiled step takes this alone."""
 
     @property
-    def hessian_cost(self) -> Array:
-        """In evaluations."""
+    def penalty(self) -> Nonsmooth: ...
 
     @property
-    def convex(self) -> bool:
-        """Whether saddles need no looking for."""
+    def hessian_cost(self) -> Scalar:
+        """In evaluations of the gradient."""
 
     @property
-    def wary(self) -> bool:
-        """Whether a long step may lower the value and still do harm, by landing on a plateau."""
+    def may_have_saddles(self) -> bool: ...
 
     @property
-    def least_curvature(self) -> Array | None:
-        """Per parameter, what a ridge adds to a convex objective's; None if it may not be convex."""
+    def may_have_plateaus(self) -> bool:
+        """Whether a long step may lower the value and still do harm, by landing where a parameter has no effect."""
 
-    def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
-        """The change in value that tolerances are relative to. `curve` multiplies by the Hessian."""
+    @property
+    def strong_convexity(self) -> Array | None:
+        """A diagonal matrix that the Hessian is known to exceed, as a ridge makes it; else None."""
+
+    def tolerance_scale(self, params: Array, evaluation: Evaluation, hvp: Callable[[Array], Array]) -> Scalar:
+        """Return the change in value that `tol` is relative to. `hvp` multiplies a vector by the Hessian."""
 
 
 class Evaluable(Protocol):
-    """Enough to run a solver on. Its evaluations may be estimates.
-
-    If they share work, a method `hoisted` may return the same objective with that done.
-    """
+    """Enough to run a solver on. Its evaluations may be estimates, as those of mini-batches are."""
 
     @property
-    def goal(self) -> Goal: ...
+    def traits(self) -> Traits: ...
 
     @property
     def compiled(self) -> bool:
@@ -77,19 +86,24 @@ class Evaluable(Protocol):
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation: ...
 
+    def hoisted(self) -> "Evaluable":
+        """Return the same objective, with any work that its evaluations share done once, before a loop."""
+        return self
+
 
 class Objective(Evaluable, Protocol):
-    def curve(self, params: Array, direction: Array) -> Array:
-        """The Hessian times a vector."""
+    """A function with exact values, gradients and Hessian-vector products."""
+
+    def hvp(self, params: Array, direction: Array) -> Array:
+        """Return the Hessian times a vector."""
 
 
-def evaluate(objective: Objective, params: Array, hessian: bool = False, width: float = 0) -> Evaluation:
-    """One exact evaluation, as NumPy arrays."""
-    query = Query.first(params, width)._replace(refresh=np.True_)
-    found = _compiled(objective, query, hessian) if objective.compiled else objective.evaluate(query, hessian)
-    return to_host(found)
+def evaluate(objective: Evaluable, params: Array, hessian: bool = False, bandwidth: Scalar = 0) -> Evaluation:
+    """Return one evaluation with a fresh Hessian, if any. Outside a JAX transformation, it holds NumPy's arrays."""
+    query = Query.first(params, bandwidth)._replace(refresh=np.True_)
+    return to_host(_compiled(objective, query, hessian) if objective.compiled else objective.evaluate(query, hessian))
 
 
 @partial(jit, static_argnums=2)
-def _compiled(objective: Objective, query: Query, hessian: bool) -> Evaluation:
+def _compiled(objective: Evaluable, query: Query, hessian: bool) -> Evaluation:
     return objective.evaluate(query, hessian)

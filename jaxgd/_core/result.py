@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, Flag, PyTree
 
 
 class Status(IntEnum):
@@ -26,16 +27,28 @@ class Status(IntEnum):
         return self.name.lower()
 
 
+def has_converged(status: Status | Array) -> Flag:
+    """Return whether a status, which may be traced, says that the point is optimal."""
+    return np.False_ | (status == Status.CONVERGED) | (status == Status.LOCAL_MINIMUM) | (status == Status.LIMIT)
+
+
+def has_failed(status: Status | Array) -> Flag:
+    """Return whether a status, which may be traced, says that the run left no point to go on from."""
+    return np.False_ | (status == Status.DIVERGED) | (status == Status.UNBOUNDED) | (status == Status.BAD_START)
+
+
 class History(NamedTuple):
     """Row 0 is the start, and row k the state after k steps."""
 
-    value: Array
-    optimality: Array  # the relative gap for Newton; the gradient's norm for the other solvers
-    params: Any  # None when there are too many to keep
+    value: np.ndarray
+    optimality: np.ndarray  # the relative gap for Newton; the gradient's norm for the other solvers
+    params: PyTree  # None when there are too many to keep
 
 
 class Minimum(NamedTuple):
-    params: Any
+    """One of the distinct minima that several starts found."""
+
+    params: PyTree
     value: float
     starts: list[int]  # the starts that reached it, as indices into `Result.runs`
 
@@ -44,20 +57,22 @@ class Minimum(NamedTuple):
 class Result:
     """The outcome of a minimisation. Inside a JAX transformation its numbers are arrays, with no history."""
 
-    params: Any
+    params: PyTree
     value: float
     status: Status
     message: str
     steps: int
-    history: Any = field(repr=False)
+    history: History | None = field(repr=False)
+    method: str = field(default="", kw_only=True)  # the route that was taken, in words
     # With many starts: the distinct minima, lowest first, and each start's own run.
     minima: list[Minimum] = field(default_factory=list, repr=False, kw_only=True)
     runs: list["Result"] = field(default_factory=list, repr=False, kw_only=True)
 
     @property
-    def converged(self) -> bool:
+    def converged(self) -> bool | Array:
         """Whether `params` is optimal, to a tolerance that does not depend on units."""
-        return (self.status >= Status.CONVERGED) & (self.status <= Status.LIMIT)
+        converged = has_converged(self.status)
+        return bool(converged) if isinstance(converged, np.bool_) else converged
 
 
 def register(cls: type, *fixed: str, omitted: str = "") -> None:
@@ -77,11 +92,11 @@ def register(cls: type, *fixed: str, omitted: str = "") -> None:
 class _Fixed:
     """Compared by their text, because lists and arrays of labels cannot be hashed."""
 
-    values: dict[str, Any] = field(compare=False)
+    values: dict[str, object] = field(compare=False)
     text: str = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", repr(self.values))
 
 
-register(Result, "message", "minima", "runs")
+register(Result, "message", "method", "minima", "runs")

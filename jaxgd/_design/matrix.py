@@ -36,7 +36,7 @@ class DesignMatrix:
 
     >>> import numpy as np, jaxgd
     >>> from scipy import sparse
-    >>> class OneHot(DesignMatrix):  # jaxgd.DesignMatrix
+    >>> class OneHot(jaxgd.DesignMatrix):
     ...     def __init__(self, codes, n_levels):
     ...         self.codes = codes
     ...         self.shape = (len(codes), n_levels)

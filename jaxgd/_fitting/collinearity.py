@@ -1,82 +1,165 @@
 """Columns that depend on each other: exactly, to be set aside, or nearly, to be re-expressed.
 
-A Gram matrix resolves a column only to about 1e-8 of its length. So each doubtful column is
-replaced by its residual on the earlier ones, computed from the rows in extra precision, and the
-Gram matrix is taken again. That reaches the accuracy of QR with nothing but sums over blocks.
+A Gram matrix resolves a column only to about 1e-8 of its length. So each doubtful column is replaced by
+its residual on the earlier ones, computed from the rows in extra precision, and the Gram matrix is taken
+again. This is iterated Cholesky QR: it reaches the accuracy of QR with nothing but sums over blocks.
+With too many columns for a Gram matrix, a random vector's projection on its null space shows which are involved.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from jax.tree_util import Partial
 
-from jaxgd._core.arrays import pytree
+from jaxgd._core import tolerances
+from jaxgd._core.arrays import probe_vector, pytree
+from jaxgd._core.backend import Array, absolute
+from jaxgd._core.protocols import evaluate
 from jaxgd._design.blocks import Block, Sums
 from jaxgd._design.scaling import Basis
+from jaxgd._fitting.coordinates import to_solver
+from jaxgd._fitting.cost_model import DENSE_LIMIT
 from jaxgd._fitting.nonfinite import require_finite_cells
 from jaxgd._fitting.problem import Problem
+from jaxgd._objectives.linear import Form
+from jaxgd._objectives.penalties import Penalties
+from jaxgd._solvers.hessian import ImplicitHessian
 
-RESOLVED = 1e-10  # a squared residual that is a smaller share of its terms than this is unreliable
-WORTH_MIXING = 0.1
-MAX_ROUNDS = 8
+_RESOLVED = 1e-10  # a squared residual that is a smaller share of its terms than this has under six digits
+_GRAM_ROUNDING = 1e-13  # of those terms
+_WORTH_MIXING = 0.1  # a column with more of its squared length to itself stays as it is
+_MOST_ROUNDS = 8  # each resolves at least five more digits
+_PART_IN_DEPENDENCE = 1e-6  # of a column's length, for another to be named as one that determines it
+_MOST_NULL_VECTORS = 100  # that are found one by one; each costs about as much as a step of Newton-CG
+_UNOPPOSED = 1e-4  # a bound's multiplier, in the gradient's typical size, below which the coefficient could leave it
 
 
-def untangle(problem: Problem, tolerated: float, first: Sequence[int] = ()) -> Problem | None:
-    """The problem with independent columns, or None if no share of curvature is below `tolerated`.
+class _Dependence(NamedTuple):
+    """Its arrays have position 0 for the column of ones, and j + 1 for column j."""
+
+    dependent: dict[int, list[int]]  # by column, from 0
+    squared_lengths: np.ndarray
+    mix: np.ndarray | None = None  # the combinations that replace the columns, as columns
+    least_pivot: float = 1.0
+    unheld: frozenset[int] = frozenset()  # dependent columns that may not all be set to zero
+
+
+def with_independent_columns(
+    problem: Problem, least_pivot: float, first: Sequence[int] = (), form: Form = Form.MATRIX
+) -> Problem | None:
+    """Return the problem with independent columns, or None if no pivot is below `least_pivot` and so it is as it was.
 
     Of columns that depend on each other the last is set aside, with those in `first` counted first.
     """
-    spec, scaling = problem.spec, problem.model.scaling
-    # Position 0 is the column of ones. Mixing in a column with L1 or bounds would spoil its penalty.
-    candidates = np.flatnonzero(np.r_[spec.layout.intercept, spec.smooth_columns()])
-    candidates = candidates[np.argsort(~np.isin(candidates - 1, [-1, *first]), kind="stable")]
-    mix = np.eye(spec.layout.n_features + 1)
-    ridge = (
-        np.r_[0, np.zeros(len(mix) - 1) if spec.l2 is None else spec.l2 * scaling.inv_scale**2]
-        / problem.properties.curvature
-    )
-    gram = _gram(problem, mix, ridge)
-    if not np.isfinite(gram).all():
-        require_finite_cells(problem)
-        return None
-    length = np.sqrt(np.diag(gram))
-    rounding = 4 * np.finfo(float).eps * np.hypot(length, np.r_[0, scaling.centre * scaling.inv_scale])
-    dependent: dict[int, list[int]] = {}
-    worst = np.ones(len(mix))
-
-    for _ in range(MAX_ROUNDS):
-        orthonormal, found, settled, before = np.zeros_like(mix), 0, True, mix.copy()
-        for column in (column for column in candidates if column - 1 not in dependent):
-            overlap = gram[column] @ orthonormal[:, :found]
-            residual = -orthonormal[:, :found] @ overlap
-            residual[column] = 1
-            left = gram[column, column] - overlap @ overlap
-            recipe = before @ residual
-            terms = residual**2 @ np.diag(gram)  # what cancelled to leave that
-            if max(left, 0) + 1e-13 * terms <= (np.abs(recipe) @ rounding) ** 2:
-                weight = np.abs(recipe * length * (np.arange(len(mix)) != column))[1:]
-                dependent[int(column) - 1] = np.flatnonzero(weight > 1e-6 * length[column]).tolist()
-                mix[:, column], worst[column] = np.arange(len(mix)) == column, 1
-                continue
-            worst[column] = min(worst[column], left / terms)
-            if left > RESOLVED * terms:
-                orthonormal[:, found], found = residual / np.sqrt(left), found + 1
-                recipe = recipe / np.sqrt(left)
-            else:
-                settled = False
-            if left < WORTH_MIXING * terms:
-                mix[:, column] = recipe
-        if settled:
-            break
-        gram = _gram(problem, mix, ridge)
-
-    basis = _basis(mix) if worst.min() < tolerated else None
-    if basis is None and not dependent:
+    spec = problem.spec
+    found = _find(problem, spec.mixable_columns(), first, form)
+    basis = _basis(found.mix) if found.mix is not None and found.least_pivot < least_pivot else None
+    if basis is None and not found.dependent:
         return None
     # Any ridge holds a dependent column's coefficient at zero, at no cost to the fit.
-    pins = np.zeros(spec.layout.n_features)
-    pins[list(dependent)] = problem.properties.curvature * np.maximum(length[1:][list(dependent)] ** 2, 1)
-    ridge = problem.model.ridge + spec.layout.per_column(pins)
-    return problem.with_model(scaling=scaling._replace(basis=basis), ridge=ridge).changed(dependent=dependent)
+    held = np.zeros(spec.layout.n_features)
+    columns = [column for column in found.dependent if column not in found.unheld]
+    held[columns] = problem.properties.curvature * np.maximum(found.squared_lengths[1:][columns], 1)
+    return replace(
+        problem,
+        own_scaling=problem.scaling._replace(basis=basis),
+        dependent=found.dependent,
+        holding_ridge=spec.layout.per_column(held),
+        warm_hessian=None,
+    )
+
+
+def dependent_among_bounded(problem: Problem, params: np.ndarray, form: Form) -> dict[int, list[int]]:
+    """Return the columns with bounds that others determine, but for those that a bound holds at these parameters.
+
+    Such a column cannot be set aside beforehand, since the others may not be free to take its place.
+    """
+    spec = problem.spec
+    layout = spec.layout
+    bounded = ~spec.penalties.unbounded_columns(layout.n_features)
+    if not bounded.any():
+        return {}
+    x = to_solver(problem.model, params)
+    found = evaluate(problem.objective(Form.DIAGONAL), x, hessian=True)
+    assert found.hessian is not None and found.rows is not None and spec.penalties.bounds is not None
+    is_opposed = found.gradient**2 > _UNOPPOSED**2 * found.rows.dispersion * absolute(found.hessian)
+    is_held = layout.split(problem.model.traits.penalty.active(x) & is_opposed)[1] | np.equal(*spec.penalties.bounds)
+    candidates = spec.penalties.unshrunk_columns(layout.n_features) & ~is_held.all(axis=1)
+    dependent = _find(problem, candidates, np.flatnonzero(~bounded).tolist(), form).dependent
+    return {column: others for column, others in dependent.items() if bounded[column]}
+
+
+def _find(problem: Problem, columns: Array, first: Sequence[int], form: Form) -> _Dependence:
+    positions = np.flatnonzero(np.r_[problem.spec.layout.intercept, columns])
+    order = positions[np.argsort(~np.isin(positions - 1, [-1, *first]), kind="stable")]
+    return _by_gram(problem, order) if form is Form.MATRIX else _by_products(problem, order)
+
+
+def _by_gram(problem: Problem, order: np.ndarray) -> _Dependence:
+    """Orthogonalise the columns at these positions in turn."""
+    penalty = _penalty_matrix(problem)
+    mix = np.eye(len(penalty))
+    gram = _gram(problem, mix, penalty)
+    found = _Dependence({}, gram.diagonal(), mix)
+    if not np.isfinite(gram).all():
+        require_finite_cells(problem)
+        return found
+    lengths = np.sqrt(found.squared_lengths)
+    scaling = problem.scaling
+    rounding = tolerances.rounding(gram) * np.hypot(lengths, np.r_[0, scaling.centre * scaling.inv_scale])
+    least_pivots = np.ones(len(mix))
+    for _ in range(_MOST_ROUNDS):
+        remaining = [position for position in order if position - 1 not in found.dependent]
+        result = _orthogonalised(gram, mix, remaining, lengths, rounding)
+        mix = result.mix
+        found = found._replace(dependent=found.dependent | result.dependent)
+        least_pivots = np.minimum(least_pivots, result.pivots)
+        if (result.pivots > _RESOLVED).all():
+            break
+        gram = _gram(problem, mix, penalty)
+    least_pivots[[column + 1 for column in found.dependent]] = 1
+    return found._replace(mix=mix, least_pivot=least_pivots.min())
+
+
+class _Round(NamedTuple):
+    mix: np.ndarray
+    pivots: np.ndarray  # relative to the terms that cancelled to leave them
+    dependent: dict[int, list[int]]
+
+
+def _orthogonalised(
+    gram: np.ndarray, mix: np.ndarray, order: list[int], lengths: np.ndarray, rounding: np.ndarray
+) -> _Round:
+    """Run Gram-Schmidt on the columns of `mix`, whose Gram matrix is given."""
+    result = _Round(mix.copy(), np.ones(len(mix)), {})
+    orthonormal = np.zeros_like(mix)
+    count = 0
+    for position in order:
+        overlap = gram[position] @ orthonormal[:, :count]
+        residual = -orthonormal[:, :count] @ overlap
+        residual[position] = 1
+        pivot = gram[position, position] - overlap @ overlap
+        terms = residual**2 @ gram.diagonal()
+        combination = mix @ residual  # of the original columns
+        is_own = np.arange(len(mix)) == position
+        if max(pivot, 0) + _GRAM_ROUNDING * terms <= (np.abs(combination) @ rounding) ** 2:
+            parts = np.where(is_own, 0, np.abs(combination * lengths))[1:]
+            result.dependent[int(position) - 1] = np.flatnonzero(
+                parts > _PART_IN_DEPENDENCE * lengths[position]
+            ).tolist()
+            result.mix[:, position] = is_own
+            continue
+        result.pivots[position] = pivot / terms
+        if pivot > _RESOLVED * terms:
+            orthonormal[:, count] = residual / np.sqrt(pivot)
+            combination /= np.sqrt(pivot)
+            count += 1
+        if pivot < _WORTH_MIXING * terms:
+            result.mix[:, position] = combination
+    return result
 
 
 def _basis(mix: np.ndarray) -> Basis | None:
@@ -84,16 +167,99 @@ def _basis(mix: np.ndarray) -> Basis | None:
     return Basis(changed - 1, mix[1:, changed], mix[0, changed]) if len(changed) else None
 
 
-def _gram(problem: Problem, mix: np.ndarray, ridge: np.ndarray) -> np.ndarray:
-    scaling = problem.model.scaling._replace(basis=_basis(mix))
-    (products, sums), weight = problem.rows.sum_blocks(_Gram(), scaling)
-    return np.block([[weight, sums], [sums.T, products[0]]]) / weight + (mix.T * ridge) @ mix
+def _ridge(problem: Problem) -> np.ndarray:
+    """Return what the ridge adds to the Gram matrix's diagonal."""
+    l2 = problem.spec.penalties.l2
+    ridge = np.zeros(problem.spec.layout.n_features) if l2 is None else l2 * problem.scaling.inv_scale**2
+    return np.r_[0, ridge] / problem.properties.curvature
+
+
+def _penalty_matrix(problem: Problem) -> np.ndarray:
+    """Return what the quadratic penalties add to the Gram matrix, on average over the outputs."""
+    matrix = np.diag(_ridge(problem))
+    layout = problem.spec.layout
+    model = problem.model
+    if model.custom is not None and model.custom.is_quadratic and model.custom.is_convex:
+        own = np.asarray(model.custom_hessian(np.zeros(layout.n_params)))[layout.coef, layout.coef]
+        by_column = np.einsum("ikjk->ij", own.reshape((layout.n_features, layout.n_outputs) * 2))
+        matrix[1:, 1:] += by_column / (layout.n_outputs * problem.properties.curvature)
+    return matrix
+
+
+def _gram(problem: Problem, mix: np.ndarray, penalty: np.ndarray) -> np.ndarray:
+    scaling = problem.scaling._replace(basis=_basis(mix))
+    (products, sums), weight = problem.rows.sum_blocks(_GramKernel(), scaling)
+    gram = np.block([[weight, sums], [sums.T, products[0]]]) / weight
+    return gram + mix.T @ penalty @ mix if penalty.any() else gram
 
 
 @pytree
-class _Gram:
+class _GramKernel:
     forms_gram = True
 
     def __call__(self, block: Block) -> Sums:
         weights = block.weights[None]
         return Sums((block.design.gram(weights), block.design.rmatvec(weights)), block.weights)
+
+
+def _by_products(problem: Problem, order: np.ndarray) -> _Dependence:
+    """Set aside the empty columns, and then look among the others that no penalty touches."""
+    (squares,), weight = problem.rows.sum_blocks(Partial(_squares), problem.scaling)
+    diagonal = np.r_[1, squares / weight]
+    if not np.isfinite(diagonal).all():
+        require_finite_cells(problem)
+    is_free = np.r_[True, problem.spec.penalties.unshrunk_columns(len(squares))]
+    order = order[is_free[order]]
+    empty: dict[int, list[int]] = {column: [] for column in _columns_at(order[diagonal[order] == 0])}
+    found = _by_null_vectors(problem, order[diagonal[order] > 0], diagonal)
+    return found._replace(dependent=empty | found.dependent)
+
+
+def _by_null_vectors(problem: Problem, order: np.ndarray, diagonal: np.ndarray) -> _Dependence:
+    """Set aside the last column of a null vector of the Gram matrix, until few enough are involved to form it."""
+    scale = np.sqrt(np.where(diagonal > 0, diagonal, 1))
+    gram = ImplicitHessian(diagonal, partial(_gram_matvec, problem))
+    probe = probe_vector(len(diagonal))
+    dependent: dict[int, list[int]] = {}
+    while len(order) > 1:
+        free = np.isin(np.arange(len(diagonal)), order)
+        null = np.asarray(gram.null_projector(scale, free)(probe / scale)) * scale
+        involved = order[null[order] != 0]
+        if not len(involved):
+            break
+        if len(involved) <= DENSE_LIMIT and not problem.spec.is_streamed:
+            return _Dependence(dependent | _among(problem, involved), diagonal)
+        nullity = null @ null / np.mean(probe**2)  # Hutchinson's estimate of the projection's trace
+        if nullity > _MOST_NULL_VECTORS:  # too many to choose among, so all are named and none is held at zero
+            columns = _columns_at(involved)
+            return _Dependence(dependent | {column: [] for column in columns}, diagonal, unheld=frozenset(columns))
+        order = involved[:-1]
+        dependent[int(involved[-1]) - 1] = _columns_at(order)
+    return _Dependence(dependent, diagonal)
+
+
+def _columns_at(positions: np.ndarray) -> list[int]:
+    return (positions[positions > 0] - 1).tolist()
+
+
+def _among(problem: Problem, positions: np.ndarray) -> dict[int, list[int]]:
+    """Return the dependence among the columns at these positions, from their own Gram matrix."""
+    columns = np.array(_columns_at(positions))
+    spec = problem.spec.restricted(columns, None)
+    narrow = Problem.of(replace(spec, penalties=Penalties()))
+    found = _by_gram(narrow, np.arange(0 if spec.layout.intercept else 1, len(columns) + 1))
+    return {int(columns[column]): sorted(columns[others].tolist()) for column, others in found.dependent.items()}
+
+
+def _squares(block: Block) -> Sums:
+    return Sums(block.design.gram_diagonal(block.weights[None]), block.weights)
+
+
+def _gram_matvec(problem: Problem, vector: Array) -> Array:
+    products, (total, weight) = problem.rows.sum_blocks(Partial(_block_matvec, vector), problem.scaling)
+    return np.r_[total, products[0]] / weight
+
+
+def _block_matvec(vector: Array, block: Block) -> Sums:
+    weighted = block.weights * (block.design.matvec(vector[1:, None]) + vector[0])
+    return Sums(block.design.rmatvec(weighted), (weighted[0], block.weights))

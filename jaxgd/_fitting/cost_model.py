@@ -1,26 +1,180 @@
-"""What a pass over the rows costs, as measured on a CPU. Only the choice of route rests on it."""
+"""What each route costs, as measured on two cores of a CPU. Only the choice of route rests on these numbers.
 
-from typing import Any, NamedTuple
+A cell is one entry of a dense X, and a product is one multiplication in forming a Hessian.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._core.backend import PyTree
 from jaxgd._design.sparse import FLOPS_PER_PAIR
 from jaxgd._design.storage import is_sparse
 from jaxgd._design.xla_rows import is_small
+from jaxgd._fitting.spec import Spec
+
+# Numbers of parameters.
+CHEAP_HESSIAN = 256  # up to here, a Hessian costs too little to be worth avoiding
+DENSE_LIMIT = 2048  # the most for which one is formed unasked; factorising it takes about 50 ms
+NEWTON_LIMIT = 4 * DENSE_LIMIT  # and when one is needed; it then takes 0.5 GB
+NONSMOOTH_NEWTON_LIMIT = 3 * CHEAP_HESSIAN  # each face of a penalty costs Newton another factorisation
+AUTODIFF_HESSIAN_LIMIT = 200  # for a user's function, whose Hessian costs a gradient for each
+FIRST_WORKING_SET = 128  # sizes are few and far between, because each one compiles
+PARAMS_PER_LBFGS_STEP = 8  # so many steps of L-BFGS cost about what Newton's faces would
+PRODUCTS_BEFORE_HESSIAN = 3000  # Newton-CG needs a few hundred, unless the columns are nearly collinear
+_PARAMS_FOR_BLAS_THREADS = 32  # with fewer, BLAS does not wake its threads
+
+# Damped Newton, on a copy of small data.
+_SMALL_FIT_CELLS = 1_000_000  # beyond, two cores and a sample's head start save more than Python costs
+_SMALL_FIT_PRODUCTS = 2e8
+_FEWEST_COLUMNS = 6  # the loss costs as much as reading these
+_ARGUMENT_POWER = 1.5  # its derivatives grow with its arguments, between their number and its square
+_WARM_START_GAIN = 4  # the general route gains this much sooner from a warm start, or with groups
+EXPENSIVE_HESSIAN = 3e6  # products, from which an old Hessian is used again while that is quicker
+PRODUCTS_PER_CELL = 20  # BLAS does so many in the time that a gradient reads one cell
+
+# A pass over the rows. The first three are the loss and the bookkeeping, in cells.
+_DENSE_ROW = 20
+_SPARSE_ROW = 30
+_SPARSE_ENTRY = 4
+_HESSIAN_OVERHEAD = 1.5  # in gradients. In all, a Hessian costs three passes at 50 columns and twenty at 500
+# A dense Gram matrix costs n_params^2 / (speed * columns * outputs^power) gradients; BLAS is slower on few columns.
+_DENSE_GRAM_SPEED = 27
+_NARROWEST_GRAM = 16
+_OUTPUT_POWER = 0.75
+# A sparse block is made dense, or else fills a whole matrix.
+_DENSIFY_COLUMNS = 100
+_CLEARING_SPEED = 70
+_SPARSE_SAMPLE_ROWS = 256
+_STREAM_READING = 4  # reading is most of a pass over a stream, so a Hessian costs this much less in passes
+FLOAT32_HESSIAN_COST = 6  # passes, from which float32 products pay: 1.2x at 100,000 x 500
+_FLOAT32_SHARE = 0.55  # of the time that they then take
+COMPILED_LOOP_CELLS = 400_000  # they stay in the cache, so that a compiled loop over one block is quickest
+
+# Subsampling.
+_WORTH_SAMPLING = 1e7  # cells saved, which take as long to read as the steps on the samples take
+# Rows for each parameter: in all, in the Hessian's sample, and in the first. Fewer leave a sample nearly singular.
+_ROWS_PER_PARAM = 16
+_FINE_ROWS_PER_PARAM = 10
+_COARSE_ROWS_PER_PARAM = 12
+# The limits of a sample.
+_FEWEST_BLOCKS = 4
+_FEWEST_ROWS = 2048
+_LONGEST_STRIDE = 256
+_MOST_COARSER = 16
+# A usual fit without a sample, and with one.
+_NEWTON_HESSIANS = 5
+_SAMPLED_PASSES = 5
+_QUADRATIC_PASSES = 2  # a quadratic needs only one Hessian and one check
+_SAMPLE_ERROR = 1.5  # times parameters over sampled rows, it is about the share of the gap that a pass leaves
+_GAP_TO_REACH = 1e-11
+
+# Wide data. The row space costs n^2 / (p times this) gradients.
+_SPAN_IN_GRADIENTS = 2
+_QUADRATIC_SPAN_IN_GRADIENTS = 16
+_FEWEST_GRADIENTS = 100
+LASSO_GRAM_LIMIT = 2 * DENSE_LIMIT  # columns, up to which a lasso path forms the whole Gram matrix
+LASSO_COPIED_CELLS = 1 << 27  # 1 GB, for the columns in use
+FOLD_GRAM_CELLS = 1 << 26  # for the Gram matrices of all the folds
+HESSIAN_REUSES = 5  # strengths of a path that one Hessian serves
+
+# Curves and the bootstrap.
+BLOCKED_CURVE_POINTS = 60_000  # from here, blocks on all cores beat one compiled loop
+CURVE_SAMPLE_BLOCKS = 24
+UPLOADED_CURVE_POINTS = 4096  # fewer are quicker to hand to each compiled call than to place on the device once
+# Beyond, a fit that starts from a sample is quicker.
+_BATCHED_REFIT_PRODUCTS = 3e7
+_BATCHED_REFIT_ROWS = 100_000
 
 
-class Costs(NamedTuple):
-    row: float  # of a gradient, in the time that one cell of a dense X takes
+class PassCosts(NamedTuple):
+    """What a pass over the rows costs."""
+
+    row: float  # for a gradient, in cells
     hessian: float  # in gradients
 
 
-def costs(X: Any, outputs: int, size: int) -> Costs:
-    """`size` counts the parameters."""
-    width = X.shape[1]
-    if not is_sparse(X) or is_small(X.shape):  # a Hessian costs three passes at 50 columns and twenty at 500
-        return Costs(size + 20, 1.5 + size**2 / (27 * max(width, 16) * outputs**0.75))
-    lengths = np.diff(X[:256].tocsr().indptr)
-    mean, longest = lengths.mean(), int(lengths.max())
-    row, flops = 30 + 4 * mean * outputs, min(longest**2 * FLOPS_PER_PAIR / 2, width * (width + 100))
-    flops += width**2 / 70  # each block fills a whole matrix
-    return Costs(row, 1.5 + flops * outputs * (outputs + 1) / (2 * 20 * row))
+def pass_costs(spec: Spec) -> PassCosts:
+    """Return the costs for the kind and the shape of this X."""
+    X = spec.data.X
+    outputs = spec.layout.n_outputs
+    if is_sparse(X) and not is_small(X.shape):
+        return _sparse_costs(X, outputs)
+    size = spec.layout.n_params
+    gram = size**2 / (_DENSE_GRAM_SPEED * max(X.shape[1], _NARROWEST_GRAM) * outputs**_OUTPUT_POWER)
+    return PassCosts(size + _DENSE_ROW, _HESSIAN_OVERHEAD + gram)
+
+
+def _sparse_costs(X: PyTree, outputs: int) -> PassCosts:
+    n_features = X.shape[1]
+    lengths = np.diff(X[:_SPARSE_SAMPLE_ROWS].tocsr().indptr)
+    row = _SPARSE_ROW + _SPARSE_ENTRY * lengths.mean() * outputs
+    by_pairs = int(lengths.max()) ** 2 * FLOPS_PER_PAIR / 2
+    products = min(by_pairs, n_features * (n_features + _DENSIFY_COLUMNS)) + n_features**2 / _CLEARING_SPEED
+    output_pairs = outputs * (outputs + 1) / 2
+    return PassCosts(row, _HESSIAN_OVERHEAD + products * output_pairs / (PRODUCTS_PER_CELL * row))
+
+
+def hessian_cost(spec: Spec, costs: PassCosts) -> float:
+    """Return the cost of a Hessian in passes, reading included."""
+    return costs.hessian / _STREAM_READING if spec.is_streamed else costs.hessian
+
+
+def is_small_fit(spec: Spec) -> bool:
+    """Return whether Python's overhead would be most of the general solver's time."""
+    layout = spec.layout
+    arguments = layout.n_outputs + 2 * layout.n_extras
+    cells = spec.n_samples * max(layout.n_features, _FEWEST_COLUMNS) * arguments**_ARGUMENT_POWER
+    if is_sparse(spec.data.X):
+        cells *= 2  # the general route would not make it dense
+    products = spec.n_samples * layout.n_params**2
+    if spec.init is not None or spec.penalties.groups is not None:
+        products *= _WARM_START_GAIN
+    return spec.rows is None and cells <= _SMALL_FIT_CELLS and products <= _SMALL_FIT_PRODUCTS
+
+
+def row_space_in_gradients(spec: Spec, n_spanned: int) -> int:
+    """Return how many gradients cost about as much as a fit in the span of so many rows and outputs."""
+    speed = _QUADRATIC_SPAN_IN_GRADIENTS if spec.loss_is_quadratic() else _SPAN_IN_GRADIENTS
+    return max(_FEWEST_GRADIENTS, n_spanned**2 // (spec.layout.n_params * speed))
+
+
+def sample_strides(spec: Spec, costs: PassCosts, n_blocks: int) -> list[int]:
+    """Return one block in how many to sample: for a first answer, then for the Hessian. None if it would not pay."""
+    n_samples = spec.n_samples
+    n_params = spec.layout.n_params
+    if spec.data.X.shape[0] < _ROWS_PER_PARAM * n_params or n_blocks < _FEWEST_BLOCKS:
+        return []
+    hessian = hessian_cost(spec, costs)
+    unsampled = hessian - _QUADRATIC_PASSES if spec.loss_is_quadratic() else _NEWTON_HESSIANS * hessian
+    if not spec.is_streamed and (unsampled - _SAMPLED_PASSES) * n_samples * costs.row < _WORTH_SAMPLING:
+        return []
+    longest = n_blocks // _FEWEST_BLOCKS
+    if spec.is_streamed:  # a pass is expensive, so use all of the sample that is at hand
+        fine = max(2, round(n_samples / spec.data.X.shape[0]))
+    else:
+        strides = np.arange(
+            2, max(2, min(n_samples // (_FINE_ROWS_PER_PARAM * n_params), longest, _LONGEST_STRIDE)) + 1
+        )
+        rate = np.minimum(_SAMPLE_ERROR * n_params * (strides - 1) / n_samples, 0.5)
+        full_passes = np.log(_GAP_TO_REACH / strides) / np.log(rate)
+        on_the_sample = 2 + hessian * (_FLOAT32_SHARE if hessian > FLOAT32_HESSIAN_COST else 1)
+        fine = int(strides[(full_passes + on_the_sample / strides).argmin()])
+    coarse = min(n_samples // max(_COARSE_ROWS_PER_PARAM * n_params, _FEWEST_ROWS), longest, _MOST_COARSER * fine)
+    return [coarse, fine] if coarse >= 2 * fine else [fine]
+
+
+def blas_threads_help(spec: Spec) -> bool:
+    """Return whether to leave BLAS its threads: if factorisations are most of the work, or if they would stay idle."""
+    layout = spec.layout
+    rank = min(layout.n_params, spec.n_samples * layout.n_outputs)
+    factors_dominate = DENSE_LIMIT / 2 < rank <= DENSE_LIMIT and spec.penalties.is_smooth
+    stay_idle = layout.n_params < _PARAMS_FOR_BLAS_THREADS and spec.rows is None and is_small(spec.data.X.shape)
+    return factors_dominate or stay_idle
+
+
+def refits_in_batches(spec: Spec) -> bool:
+    """Return whether many fits of this size are quickest in one compiled loop."""
+    n_params = spec.layout.n_params
+    is_short = spec.n_samples <= _BATCHED_REFIT_ROWS and spec.n_samples * n_params**2 <= _BATCHED_REFIT_PRODUCTS
+    return is_short and n_params <= CHEAP_HESSIAN

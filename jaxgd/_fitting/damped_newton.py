@@ -1,149 +1,267 @@
-"""The usual small fit: whole Newton steps on a convex loss, with nothing else to handle.
+"""The usual small fit: Newton's method with step halving, on a convex loss.
 
-On small data, the general solver spends its time on being ready for anything. This answers only after
-fast convergence to a well-conditioned minimum, and leaves every other case to that one.
+    x -= H^-1 g, or with a nonsmooth penalty, the minimum of the quadratic model plus that penalty
+
+On small data, the general solver spends its time on being ready for anything. This proposes a point only
+after fast convergence, and any doubt in the verdict on it leaves the fit to that solver.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd._core.backend import plus_diagonal
-from jaxgd._core.nonsmooth import Penalty
+from jaxgd._core import tolerances
+from jaxgd._core.arrays import epsilon
+from jaxgd._core.backend import Array, absolute, all_finite, plus_diagonal
+from jaxgd._core.nonsmooth import Nonsmooth
 from jaxgd._core.result import Status
-from jaxgd._design.storage import is_sparse
-from jaxgd._fitting.coordinates import first_point, leave, linear_model
-from jaxgd._fitting.pilot import declared_properties, median_centring
+from jaxgd._fitting import cost_model
+from jaxgd._fitting.coordinates import first_point, linear_model, to_user
+from jaxgd._fitting.pilot import LossProperties, declared_properties, median_centring
 from jaxgd._fitting.problem import Problem, Solution
-from jaxgd._fitting.second_order import COLLAPSED, FADED
+from jaxgd._fitting.separation import LinearExaminer
 from jaxgd._fitting.spec import Spec
-from jaxgd._objectives.linear import LinearModel
+from jaxgd._fitting.verdict import Candidate, judge
 from jaxgd._objectives.pointwise import Terms
 from jaxgd._objectives.small_dense import SmallDenseObjective
-from jaxgd._solvers.active_set import by_whole_steps, minimise_on_faces
-from jaxgd._solvers.cholesky import cholesky, rounding_floor, solver
+from jaxgd._solvers.active_set import solve_by_active_sets, solve_by_full_steps
+from jaxgd._solvers.base import Diagnostics
+from jaxgd._solvers.cholesky import cholesky, linear_solver, rounding_floor
+from jaxgd._solvers.convergence import is_optimal
 from jaxgd._solvers.loop import RECORDED_PARAMS
-from jaxgd._solvers.run import Outcome, Settings
+from jaxgd._solvers.run import Run, Settings
 
-MOST_HESSIANS = 14
-MOST_CELLS = 1_000_000  # beyond, two cores and a sample's head start save more than Python costs
-MOST_PRODUCTS = 2e8  # in a Hessian. The general route gains sooner from a warm start, or with groups
-DEAR = 3e6  # products, from which a Hessian is used again while that is quicker
-DRIFT = 4  # how many times its own curvature a row may have in the last Hessian
+_MOST_HESSIANS = 14  # or halvings; twice what a usual fit takes
+_MOST_STEPS = 3 * _MOST_HESSIANS
+_DRIFT = 4  # how many times its own curvature a row may have in a Hessian that is used again
+_VALUE_ROUNDING = 1e-13
+_QUADRATIC_RATE = 0.01  # of one gap to the last, which shows that exact Hessians are converging quadratically
+_SQUARING_MARGIN = 1e3  # a step with an exact Hessian leaves at most this many times the square of the relative gap
+_KEPT_DIGITS = 1e-3  # of the value, which one step on a quadratic must leave for the subtraction to be accurate
 
 
-def attempt(problem: Problem, settings: Settings) -> Solution | None:
-    spec, layout = problem.spec, problem.spec.layout
-    cells = spec.n_samples * max(layout.n_features, 6) * (layout.n_outputs + 2 * layout.n_extras) ** 1.5
-    if (
-        (settings.solver, settings.max_steps, bool(settings.progress), spec.rows) != (None, None, False, None)
-        or cells > MOST_CELLS / (2 if is_sparse(spec.data.X) else 1)
-        or spec.n_samples * layout.n_params**2 > MOST_PRODUCTS / (1 if spec.init is None and spec.groups is None else 4)
-        or (layout.n_features + layout.intercept >= spec.n_samples and spec.is_smooth and spec.l2 is None)
-    ):
-        return None
+@dataclass(frozen=True)
+class _Hessian:
+    """A Hessian, and the rows' curvatures that it was taken with."""
+
+    matrix: Array
+    row_curvatures: Array
+    peak: Array  # of its diagonal, over this fit
+
+    @cached_property
+    def _inv_scale(self) -> Array:
+        return 1 / self.peak**0.5
+
+    @cached_property
+    def _scaled(self) -> Array:
+        return self.matrix * self._inv_scale * self._inv_scale[:, None]
+
+    @cached_property
+    def _solve(self) -> Callable[[Array], Array]:
+        return linear_solver(self._scaled)
+
+    def step(self, x: Array, gradient: Array, penalty: Nonsmooth) -> tuple[Array, float]:
+        """Return the minimum of the quadratic model, and how much lower that is."""
+        if not penalty:
+            step = self._inv_scale * self._solve(self._inv_scale * gradient)
+            return x - step, float(gradient @ step) / 2
+        model = (x, gradient, plus_diagonal(self._scaled, rounding_floor(x)), self._inv_scale, penalty)
+        target, gap = solve_by_full_steps(*model) or solve_by_active_sets(*model, 0.0)[:2]
+        return target, float(gap)
+
+    def still_serves(self, terms: Terms) -> bool:
+        """Return whether the gap that it predicts is at least 1 / _DRIFT of the true one."""
+        return bool((abs(self.row_curvatures) <= _DRIFT * abs(terms.curvature)).all())
+
+    def is_well_conditioned(self, free: Array | None = None) -> bool:
+        """Return whether each direction among the `free` parameters has clear curvature."""
+        return all_finite(cholesky(self._scaled, -tolerances.SUSPECT_PIVOT, free).lower[-1:, -1:])
+
+    def pivots(self, point: "_Point", penalty: Nonsmooth, watched: Array, allowed: float) -> Array:
+        """Return the peaks if the model has a clear minimum within `allowed` of the point's target; else zeros."""
+        free = None
+        if penalty:
+            gradient = point.gradient + self.matrix @ (point.target - point.x)
+            subgradient = penalty.subgradient(point.target, gradient) * self._inv_scale
+            if not subgradient @ subgradient <= allowed * tolerances.SUSPECT_PIVOT:
+                return 0 * self.peak
+            is_unopposed = watched & (tolerances.SUSPECT_PIVOT * (gradient * self._inv_scale) ** 2 <= allowed)
+            free = penalty.free(point.target, subgradient) | is_unopposed
+        return self.peak if self.is_well_conditioned(free) else 0 * self.peak
+
+
+class _Point(NamedTuple):
+    """An iterate, with the step from it."""
+
+    x: Array
+    value: float
+    gradient: Array
+    terms: Terms
+    hessian: _Hessian
+    is_lagged: bool  # the Hessian is from an earlier iterate, and is not constant
+    target: Array
+    gap: float
+    dispersion: float
+
+
+def _has_risen(value: float, last: _Point | None) -> bool:
+    return last is not None and not value < last.value + _VALUE_ROUNDING * (abs(last.value) + last.dispersion)
+
+
+def by_damped_newton(problem: Problem, settings: Settings) -> Solution | None:
+    """Solve on a copy of the data, or decline."""
+    spec = problem.spec
     with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
         properties = declared_properties(spec) or problem.properties
-        if properties.flat or properties.lost or not properties.convex:
+        if properties.is_piecewise_linear or properties.redescends or not properties.is_convex:
             return None
-        # The gauge must be on the scale of the columns.
-        model = problem.model if properties.shift_free else linear_model(spec, median_centring(spec), properties)
-        records = _descend(spec, model, first_point(spec, model, properties.level), settings.tol)
-        if records is not None:
-            records[:, 2:] = leave(model, records[:, 2:])
-            kept = records if layout.n_params <= RECORDED_PARAMS else records[:, :2]
-            return Solution(Outcome(records[-1, 2:].copy(), float(records[-1, 0]), Status.CONVERGED, kept, None))
+        # Only a penalty on sums over outputs needs the columns to be scaled.
+        model = (
+            problem.model if properties.is_shift_invariant else linear_model(spec, median_centring(spec), properties)
+        )
+        descent = _Descent(spec, SmallDenseObjective(model, spec.data), settings.tol)
+        if path := descent.run(first_point(spec, model, properties.intercept)):
+            return descent.solution(path, properties)
     return None
 
 
-class _Held:
-    """A Hessian, scaled to a unit diagonal at its peak, and the rows' curvatures that it was taken with."""
+@dataclass(frozen=True)
+class _Descent:
+    spec: Spec
+    objective: SmallDenseObjective
+    tol: float
 
-    def __init__(self, hessian: np.ndarray, terms: Terms, before: "_Held | None") -> None:
-        self.hessian, self._curvature, self._solve = hessian, terms.curvature, None
-        self._peak: np.ndarray = hessian.diagonal() if before is None else np.maximum(hessian.diagonal(), before._peak)
-        self._unit = self._peak**-0.5
-        self._scaled = hessian * self._unit
-        self._scaled *= self._unit[:, None]
+    @cached_property
+    def _is_quadratic(self) -> bool:
+        return self.spec.is_quadratic()
 
-    def step(self, x: np.ndarray, gradient: np.ndarray, penalty: Penalty) -> tuple[np.ndarray, float]:
-        """The minimum of the quadratic model, and how much lower that is."""
-        if penalty:
-            model = x, gradient, plus_diagonal(self._scaled, rounding_floor(x)), self._unit, penalty
-            return by_whole_steps(*model) or minimise_on_faces(*model, 0.0)[:2]
-        solve = self._solve = self._solve or solver(self._scaled)  # type: ignore
-        step = self._unit * solve(self._unit * gradient)
-        return x - step, gradient @ step / 2
+    @property
+    def _penalty(self) -> Nonsmooth:
+        return self.objective.model.traits.penalty
 
-    def serves(self, terms: Terms) -> bool:
-        """Whether the gap that it predicts is at least 1 / DRIFT of the true one."""
-        return bool((abs(self._curvature) <= DRIFT * abs(terms.curvature)).all())
+    @property
+    def _products(self) -> int:
+        return self.spec.n_samples * self.spec.layout.n_params**2
 
-    def proves(self, x: np.ndarray, gradient: np.ndarray, target: np.ndarray, penalty: Penalty, allowed: float) -> bool:
-        """Whether the model has a clear minimum, and is within `allowed` of it at `target`."""
-        if not penalty:
-            return self.is_sound()
-        slope = penalty.slope(target, gradient + self.hessian @ (target - x)) * self._unit
-        return bool(slope @ slope <= allowed * COLLAPSED) and self.is_sound(penalty.free(target, slope))
+    def run(self, x: Array) -> list[_Point]:
+        """Return the iterates up to one whose gap is small; none if convergence is not fast."""
+        path = list[_Point]()
+        spent = 0
+        while spent < _MOST_HESSIANS and len(path) < _MOST_STEPS:
+            terms, value, gradient = self.objective.evaluate(x)
+            last = path[-1] if path else None
+            if _has_risen(value, last):
+                assert last is not None
+                x = self._penalty.project_on_domain((x + last.x) / 2)
+                spent += 1
+                path.append(last)
+                continue
+            point = self._point(x, value, gradient, terms, last)
+            if not self._is_promising(point, last):
+                return []
+            spent += last is None or point.hessian is not last.hessian
+            path.append(point)
+            if self._is_solved_at_once(point, last):
+                return [
+                    point,
+                    point._replace(x=point.target, value=value - point.gap, gradient=self._after(point), gap=0.0),
+                ]
+            if last is not None and is_optimal(self._optimality(point, last), Status.RUNNING, self.tol):
+                return path
+            x = point.target
+        return []
 
-    def is_sound(self, free: np.ndarray | None = None) -> bool:
-        """Whether each direction among the `free` parameters still has curvature."""
-        return bool(np.isfinite(cholesky(self._scaled, -COLLAPSED, free).lower[-1:, -1:]).all())
+    def _point(self, x: Array, value: float, gradient: Array, terms: Terms, last: _Point | None) -> _Point:
+        """Take a step with the last Hessian if that is the quicker way to the end, and else with a new one."""
+        dispersion = self.objective.dispersion(terms)
+        if last is not None and (self._is_quadratic or self._products > cost_model.EXPENSIVE_HESSIAN):
+            target, gap = last.hessian.step(x, gradient, self._penalty)
+            point = _Point(x, value, gradient, terms, last.hessian, not self._is_quadratic, target, gap, dispersion)
+            if self._is_quadratic or self._lag_pays(point, last):
+                return point
+        matrix = self.objective.hessian(x, terms)
+        peak = absolute(matrix.diagonal()) if last is None else np.maximum(matrix.diagonal(), last.hessian.peak)
+        hessian = _Hessian(matrix, terms.curvature, peak)
+        return _Point(x, value, gradient, terms, hessian, False, *hessian.step(x, gradient, self._penalty), dispersion)
 
+    def _lag_pays(self, point: _Point, last: _Point) -> bool:
+        step_cost = (
+            cost_model.EXPENSIVE_HESSIAN + cost_model.PRODUCTS_PER_CELL * self._products / self.spec.layout.n_params
+        )
+        steps_left = np.log(_DRIFT * np.float64(point.gap) / (self.tol * point.dispersion)) / np.log(
+            np.divide(last.gap, point.gap)
+        )
+        if not point.gap < tolerances.FAST_RATE * last.gap:
+            return False
+        if steps_left <= 0:
+            return point.hessian.still_serves(point.terms)
+        return bool(steps_left < 1 + self._products / step_cost)
 
-def _descend(spec: Spec, model: LinearModel, x: np.ndarray, tol: float) -> np.ndarray | None:
-    """Each evaluation's value, relative gap and parameters."""
-    rows, penalty, quadratic = SmallDenseObjective(model, spec.data), model.goal.penalty, spec.is_quadratic()
-    products = spec.n_samples * spec.layout.n_params**2
-    price = 1 + products / (DEAR + 20 * spec.n_samples * spec.layout.n_params)  # of a Hessian, in steps
-    trail: list[tuple[float, float, np.ndarray]] = []
-    held, spent, dispersion = None, 0, np.inf
+    def _is_promising(self, point: _Point, last: _Point | None) -> bool:
+        is_first_of_several = last is None and not self._penalty and not self._is_quadratic
+        if (
+            is_first_of_several
+            and self._products > cost_model.EXPENSIVE_HESSIAN
+            and not point.hessian.is_well_conditioned()
+        ):
+            return False  # before more is wasted
+        return bool(0 <= point.gap < np.inf and np.isfinite(point.value))
 
-    while spent < MOST_HESSIANS and len(trail) < 3 * MOST_HESSIANS:
-        terms, value, gradient = rows.evaluate(x)
-        best, before, last = trail[-1] if trail else (np.inf, np.inf, x)
-        if not value < best + 1e-13 * (abs(best) + dispersion):
-            if not trail:
-                return None
-            x, spent = penalty.feasible((x + last) / 2), spent + 1
-            trail.append(trail[-1])
-            continue
+    def _is_solved_at_once(self, point: _Point, last: _Point | None) -> bool:
+        return self._is_quadratic and last is None and point.gap < (1 - _KEPT_DIGITS) * point.value
 
-        stale = held is not None and (quadratic or products > DEAR)
-        if held is not None and stale:
-            target, gap = held.step(x, gradient, penalty)
-            left = np.log(DRIFT * gap / (tol * dispersion)) / np.log(before / gap)
-            stale = quadratic or bool(gap < before / 5 and (held.serves(terms) if left <= 0 else left < price))
-        if held is None or not stale:
-            held, spent = _Held(rows.hessian(terms), terms, held), spent + 1
-            if not (trail or penalty or quadratic) and products > DEAR and not held.is_sound():
-                return None  # before more is wasted
-            target, gap = held.step(x, gradient, penalty)
-        if not 0 <= gap < np.inf:
+    def _after(self, point: _Point) -> Array:
+        """Return the gradient at the point's target, by the quadratic model."""
+        return point.gradient + point.hessian.matrix @ (point.target - point.x)
+
+    def _tolerance_scale(self, point: _Point) -> float:
+        """Return what the columns explain, f(intercept alone) - f; or the dispersion, if that is smaller."""
+        coef = self.spec.layout.coef
+        matrix = point.hessian.matrix
+        product = matrix[:, coef] @ point.target[coef]
+        by_intercepts = product[: coef.start] ** 2 @ (1 / matrix.diagonal()[: coef.start])
+        explained = float(point.target[coef] @ product[coef] - by_intercepts) / 2
+        return min(point.dispersion, max(explained, epsilon(matrix) ** 0.5 * point.dispersion))
+
+    def _optimality(self, point: _Point, last: _Point) -> float:
+        """Return a bound on the relative gap at the point's target, which is reached unseen."""
+        bound = _DRIFT * point.gap if point.is_lagged else point.gap
+        is_fast = point.gap <= (tolerances.FAST_RATE if point.is_lagged else _QUADRATIC_RATE) * last.gap
+        if not (is_fast and bound <= self.tol * point.dispersion):
+            return np.inf
+        if not point.is_lagged:
+            bound = min(bound, _SQUARING_MARGIN * point.gap**2 / point.dispersion)
+        return np.divide(bound, self._tolerance_scale(point))
+
+    def solution(self, path: list[_Point], properties: LossProperties) -> Solution | None:
+        """Return the end of the path as the solution, if the verdict on it is clean."""
+        model = self.objective.model
+        end = path[-1]
+        scale = self._tolerance_scale(end)
+        watched = self.spec.parameters_without_kinks()
+        pivots = end.hessian.pivots(end, self._penalty, watched, self.tol * scale)
+        found = Diagnostics(
+            end.gap, scale, 0.0, end.target - end.x, end.hessian.matrix.diagonal(), end.hessian.peak, pivots
+        )
+        properties = properties._replace(curvature=self.objective.mean_curvature(end.terms))
+        examiner = LinearExaminer(
+            model,
+            properties,
+            watched | ~pivots.any(),
+            self.objective.column_sizes(),
+            is_warm_start=self.spec.init is not None,
+        )
+        value = end.value - end.gap
+        verdict = judge(Candidate(end.target, value, Status.CONVERGED, found), examiner)
+        if not (verdict.is_clean and scale > 0):
             return None
-        trail.append((value, gap, x))
-        here, x = x, target
-        if quadratic and len(trail) == 1 and gap < 0.999 * value:  # one step solves it, and few digits cancel
-            trail.append((value - gap, 0.0, x))
-            before, gap = gap, 0.0
-        if len(trail) == 1 or gap <= 1e3 * tol * dispersion:
-            dispersion = rows.dispersion(terms)
-        doubt = DRIFT if stale and not quadratic else 1
-        if len(trail) > 1 and doubt * gap <= tol * dispersion and gap <= before / (5 if doubt > 1 else 100):
-            room = min(dispersion, max(_explained(spec, held.hessian, x), 1e-8 * dispersion))
-            # The last step is short, so it is taken unseen. An exact Hessian leaves about the square of the gap.
-            if (doubt * gap if doubt > 1 else min(gap, 1e3 * gap**2 / dispersion)) <= tol * room:
-                if not (room > 0 and held.proves(here, gradient, x, penalty, tol * room)):
-                    return None
-                if spec.init is not None and rows.has_faded(terms, held.hessian, FADED):
-                    return None
-                trail[-1] = trail[-1][0] - gap, gap, x
-                return np.array([np.concatenate([(value, gap / room), point]) for value, gap, point in trail])
-    return None
-
-
-def _explained(spec: Spec, hessian: np.ndarray, x: np.ndarray) -> float:
-    """About f(intercept alone) - f."""
-    coef = spec.layout.coef
-    turn = hessian[:, coef] @ x[coef]
-    return (x[coef] @ turn[coef] - turn[: coef.start] ** 2 @ (1 / hessian.diagonal()[: coef.start])) / 2
+        params = to_user(model, np.array([*(point.x for point in path[:-1]), end.target]))
+        records = np.array([(point.value, point.gap / scale) for point in path])
+        records[-1, 0] = value
+        if len(end.x) <= RECORDED_PARAMS:
+            records = np.hstack([records, params])
+        return Solution(Run(params[-1].copy(), value, Status(int(verdict.status)), records, "damped Newton"))

@@ -40,7 +40,8 @@ class DefaultGrid:
 
     @classmethod
     def of(cls, entry_strengths: np.ndarray, scales: np.ndarray, count: int, wide: bool) -> "DefaultGrid":
-        usual, strongest = _WIDE_RATIO if wide else _RATIO, float(entry_strengths.max())
+        usual = _WIDE_RATIO if wide else _RATIO
+        strongest = float(entry_strengths.max())
         varying = scales > 0
         share = 1.0
         if varying.any():
@@ -55,7 +56,7 @@ class DefaultGrid:
 
     def deeper(self, scores: Scores) -> "DefaultGrid | None":
         """Return a grid that ends lower, if the best strength may lie beyond this one."""
-        if self.attempt == _MOST_ATTEMPTS or self.count < 2:
+        if self.attempt == _MOST_ATTEMPTS or self.count == 1:
             return None
         stderr = np.nan_to_num(scores.stderr[-1])
         # While a column has had no chance to enter, a level stretch is not the end. Plain overfitting is.

@@ -1,7 +1,8 @@
 """The last digits of a tall fit with kinks, from the few rows that are near one.
 
-Every other row is on a straight stretch of its loss, so together they are one linear term. The
-answer is checked on all the rows before it is accepted.
+Every other row is on a straight stretch of its loss, so together they are one linear term. This is
+Portnoy and Koenker's (1997) preprocessing for quantile regression, for any piecewise linear loss.
+The answer is checked on all the rows before it is accepted.
 """
 
 from dataclasses import replace
@@ -9,51 +10,58 @@ from dataclasses import replace
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, Scalar
 from jaxgd._core.progress import QUIET
 from jaxgd._core.protocols import evaluate
 from jaxgd._design.blocks import Block
 from jaxgd._fitting.problem import Problem
 from jaxgd._objectives.evaluators import HostObjective
-from jaxgd._objectives.linear import LinearModel, Rest
+from jaxgd._objectives.linear import LinearModel, ScreenedRows
 from jaxgd._objectives.row_sums import row_terms
-from jaxgd._solvers.base import State
-from jaxgd._solvers.run import Settings, run_newton
+from jaxgd._solvers.base import SolverState
+from jaxgd._solvers.run import Run, Settings, run_second_order
 from jaxgd._solvers.smoothing import Smoothing
 
-ROUGH_TOL = 2e-5  # all the rows take the fit this far
-MARGIN = 6  # smoothing widths
+ROUGH_GAP = 2e-5  # all the rows take the fit this far, which leaves a few percent of them near a kink
+_MARGIN = 6  # bandwidths; the narrowings still to come move a row's eta by less
+_MOST_NEAR = 0.2  # of the rows; with more, the copy costs what it saves
+_SPARE_STEPS = 200
+_STEPS_PER_PARAM = 20
 
 
-def shortcut(problem: Problem, single_precision: State, settings: Settings) -> State | None:
-    """A start from which all the rows should agree at once that the fit is done; None if there is none."""
-    model, data = replace(problem.model, smoothing=True), problem.spec.data
-    x, width = np.asarray(single_precision.params), float(single_precision.query.width)
-    if problem.spec.total:
+def screened_start(problem: Problem, rough: Run, settings: Settings) -> SolverState | None:
+    """Return a start from which all the rows should agree at once that the fit is done; None if there is none."""
+    spec = problem.spec
+    assert rough.diagnostics is not None
+    if spec.is_streamed or spec.layout.n_extras:
         return None
-    near = np.flatnonzero(problem.rows.map_rows(Partial(_turns, model, x, MARGIN * width), model.scaling))
-    if model.layout.n_extras or not 2 * len(x) < len(near) < data.X.shape[0] / 5:
+    model = replace(problem.model, smoothing=True)
+    x = rough.params
+    bandwidth = np.float64(rough.diagnostics.bandwidth)
+    near = np.flatnonzero(problem.rows.map_rows(Partial(_is_near_kink, model, x, _MARGIN * bandwidth), model.scaling))
+    if not 2 * len(x) < len(near) < _MOST_NEAR * spec.n_samples:
         return None
-    nearby = Problem(problem.spec.in_memory(**data.take(near)._asdict()))
-    weights = np.ones(data.X.shape[0]) if data.weights is None else data.weights.astype(float)
-    others = weights.sum() - weights[near].sum()
-    whole, part = (
-        evaluate(HostObjective(*each), x, hessian=True, width=width)
-        for each in ((model, problem.rows), (replace(model, rest=Rest(others, np.float64(0), 0 * x)), nearby.rows))
-    )
+
+    # The other rows' linear term is what the near ones leave of the value and the gradient.
+    nearby = Problem.of(spec.in_memory(**spec.data.take(near)._asdict()))
+    weights = np.ones(spec.n_samples) if spec.data.weights is None else spec.data.weights.astype(float)
+    weight = weights.sum() - weights[near].sum()
+    without_term = replace(model, screened=ScreenedRows(weight, np.float64(0), np.zeros_like(x)))
+    whole = evaluate(HostObjective(model, problem.rows), x, hessian=True, bandwidth=bandwidth)
+    part = evaluate(HostObjective(without_term, nearby.rows), x, hessian=True, bandwidth=bandwidth)
     gradient = whole.gradient - part.gradient
-    narrow = replace(model, rest=Rest(others, whole.value - part.value - gradient @ x, gradient))
+    screened = replace(model, screened=ScreenedRows(weight, whole.value - part.value - gradient @ x, gradient))
 
-    solver = Smoothing(np.float64(width), np.float64(single_precision.memory.room))
-    objective, strict = nearby.changed(model=narrow).in_a_loop(), replace(settings, tol=settings.tol / 2)
-    found = run_newton(objective, solver, solver.init(x), 200 + 20 * len(x), strict, QUIET)
-    if not found.converged:
-        return None
-    return replace(solver, width=np.float64(found.state.query.width)).init(found.params)
+    solver = Smoothing(bandwidth, np.float64(rough.diagnostics.tolerance_scale))
+    objective = replace(replace(nearby, own_scaling=model.scaling).looped_objective(), model=screened)
+    steps = _SPARE_STEPS + _STEPS_PER_PARAM * len(x)
+    run = run_second_order(objective, solver, solver.init(x), steps, replace(settings, tol=settings.tol / 2), QUIET)
+    assert run.diagnostics is not None
+    return replace(solver, bandwidth=np.float64(run.diagnostics.bandwidth)).init(run.params) if run.converged else None
 
 
-def _turns(model: LinearModel, x: Array, distance: Array, block: Block) -> Array:
-    """Whether each row's slope changes within `distance` of its eta."""
-    local = model.local(x, block)
-    low, high = (row_terms(model.loss, local + side * distance, block.y, block.weights, False) for side in (-1, 1))
+def _is_near_kink(model: LinearModel, x: Array, distance: Scalar, block: Block) -> Array:
+    """Mark the rows whose slope changes within `distance` of their eta."""
+    arguments = model.arguments(x, block)
+    low, high = (row_terms(model.loss, arguments + side * distance, block.y, block.weights, False) for side in (-1, 1))
     return (low.slope != high.slope).any(axis=0)

@@ -1,158 +1,214 @@
-"""The fit at each strength of a grid, each started from those before."""
+"""A regularisation path: the fit at each strength of a grid, each started from those before."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgd._core import tolerances
 from jaxgd._core.errors import InputError
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._core.protocols import evaluate
 from jaxgd._design.blocks import Rows, Sums, add_up
 from jaxgd._design.numpy_rows import NumpyRows
-from jaxgd._fitting import lasso_path as least_squares
-from jaxgd._fitting.coordinates import enter
+from jaxgd._fitting import lasso_path
+from jaxgd._fitting.coordinates import to_solver
+from jaxgd._fitting.cost_model import FOLD_GRAM_CELLS
 from jaxgd._fitting.cross_validation import Fold, held_out_loss
+from jaxgd._fitting.messages import require_success, result_of
 from jaxgd._fitting.nonfinite import bad_start
 from jaxgd._fitting.pilot import declared_properties
 from jaxgd._fitting.planner import solve
-from jaxgd._fitting.problem import Problem, Solution
+from jaxgd._fitting.problem import PreparedData, Problem, Solution
 from jaxgd._fitting.spec import Spec
-from jaxgd._fitting.working_sets import some_columns
-from jaxgd._objectives.linear import Derivatives
-from jaxgd._solvers.run import Settings, defaults, require_success, result_of
+from jaxgd._objectives.linear import EvaluationKernel, Form
+from jaxgd._objectives.penalties import Penalties
+from jaxgd._solvers.run import Settings
 
 
-class Walker:
-    """`spec` has an L1 of 1, which each strength of a grid multiplies."""
+@dataclass(frozen=True)
+class PathProblem:
+    """One set of rows, with a penalty for each strength."""
 
-    def __init__(self, spec: Spec, standardize: bool, settings: Settings, whole: "Walker | None" = None) -> None:
-        self._spec, self._standardize, self._settings = spec, standardize, settings
-        problem = Problem(spec)
-        if whole is not None:  # in one frame, so that their sums can be subtracted
-            problem = problem.reframed(whole._problem.model.scaling)
-        self._problem: Problem = problem.with_spec(spec.standardised(problem.deviations())) if standardize else problem
-        self._quadratic: bool = least_squares.applies(problem, settings) if whole is None else whole._quadratic
-        self._origin: np.ndarray = np.zeros(spec.layout.n_params) if whole is None else whole._origin
-        if whole is None and self._quadratic:
-            self._origin[: spec.layout.coef.start] = (declared_properties(spec) or problem.properties).level
-        self._sums: Sums | None = None  # of the Hessian at the origin
-        self._parts: dict[int, Sums] = {}  # and each fold's share of them
+    data: PreparedData
+    penalties_at: Callable[[float], Penalties]  # before any standardising
+    standardize: bool
+    settings: Settings
+    folds: list[Fold]
+    # A fold's own problem shares the whole's coordinates, so that its Gram matrix can come by subtraction.
+    whole: "PathProblem | None" = None
+    given_sums: Sums | None = None
 
-    def expect(self, folds: list[Fold]) -> None:
-        """Where folds hold out each row once, their Gram matrices add up to the whole, and no row is read twice."""
-        spec, size = self._spec, self._spec.layout.n_params
-        if not (folds and self._quadratic and least_squares.has_gram(self._problem)) or len(folds) * size**2 > 1 << 26:
-            return
-        held_out = np.bincount(np.concatenate([fold.held_out for fold in folds]), minlength=spec.n_samples)
-        if np.all(held_out == (1 if spec.data.weights is None else spec.data.weights > 0)):
-            self._parts = {id(fold): self._hessian_sums(NumpyRows(spec.data.take(fold.held_out))) for fold in folds}
-            self._sums = add_up(list(self._parts.values()))
-
-    def entry_strengths(self) -> np.ndarray:
-        """For each column, the least strength that keeps it at zero while all the others are."""
-        problem, spec, layout = self._problem, self._problem.spec, self._spec.layout
-        if self._shortcut is not None:
-            gradient = -self._shortcut.pull[:, None]
-        else:
-            params, width = np.zeros(layout.n_params), 0.0
-            if layout.intercept or layout.n_extras:
-                bare = replace(some_columns(spec, np.zeros(0, int), None), l1=None, l2=None, groups=None, bounds=None)
-                solution = solve(Problem(bare), defaults(self._settings))
-                params[~layout.is_coef], width = solution.outcome.params, solution.width
-            x = enter(problem.model, params)
-            gradient = layout.split(evaluate(problem.objective(smoothing=width > 0), x, width=width).gradient)[1]
-            if not np.isfinite(gradient).all():
-                raise bad_start(problem, x)
-        pull = gradient / (problem.model.scaling.inv_scale * spec.l1)[:, None]
-        if spec.bounds is not None:
-            pull = np.where(np.where(pull > 0, spec.bounds[0] >= 0, spec.bounds[1] <= 0), 0, pull)
-        if spec.groups is not None:
-            pull = np.sqrt(np.bincount(spec.groups, np.sum(pull**2, axis=1)) / np.bincount(spec.groups))
-            pull = pull[spec.groups, None]
-        if not np.any(pull):
-            raise InputError("no column of X is related to y, so there is no grid of l1 to choose; give one")
-        return np.abs(pull).max(axis=1) * (1 + 1e-9)
-
-    def column_scales(self) -> np.ndarray:
-        """Each column's standard deviation over its penalty's multiplier. All are 1 with `standardize`."""
-        if self._standardize:
-            return np.ones(self._spec.layout.n_features)
-        mean, deviation = self._problem.moments()
-        return deviation if self._spec.layout.intercept else np.hypot(mean, deviation)
-
-    @property
-    def spec(self) -> Spec:
-        """With its penalties as they are applied."""
-        return self._problem.spec
-
-    def walk(self, grid: np.ndarray) -> Iterator[Solution]:
-        problem, quick = self._problem, []
-        if self._shortcut is not None:
-            with one_blas_thread() if least_squares.has_gram(problem) else nullcontext():
-                quick = least_squares.LeastSquares(problem, self._shortcut).walk(grid[grid > 0], self._settings.tol)
-        yield from quick
-        recent = [solution.outcome.params for solution in quick[-2:]]
-        for index in range(len(quick), len(grid)):
-            start = _extrapolated(recent, grid[index - len(recent) : index + 1]) if recent else None
-            spec = replace(at_strength(self.spec, grid[index]), init=start)
-            solution = solve(problem.with_spec(spec), self._settings)
-            usable = solution.outcome.converged and not solution.unbounded
-            recent = [*recent[-1:], solution.outcome.params] if usable else []
-            yield solution._replace(outcome=solution.outcome._replace(state=None))
-
-    def score(self, fold: Fold, grid: np.ndarray) -> tuple[np.ndarray, float]:
-        """The held-out loss at each strength, and the weight of those rows."""
-        spec, held_out = self._spec, NumpyRows(self._spec.data.take(fold.held_out))
-        trainer = Walker(spec.in_memory(weights=fold.weights), self._standardize, self._settings, self)
-        if self._sums is not None and fold.trains_on_the_rest:
-            trainer._sums = _less(self._sums, self._parts.get(id(fold)) or self._hessian_sums(held_out))
-        found = []
-        for solution in trainer.walk(grid):
-            outcome = solution.outcome
-            if not outcome.converged:
-                require_success(result_of(outcome, self.spec.natural), self._settings)
-            found.append(outcome.params)
-        return held_out_loss(held_out, spec, np.array(found))
-
-    def _hessian_sums(self, rows: Rows) -> Sums:
-        model = self._problem.model
-        with one_blas_thread():
-            return rows.sum_blocks(Derivatives(model, self._origin, np.float64(0), forms_gram=True), model.scaling)
+    def spec_at(self, strength: float) -> Spec:
+        """Return the problem at one strength, with its penalties as they are applied."""
+        penalties = self.penalties_at(strength)
+        return replace(
+            self.data.spec, penalties=penalties.standardised(self._deviations) if self.standardize else penalties
+        )
 
     @cached_property
-    def _shortcut(self) -> least_squares.Parabola | None:
-        problem = self._problem
-        if not self._quadratic:
+    def _deviations(self) -> np.ndarray:
+        return self.data.deviations()
+
+    @cached_property
+    def _at_one(self) -> Problem:
+        return Problem(self.spec_at(1.0), self.data, None if self.whole is None else self.whole.data.scaling)
+
+    def entry_strengths(self) -> np.ndarray:
+        """Return, for each column, the least strength that keeps it at zero while all the others are."""
+        problem = self._at_one
+        penalties = problem.spec.penalties
+        per_strength = penalties.kink_strength(problem.spec.layout.n_features) * problem.scaling.inv_scale
+        has_other_centre = penalties.l1 is None and penalties.custom is not None and penalties.custom.kinks.any()
+        if has_other_centre or not per_strength.any():
+            raise InputError("this penalty sets no coefficient to zero, so it has no default grid; give one as l1")
+        gradient = (
+            self._gradient_at_zero(np.asarray(per_strength) == 0)
+            / np.where(per_strength > 0, per_strength, np.inf)[:, None]
+        )
+        if penalties.bounds is not None:
+            is_blocked = np.where(gradient > 0, penalties.bounds[0] >= 0, penalties.bounds[1] <= 0)
+            gradient = np.where(is_blocked, 0, gradient)
+        if (groups := penalties.groups) is not None:
+            gradient = np.sqrt(np.bincount(groups, np.sum(gradient**2, axis=1)) / np.bincount(groups))[groups, None]
+        if not np.any(gradient):
+            raise InputError("no column of X is related to y, so there is no grid of l1 to choose; give one")
+        return np.abs(gradient).max(axis=1) * lasso_path.KKT_SLACK
+
+    def _gradient_at_zero(self, unpenalised: np.ndarray) -> np.ndarray:
+        """Return the gradient in the coefficients, at the best fit with the penalised ones at zero."""
+        if self._least_squares is not None:
+            return -self._least_squares.correlation[:, None]
+        problem = self._at_one
+        layout = problem.spec.layout
+        params = np.zeros(layout.n_params)
+        bandwidth = 0.0
+        if (fitted := layout.per_column(unpenalised, True)).any():
+            null_model = Problem.of(problem.spec.restricted(np.flatnonzero(unpenalised), None))
+            solution = solve(null_model, self.settings.as_defaults())
+            params[fitted] = solution.run.params
+            bandwidth = solution.bandwidth
+        x = np.asarray(to_solver(problem.model, params))
+        gradient = np.asarray(evaluate(problem.objective(smoothing=bandwidth > 0), x, bandwidth=bandwidth).gradient)
+        if not np.isfinite(gradient).all():
+            raise bad_start(problem, x)
+        return layout.split(gradient)[1]
+
+    def column_scales(self) -> np.ndarray:
+        """Return each column's standard deviation over its penalty's multiplier. All are 1 with `standardize`."""
+        layout = self.data.spec.layout
+        if self.standardize:
+            return np.ones(layout.n_features)
+        mean, deviation = self.data.moments()
+        return deviation if layout.intercept else np.hypot(mean, deviation)
+
+    def solutions(self, grid: np.ndarray) -> Iterator[Solution]:
+        """Yield the fit at each strength: by homotopy for as long as that works, and then by warm starts."""
+        by_homotopy = self._by_homotopy(grid)
+        yield from by_homotopy
+        recent = [solution.run.params for solution in by_homotopy[-2:]]
+        warm_hessian = None
+        for index in range(len(by_homotopy), len(grid)):
+            spec = self.spec_at(grid[index])
+            if not spec.penalties.is_convex:  # its path may jump, and a line through the jump leads astray
+                recent = recent[-1:]
+            start = _extrapolated(recent, grid[index - len(recent) : index + 1]) if recent else None
+            solution = solve(
+                replace(self._at_one, spec=replace(spec, init=start), warm_hessian=warm_hessian), self.settings
+            )
+            warm_hessian = solution.warm_hessian
+            is_usable = solution.run.converged and not solution.unbounded
+            recent = [*recent[-1:], solution.run.params] if is_usable else []
+            yield solution._replace(run=solution.run._replace(state=None, diagnostics=None), warm_hessian=None)
+
+    def _by_homotopy(self, grid: np.ndarray) -> list[Solution]:
+        if self._least_squares is None:
+            return []
+        with one_blas_thread() if lasso_path.has_gram(self._at_one) else nullcontext():
+            return lasso_path.Homotopy(self._at_one, self._least_squares).path(grid[grid > 0], self.settings.tol)
+
+    def score(self, number: int, grid: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return one fold's held-out loss at each strength, and the weight of those rows."""
+        spec = self.data.spec
+        fold = self.folds[number]
+        held_out = NumpyRows(spec.data.take(fold.held_out))
+        sums = None
+        if self._uses_gram and fold.trains_on_the_rest:
+            sums = _difference(self._sums, self._fold_sums[number] if self._fold_sums else self._sums_of(held_out))
+        training = replace(
+            self, data=PreparedData(spec.in_memory(weights=fold.weights)), folds=[], whole=self, given_sums=sums
+        )
+        found = []
+        for solution in training.solutions(grid):
+            if not solution.run.converged:
+                require_success(result_of(solution.run, spec.natural), self.settings)
+            found.append(solution.run.params)
+        return held_out_loss(held_out, spec, np.array(found))
+
+    @cached_property
+    def _is_lasso(self) -> bool:
+        return lasso_path.applies(self._at_one, self.settings) if self.whole is None else self.whole._is_lasso
+
+    @property
+    def _uses_gram(self) -> bool:
+        return self._is_lasso and lasso_path.has_gram(self._at_one)
+
+    @cached_property
+    def _origin(self) -> np.ndarray:
+        """The point that a lasso's quadratic is expanded about."""
+        if self.whole is not None:
+            return self.whole._origin
+        spec = self.data.spec
+        return self._at_one.start(float((declared_properties(spec) or self.data.properties).intercept))
+
+    def _sums_of(self, rows: Rows) -> Sums:
+        kernel = EvaluationKernel(self._at_one.model, self._origin, np.float64(0), Form.MATRIX)
+        with one_blas_thread():
+            return rows.sum_blocks(kernel, self._at_one.scaling)
+
+    @cached_property
+    def _fold_sums(self) -> list[Sums]:
+        """Where folds hold out each row once, their Gram matrices add up to the whole, and no row is read twice."""
+        spec = self.data.spec
+        if not self.folds or len(self.folds) * spec.layout.n_params**2 > FOLD_GRAM_CELLS:
+            return []
+        times_held_out = np.bincount(np.concatenate([fold.held_out for fold in self.folds]), minlength=spec.n_samples)
+        if not np.all(times_held_out == (1 if spec.data.weights is None else spec.data.weights > 0)):
+            return []
+        return [self._sums_of(NumpyRows(spec.data.take(fold.held_out))) for fold in self.folds]
+
+    @cached_property
+    def _sums(self) -> Sums:
+        return self.given_sums or (add_up(self._fold_sums) if self._fold_sums else self._sums_of(self.data.rows))
+
+    @cached_property
+    def _least_squares(self) -> lasso_path.LeastSquares | None:
+        if not self._is_lasso:
             return None
-        if least_squares.has_gram(problem):
-            self._sums = self._sums or self._hessian_sums(problem.rows)
-            bare = replace(problem.model, ridge=0 * problem.model.ridge)
-            found: Any = least_squares.ByGram(problem, self._origin, bare.finish(self._origin, self._sums)[0])
+        problem = self._at_one
+        found: lasso_path.LeastSquares
+        if self._uses_gram:
+            unridged = replace(problem.model, ridge=0 * problem.model.ridge)
+            found = lasso_path.ByGram(problem, self._origin, unridged.evaluation(self._origin, self._sums)[0])
         else:
-            found = least_squares.ByColumns(problem, self._origin)
-        return found if np.isfinite(found.pull).all() else None
+            found = lasso_path.ByColumns(problem, self._origin)
+        return found if np.isfinite(found.correlation).all() else None
 
 
-def at_strength(spec: Spec, strength: float) -> Spec:
-    return replace(spec, l1=spec.l1 * strength if strength else None)  # type: ignore
-
-
-def _less(whole: Sums, part: Sums) -> Sums | None:
-    """None if too many digits cancel."""
+def _difference(whole: Sums, part: Sums) -> Sums | None:
+    """Return the sums of the other rows; None if too many digits cancel."""
     rest = jax.tree.map(np.subtract, whole, part)
     left, before = (np.append(each.totals["gram"][0].diagonal(), each.by_row["size"]) for each in (rest, whole))
-    return rest if np.all((left >= 1e-4 * before) | (left == 0)) else None
+    return rest if np.all((left >= tolerances.SUSPECT_PIVOT * before) | (left == 0)) else None
 
 
 def _extrapolated(recent: list[np.ndarray], strengths: np.ndarray) -> np.ndarray:
-    """Along the line through the last two fits, but not through zero or further than they are apart."""
-    if len(recent) < 2:
-        return recent[-1]
+    """Go along the line through the last two fits, but not through zero or further than they are apart."""
+    if len(recent) == 1:
+        return recent[0]
     before, last, following = strengths
     guess = recent[1] + (recent[1] - recent[0]) * min(1, (last - following) / (before - last))
     return np.where(guess * recent[1] > 0, guess, 0)

@@ -1,16 +1,17 @@
-"""A first look at a few rows: how to centre and scale, where to start, what the loss is like.
+"""A pilot sample of a few rows: how to centre and scale, where to start, and what the loss is like.
 
-The survey only chooses routes and starting points. No answer's accuracy rests on it.
+It only chooses routes, starting points and units. No answer's accuracy rests on it.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.backend import Array, cond, like, namespace
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar, absolute, cond, like, namespace
 from jaxgd._core.jit import jit
 from jaxgd._design.blocks import Block, Data
 from jaxgd._design.matrix import entry_sizes
@@ -18,13 +19,22 @@ from jaxgd._design.scaling import Scaling, power_of_two
 from jaxgd._design.storage import densified, is_sparse
 from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.linear import LinearModel
-from jaxgd._objectives.pointwise import RowLoss, kink_width
-from jaxgd._solvers.convergence import NEWTON_LIMIT
+from jaxgd._objectives.pointwise import RowLoss, first_bandwidth
 from jaxgd.losses import MEANS
 
 ROWS = 128
+_GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
+_THREE_PLACES = np.array([1, 3, 5]) / 6  # the middles of the thirds of the rows
+_WILD = 8  # times the mean distance from the median; such a value does not set the centre or the scale
+_OFF_THE_KINK = 1 / 7919  # of the spread; the reciprocal of a prime, so that no row of round numbers is hit
+_FAR_SPREADS = 20  # from the median, where a redescending loss has given up
+_TIE = 1e-12  # guesses whose losses differ by less are equal, and the simplest is taken
+_ROUNDING = 1e-6  # of a value or a slope, generously
+# Shares of the rows.
+_FEW_CURVED = 0.05
+_MANY_CONCAVE = 0.1
 # The eta whose mean is a given one.
-_LINKS = {
+_LINKS: dict[Callable | None, Callable[[Array], Array]] = {
     None: lambda mean: mean,
     MEANS["exp"]: lambda mean: namespace(mean).log(abs(mean)),
     MEANS["sigmoid"]: lambda mean: namespace(mean).log(mean / (1 - mean)),
@@ -32,27 +42,28 @@ _LINKS = {
 
 
 class LossProperties(NamedTuple):
-    """The defaults are those of a smooth, convex loss of one output."""
+    """The defaults are those of a smooth, convex loss of one output, with a log or a logit link."""
 
-    level: Array = 0.0  # the best constant eta among a few guesses
-    curvature: Array = 1.0  # the mean size of a row's, there
-    flat: Array = False  # almost no row has curvature there
-    shift_free: Array = False  # adding a constant to all outputs changes nothing
-    convex: Array = np.True_  # as far as was seen
-    lost: Array = False  # many rows lie where the loss bends down or has levelled off
-    inert: Array = False  # the loss has a value but no slope, wherever it was tried
+    intercept: Scalar = 0.0  # the best constant eta among a few guesses
+    curvature: Scalar = 1.0  # the mean size of a row's, there
+    residual_scale: Scalar = 1.0  # the mean size of a row's slope, over that
+    is_piecewise_linear: Flag = np.False_  # almost no row has curvature there
+    is_shift_invariant: Flag = np.False_  # adding a constant to all outputs changes nothing
+    is_convex: Flag = np.True_  # as far as was seen
+    redescends: Flag = np.False_  # many rows lie where the loss bends down or has levelled off
+    has_no_slope: Flag = np.False_  # it has a value but no slope, wherever it was tried
 
 
 def sample(data: Data, columns: np.ndarray | None = None) -> Data:
-    """Rows that count, spread over the data, as float64. Of a sparse X, `columns` alone if given."""
+    """Return rows that count, spread over the data, as float64. Of a sparse X, only `columns` if they are given."""
     weights = data.weights
     if weights is None or weights.all():
         chosen = (_positions() * data.X.shape[0]).astype(int)
     else:
-        live = np.flatnonzero(weights)
-        chosen = live[(_positions() * len(live)).astype(int)]
+        counted = np.flatnonzero(weights)
+        chosen = counted[(_positions() * len(counted)).astype(int)]
 
-    def picked(array: Any) -> np.ndarray:
+    def picked(array: PyTree) -> np.ndarray:
         array = array[chosen]
         if is_sparse(array):
             array = (array if columns is None else array[:, columns]).toarray()
@@ -63,122 +74,156 @@ def sample(data: Data, columns: np.ndarray | None = None) -> Data:
 
 @cache
 def _positions() -> np.ndarray:
-    """One in each of ROWS equal stretches, placed irregularly so that periodic data cannot hide."""
-    return (np.arange(ROWS) + np.arange(ROWS) ** 2 * (5**0.5 - 1) / 2 % 1) / ROWS
+    """Return one in each of ROWS equal stretches of (0, 1), placed irregularly so that periodic data cannot hide."""
+    return (np.arange(ROWS) + np.arange(ROWS) ** 2 * _GOLDEN_RATIO % 1) / ROWS
+
+
+def _median_of_three(rows: Array) -> Array:
+    """Return a centre that makes a constant column exactly zero, and that one wild value cannot move."""
+    xp = namespace(rows)
+    first, second, third = rows
+    return xp.minimum(xp.maximum(first, xp.minimum(second, third)), xp.maximum(second, third))
 
 
 def scaling_of(X: Array, intercept: bool) -> Scaling:
+    """Return a trimmed mean and half a trimmed range of each column. With no intercept, none is centred."""
     xp = namespace(X)
-    # A median of three makes a constant column exactly zero. Wild values must not set the centre
-    # or the scale, or the other rows would lose their digits.
-    a, b, c = X[ROWS // 6], X[ROWS // 2], X[-ROWS // 6]
-    typical = xp.minimum(xp.maximum(a, xp.minimum(b, c)), xp.maximum(b, c)) * intercept
-    distance = abs(away := X - typical)
-    tame = xp.where(distance <= xp.sum(distance, 0) * (8 / ROWS), away, 0)
-    centre = typical + xp.sum(tame, 0) * (intercept / ROWS)
-    spread = xp.abs(tame).max(0) / 2
-    for fallback in (distance.max(0), xp.abs(centre)):
+    typical = _median_of_three(X[(_THREE_PLACES * ROWS).astype(int)]) if intercept else xp.zeros(X.shape[1], X.dtype)
+    deviation = X - typical
+    distance = abs(deviation)
+    trimmed = xp.where(distance <= _WILD * distance.mean(0), deviation, 0)
+    centre = typical + trimmed.mean(0) if intercept else typical
+    spread = abs(trimmed).max(0) / 2
+    for fallback in (distance.max(0), abs(centre)):
         spread = xp.where(spread > 0, spread, fallback)
-    inv_scale = 1 / power_of_two(xp.where(spread > 0, spread, 1))
+    return Scaling(centre, 1 / power_of_two(xp.where(spread > 0, spread, 1)))
+
+
+def sparse_scaling(of_dense: Scaling, X: PyTree, places: np.ndarray, by_entry_size: bool) -> Scaling:
+    """Extend the scaling of the dense columns. The others stay uncentred, and so exactly zero where they are."""
+    centre = np.zeros(X.shape[1])
+    inv_scale = np.ones(X.shape[1])
+    if by_entry_size:
+        sizes = entry_sizes(X)
+        inv_scale /= power_of_two(np.where((sizes > 0) & (sizes < np.inf), sizes, 1))
+    centre[places] = of_dense.centre
+    inv_scale[places] = of_dense.inv_scale
     return Scaling(centre, inv_scale)
 
 
-def sparse_scaling(scaling: Scaling, X: Any, places: np.ndarray) -> Scaling:
-    """From that of the dense columns alone. The others stay uncentred, and so exactly zero where they are."""
-    whole = Scaling.identity(X.shape[1])
-    if X.shape[1] <= NEWTON_LIMIT:  # a wider problem is standardised anyway
-        sizes = entry_sizes(X)
-        whole.inv_scale[:] = 1 / power_of_two(np.where((sizes > 0) & (sizes < np.inf), sizes, 1))
-    whole.centre[places], whole.inv_scale[places] = scaling.centre, scaling.inv_scale
-    return whole
-
-
 def median_centring(spec: Spec) -> Scaling:
-    """Centred by three rows and not scaled, which is enough for well-conditioned columns."""
-    X, weights = spec.data.X, spec.data.weights
-    live: Any = range(spec.n_samples) if weights is None else np.flatnonzero(weights)
-    three = X[np.array([live[len(live) // 6], live[len(live) // 2], live[-1 - len(live) // 6]])]
-    three = np.sort(densified(three), axis=0)
-    return Scaling(np.multiply(three[1], spec.layout.intercept, dtype=float), np.ones(X.shape[1]))
+    """Centre by three rows and do not scale, which is enough for well-conditioned columns."""
+    X, _, weights, _ = spec.data
+    if not spec.layout.intercept:
+        return Scaling.identity(X.shape[1])
+    chosen = (_THREE_PLACES * spec.n_counted).astype(int)
+    three = densified(X[chosen if weights is None else np.flatnonzero(weights)[chosen]])
+    return Scaling(_median_of_three(three).astype(float), np.ones(X.shape[1]))
 
 
 def declared_properties(spec: Spec) -> LossProperties | None:
-    """With no survey, for a loss that says enough about itself."""
-    (_, y, weights, offset), layout = spec.data, spec.layout
-    if not (spec.convex and spec.loss.smooth and layout.n_outputs == 1):
+    """Return the properties with no sample, for a loss that says enough about itself; else None."""
+    if not (spec.convex and spec.loss.smooth and spec.layout.n_outputs == 1):
         return None
-    linked = spec.is_quadratic() if spec.mean is None else spec.mean in _LINKS
-    if not (linked and layout.intercept) or isinstance(y, tuple):
+    has_link = spec.loss_is_quadratic() if spec.mean is None else spec.mean in _LINKS
+    if not (has_link and spec.layout.intercept) or isinstance(spec.data.y, tuple):
         return LossProperties()
-    y, offset = (part if weights is None or part is None else part[weights > 0] for part in (y, offset))
-    level = _LINKS[spec.mean](np.add.reduce(y, None, float) / y.size)
-    return LossProperties(level if offset is None else level - offset.mean())
+    weights = spec.data.weights
+    counted = slice(None) if weights is None else weights > 0
+    return _with_intercept(spec.data.y[counted], spec.data.offset, counted, spec.mean)
+
+
+def _with_intercept(y: np.ndarray, offset: np.ndarray | None, counted: PyTree, mean: Callable | None) -> LossProperties:
+    intercept = _LINKS[mean](y.mean(dtype=float))
+    residual_scale = np.inf if mean is None else 1.0  # a quadratic's curvature never changes
+    return LossProperties(intercept if offset is None else intercept - offset[counted].mean(), 1.0, residual_scale)
+
+
+class _Probes(NamedTuple):
+    """The loss at several values of eta for each row. The first few are guesses at a constant."""
+
+    guesses: Array
+    spread: Array  # of y
+    eta: Array  # (probes, outputs, rows)
+    value: Array
+    slope: Array
+    curvature: Array  # along one direction
 
 
 def loss_properties(rows: Data, spec: Spec) -> LossProperties:
-    xp, outputs = namespace(rows.X), spec.layout.n_outputs
-    y = tuple(part.T for part in rows.y) if isinstance(rows.y, tuple) else rows.y.T
-    offset = xp.zeros((1, ROWS), rows.X.dtype) if rows.offset is None else rows.offset.T.reshape(-1, ROWS)
-    target = (y[0] if isinstance(y, tuple) else y).reshape(-1, ROWS)[0]
-    target = xp.where(xp.isfinite(target), target, 0)
-    left = target - offset[0]
-    middle = xp.sort(left)[ROWS // 2]
-    mean, spread, shift = xp.sum(xp.array([target, abs(left - middle), offset[0]]), 1) / ROWS
-    # Guesses for the identity, log and logit links. The nudge keeps the first off any row's kink.
-    levels = [0, 1, middle + spread / 7919, *(link(mean) - shift for kind, link in _LINKS.items() if kind)]
-    probes = xp.array([*levels, middle - 20 * spread, middle + 20 * spread], target.dtype)
-    eta = xp.concatenate([probes[:, None, None] + offset, target + 0 * offset[None]])
-    eta = eta if eta.shape[1] == outputs else eta.repeat(outputs, 1)
-
-    found = _probe(spec.loss, eta, y, xp.asarray(spec.extras, target.dtype))
-    value, slope, curvature = (like(eta, part) for part in found)
-    scores = xp.sum(value[: len(levels)], 1)
+    """Return what the loss is like on the sample."""
+    xp = namespace(rows.X)
+    probes = _probes(rows, spec)
+    count = len(probes.guesses)
+    scores = probes.value[:count].sum(1)
     scores = xp.where(xp.isfinite(scores), scores, xp.inf)
-    least = scores.min()
-    best = xp.where(scores <= least + 1e-12 * abs(least), xp.arange(len(levels)), len(levels)).min()
-    best = best % len(levels) * spec.layout.intercept
-    typical, pull = xp.sum(abs(curvature[best])) / ROWS, xp.sum(abs(slope[best]))
+    is_best = scores <= scores.min() + _TIE * abs(scores.min())
+    best = xp.where(is_best, xp.arange(count), count).min() % count if spec.layout.intercept else 0
+    curvature = abs(probes.curvature[best]).mean()
+    slope = abs(probes.slope[best]).mean()
+    shift_slope = abs(probes.slope[best].mean(0)).mean()
     properties = LossProperties(
-        level=probes[best],
-        curvature=xp.where(typical > 0, typical, 1),
-        flat=xp.sum(curvature[best] > 0) < 0.05 * ROWS,
-        shift_free=outputs > 1 and (xp.sum(abs(slope[best].sum(0))) <= 1e-6 * pull) & (pull > 0),
+        intercept=probes.guesses[best],
+        curvature=xp.where(curvature > 0, curvature, 1),
+        residual_scale=xp.where((curvature > 0) & (slope > 0), slope / curvature, xp.inf),
+        is_piecewise_linear=(probes.curvature[best] > 0).mean() < _FEW_CURVED,
+        is_shift_invariant=(shift_slope <= _ROUNDING * slope) & (slope > 0) & (spec.layout.n_outputs > 1),
     )
     if spec.convex:
         return properties
 
     # A convex loss lies above each of its tangents.
-    rise = slope[:, None] * (eta - eta[:, None])
-    rise, margin = rise[:, :, 0] if outputs == 1 else rise.sum(2), 1e-6 * abs(value)
-    below = rise - 1e-6 * abs(rise) + (value - margin)[:, None] > value + margin + xp.sum(margin[best]) / ROWS
-    bends_down = curvature < -1e-6 * (typical + pull / (ROWS * outputs * spread))  # beyond rounding
+    rise = (probes.slope[:, None] * (probes.eta - probes.eta[:, None])).sum(2)
+    margin = _ROUNDING * absolute(probes.value)
+    tangent = rise - _ROUNDING * abs(rise) + (probes.value - margin)[:, None]
+    is_below = tangent > probes.value + margin + margin[best].mean()
+    is_concave = probes.curvature < -_ROUNDING * (curvature + slope / probes.spread)
+    has_given_up = is_concave[best] | (is_below[best].any(0) & (probes.curvature[best] == 0))
+
+    def has_no_slope() -> Flag:
+        return ~(probes.slope.any() | probes.curvature.any()) & probes.value.any() & xp.isfinite(probes.value).all()
+
     return properties._replace(
-        convex=~(below.any() | bends_down.any()),
-        lost=xp.sum(bends_down[best] | (below[best].any(0) & (curvature[best] == 0))) > 0.1 * ROWS,
-        inert=cond(
-            pull == 0,
-            lambda: ~(slope.any() | curvature.any()) & value.any() & xp.isfinite(value).all(),
-            lambda: np.False_,
-        ),
+        is_convex=~(is_below.any() | is_concave.any()),
+        redescends=has_given_up.mean() > _MANY_CONCAVE,
+        has_no_slope=cond(slope == 0, has_no_slope, lambda: np.False_),
     )
 
 
+def _probes(rows: Data, spec: Spec) -> _Probes:
+    xp = namespace(rows.X)
+    y = jax.tree.map(lambda part: part.T, rows.y)
+    offset = xp.zeros((1, ROWS), rows.X.dtype) if rows.offset is None else rows.offset.T.reshape(-1, ROWS)
+    target = jax.tree.leaves(y)[0].reshape(-1, ROWS)[0]
+    target = xp.where(xp.isfinite(target), target, 0)
+    net = target - offset[0]
+    median = xp.sort(net)[ROWS // 2]
+    spread = abs(net - median).mean()
+    by_links = [link(target.mean()) - offset[0].mean() for mean, link in _LINKS.items() if mean is not None]
+    guesses = [0, 1, median + _OFF_THE_KINK * spread, *by_links]
+    constants = xp.array([*guesses, median - _FAR_SPREADS * spread, median + _FAR_SPREADS * spread], target.dtype)
+    eta = xp.concatenate([constants[:, None, None] + offset, target + 0 * offset[None]])
+    eta = xp.broadcast_to(eta, (len(eta), spec.layout.n_outputs, ROWS))
+    found = _terms_at(spec.loss, eta, y, xp.asarray(spec.extras, target.dtype))
+    return _Probes(constants[: len(guesses)], spread, eta, *(like(eta, part) for part in found))
+
+
 @partial(jit, inline=True, elementwise=True)
-def _probe(loss: RowLoss, etas: Array, y: Any, extras: Array) -> tuple[Array, Array, Array]:
-    """At each eta: every row's value, its slope, and its curvature along one direction."""
+def _terms_at(loss: RowLoss, etas: Array, y: PyTree, extras: Array) -> tuple[Array, Array, Array]:
+    """Return, at each eta, every row's value, its slope, and its curvature along one direction."""
     direction = np.cos(np.arange(etas.shape[1]) ** 2.0).astype(etas.dtype)[:, None]
 
     def terms_at(eta: Array) -> tuple[Array, Array]:
-        local = jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), ROWS))])
-        terms = loss.terms(local, y, curvature=False)
+        arguments = jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), ROWS))])
+        terms = loss.terms(arguments, y, curvature=False)
         return terms.value, terms.slope[: len(eta)]
 
-    (value, slope), (_, turn) = jax.jvp(jax.vmap(terms_at), (etas,), (jnp.broadcast_to(direction, etas.shape),))
-    return value, slope, (turn * direction).sum(1) / np.sum(direction**2)
+    (value, slope), (_, change) = jax.jvp(jax.vmap(terms_at), (etas,), (jnp.broadcast_to(direction, etas.shape),))
+    return value, slope, (change * direction).sum(1) / np.sum(direction**2)
 
 
-def smoothing_width(model: LinearModel, rows: Data, x: Array, fallback: Array) -> Array:
-    """`rows` are a sample with all the columns."""
+def sample_bandwidth(model: LinearModel, rows: Data, x: Array, fallback: Scalar) -> Array:
+    """Return the `first_bandwidth` at x. `rows` are a sample with all the columns."""
     y, offset = jax.tree.map(lambda array: array.T, (rows.y, rows.offset))
-    local = model.local(x, Block(model.scaling.apply(rows.X, 0), y, None, offset))
-    return kink_width(model.loss, local, y, fallback)
+    arguments = model.arguments(x, Block(model.scaling.apply(rows.X, 0), y, np.ones(ROWS), offset))
+    return first_bandwidth(model.loss, arguments, y, fallback)

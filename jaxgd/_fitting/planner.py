@@ -1,102 +1,149 @@
-"""Which way to solve a problem."""
+"""The one place where a route is chosen.
 
+`plan` lists the routes to try, in order. A route only proposes a point, or declines by returning
+None. What is reported of that point is for `verdict` to say. The last route of a plan never declines.
+"""
+
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-
-import numpy as np
+from functools import partial
+from typing import TypeAlias
 
 from jaxgd._core.errors import InputError
 from jaxgd._core.parallel import one_blas_thread
-from jaxgd._design.xla_rows import is_small
-from jaxgd._fitting import damped_newton as brisk
-from jaxgd._fitting import lasso_path as least_squares
-from jaxgd._fitting.first_order import solve_by_gradients
+from jaxgd._fitting import cost_model, lasso_path
+from jaxgd._fitting.cost_model import CHEAP_HESSIAN, DENSE_LIMIT, NEWTON_LIMIT
+from jaxgd._fitting.damped_newton import by_damped_newton
+from jaxgd._fitting.first_order import by_first_order, by_lbfgs
+from jaxgd._fitting.linear_remedies import by_newton, by_newton_cg
 from jaxgd._fitting.problem import Problem, Solution
 from jaxgd._fitting.row_space import in_row_space
-from jaxgd._fitting.second_order import solve_by_newton
 from jaxgd._fitting.spec import Spec
 from jaxgd._fitting.working_sets import by_working_sets
+from jaxgd._solvers.base import Solver
 from jaxgd._solvers.cholesky import NUMPY_SIZE
-from jaxgd._solvers.convergence import DENSE_LIMIT, NARROW, NEWTON_LIMIT
 from jaxgd._solvers.lbfgs import LBFGS
 from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.run import Settings
 
-
-def solve_spec(spec: Spec, standardize: bool, settings: Settings) -> tuple[Spec, Solution]:
-    """Also the spec with its penalties as they were applied."""
-    if standardize and (spec.l1 is not None or spec.l2 is not None):
-        problem = Problem(spec)
-        problem = problem.with_spec(spec.standardised(problem.deviations()))
-        return problem.spec, solve(problem, settings)
-    return spec, solve(Problem(spec), settings)
+Route: TypeAlias = Callable[[Problem, Settings], Solution | None]
 
 
 def solve(problem: Problem, settings: Settings) -> Solution:
-    spec, size = problem.spec, problem.spec.layout.n_params
-    factors_dominate = (
-        DENSE_LIMIT / 2 < min(size, spec.n_samples * spec.layout.n_outputs) <= DENSE_LIMIT and spec.is_smooth
-    )
-    threads_stay_idle = size < 32 and spec.rows is None and is_small(spec.data.X.shape)
-    with nullcontext() if factors_dominate or threads_stay_idle else one_blas_thread(with_scipy=size > NUMPY_SIZE):
-        return _by_size(problem, settings)
+    """Return the solution of a linear model, by the quickest route that gives one."""
+    keep_threads = cost_model.blas_threads_help(problem.spec)
+    with nullcontext() if keep_threads else one_blas_thread(with_scipy=problem.spec.layout.n_params > NUMPY_SIZE):
+        return _follow(plan, problem, settings)
 
 
-def _by_size(problem: Problem, settings: Settings) -> Solution:
+def _follow(planner: Callable[[Problem, Settings], list[Route]], problem: Problem, settings: Settings) -> Solution:
+    solutions = (route(problem, settings) for route in planner(problem, settings))
+    return next(solution for solution in solutions if solution is not None)
+
+
+def plan(problem: Problem, settings: Settings) -> list[Route]:
+    """List the routes for any problem. A wide one is first reduced to one with fewer columns."""
+    spec = problem.spec
     if settings.solver is not None and not isinstance(settings.solver, Newton):
-        return solve_by_gradients(problem, settings.solver, settings)
-    spec, layout = problem.spec, problem.spec.layout
-    if spec.total or spec.penalty:  # the narrower problems below are copies, and of other columns
-        return _with_all_columns(problem, settings)
-    weights = spec.data.weights
-    count = spec.data.X.shape[0] if weights is None else int(np.count_nonzero(weights))
-    if not spec.is_smooth:
-        if layout.n_params > (NARROW if layout.n_features > count else 2 * NARROW):
-            quadratic = layout.n_features > count and spec.init is None and least_squares.applies(problem, settings)
-            if quadratic and (solution := least_squares.by_a_short_path(problem, settings.tol)):
-                return solution
-            return by_working_sets(problem, settings, _with_all_columns)
-    elif (
-        count < layout.n_features
-        and count * layout.n_outputs <= DENSE_LIMIT
-        and (layout.n_params > NARROW or spec.l2 is None)
-    ):
-        spanned = count * layout.n_outputs
-        if spanned > 2 * NARROW and spec.has_ridge and (settings.solver, settings.max_steps) == (None, None):
-            # Spend about as much on gradients first as the span would cost.
-            budget = max(100, spanned**2 // (layout.n_params * (16 if spec.is_quadratic() else 2)))
-            if (attempt := _by_lbfgs(problem, replace(settings, max_steps=budget))).outcome.converged:
-                return attempt
-        return in_row_space(problem, settings, _by_newton)
-    return _with_all_columns(problem, settings)
+        return [by_first_order]
+    if spec.is_streamed:  # the reductions copy columns
+        return _plan_all_columns(problem, settings)
+    if spec.penalties.is_smooth:
+        return _plan_row_space(spec, settings) or _plan_all_columns(problem, settings)
+    return _plan_working_sets(problem, settings) or _plan_all_columns(problem, settings)
 
 
-def _by_newton(problem: Problem, settings: Settings) -> Solution:
-    return brisk.attempt(problem, settings) or solve_by_newton(problem, settings)
+def _plan_working_sets(problem: Problem, settings: Settings) -> list[Route]:
+    """With kinks or bounds on many columns, most stay at zero, and only the others need fitting."""
+    spec = problem.spec
+    is_wide = spec.layout.n_features > spec.n_counted
+    if spec.layout.n_params <= (CHEAP_HESSIAN if is_wide else 2 * CHEAP_HESSIAN):
+        return []
+    working_sets = partial(by_working_sets, solve=partial(_follow, _plan_all_columns))
+    if is_wide and spec.init is None and lasso_path.applies(problem, settings):
+        return [lasso_path.by_homotopy, working_sets]
+    return [working_sets]
 
 
-def _with_all_columns(problem: Problem, settings: Settings) -> Solution:
-    size, smooth = problem.spec.layout.n_params, problem.spec.is_smooth
-    if size <= 3 * NARROW or (size <= DENSE_LIMIT and smooth):
-        return _by_newton(problem, settings)
-    if problem.properties.flat or settings.solver is not None:
-        if size > NEWTON_LIMIT:
+def _plan_row_space(spec: Spec, settings: Settings) -> list[Route]:
+    """With more columns than rows, the solution lies in the span of the rows."""
+    layout = spec.layout
+    penalties = spec.penalties
+    n_spanned = spec.n_counted * layout.n_outputs
+    if spec.n_counted >= layout.n_features or n_spanned > DENSE_LIMIT or penalties.custom is not None:
+        return []
+    if layout.n_params <= CHEAP_HESSIAN and penalties.l2 is not None:
+        return []
+    row_space = partial(in_row_space, solve=partial(_follow, _plan_newton))
+    if n_spanned > 2 * CHEAP_HESSIAN and penalties.has_full_ridge and settings.are_defaults:
+        return [partial(_try_lbfgs, steps=cost_model.row_space_in_gradients(spec, n_spanned)), row_space]
+    return [row_space]
+
+
+def _plan_all_columns(problem: Problem, settings: Settings) -> list[Route]:
+    """Use Newton's method where a Hessian is affordable or needed, and a matrix-free method elsewhere."""
+    spec = problem.spec
+    n_params = spec.layout.n_params
+    if n_params <= (DENSE_LIMIT if spec.penalties.is_smooth else cost_model.NONSMOOTH_NEWTON_LIMIT):
+        return _plan_newton(problem, settings)
+    if problem.properties.is_piecewise_linear or settings.solver is not None:
+        if n_params > NEWTON_LIMIT:
             raise InputError(
-                f"{'A loss with a kink' if problem.properties.flat else 'Newton()'} needs a Hessian, "
-                f"which is limited to {NEWTON_LIMIT:,} parameters, not {size:,}. "
+                f"{'A loss with a kink' if problem.properties.is_piecewise_linear else 'Newton()'} needs a Hessian, "
+                f"which is limited to {NEWTON_LIMIT:,} parameters, not {n_params:,}. "
                 "Use an l1 that leaves fewer, or a smooth loss and solver=None"
             )
-        return solve_by_newton(problem, settings)
-    if size > DENSE_LIMIT + problem.spec.layout.n_outputs or settings.max_steps is not None:
-        return _by_lbfgs(problem, settings)
-    # Each face of the penalty costs Newton a factorisation. Spend about as much on gradients first.
-    attempt = _by_lbfgs(problem, replace(settings, max_steps=size // 8))
-    if attempt.outcome.converged:
-        return attempt
-    return solve_by_newton(problem.started(attempt.outcome.params), settings)
+        return [trust_region]
+    if n_params <= DENSE_LIMIT + spec.layout.n_outputs and settings.max_steps is None:
+        return [_lbfgs_then_newton]
+    return _plan_matrix_free(spec, settings)
 
 
-def _by_lbfgs(problem: Problem, settings: Settings) -> Solution:
-    # It ends without Newton's last, very accurate step, so it aims lower. A ridge makes its certificate a proof.
-    strict = replace(settings, tol=settings.tol / (2 if problem.spec.has_ridge else 100))
-    return solve_by_gradients(problem, LBFGS(), strict, dense=False)
+def _plan_matrix_free(spec: Spec, settings: Settings) -> list[Route]:
+    """Use L-BFGS, whose steps are cheapest, unless only Newton's can show collinearity and separation."""
+    if not (spec.penalties.is_smooth and spec.has_unshrunk_columns):
+        return [by_lbfgs]
+    if spec.layout.n_params <= NEWTON_LIMIT and settings.max_steps is None:
+        return [_try_newton_cg, trust_region]
+    return [by_newton_cg]
+
+
+def _plan_newton(problem: Problem, settings: Settings) -> list[Route]:
+    spec = problem.spec
+    penalties = spec.penalties
+    is_unpenalised = not penalties.shrinks and penalties.bounds is None
+    is_singular = is_unpenalised and spec.layout.n_features + spec.layout.intercept >= spec.n_samples
+    if settings.are_defaults and not settings.progress and cost_model.is_small_fit(spec) and not is_singular:
+        return [by_damped_newton, trust_region]
+    return [trust_region]
+
+
+def trust_region(problem: Problem, settings: Settings) -> Solution:
+    """Take trust-region Newton steps, from the answer and the Hessian of a sample of the rows if that pays."""
+    rows = problem.rows
+    strides = [] if rows.small else cost_model.sample_strides(problem.spec, problem.data.costs, rows.blocks)
+    return by_newton(problem, settings, strides)
+
+
+def _try_newton_cg(problem: Problem, settings: Settings) -> Solution | None:
+    solution = by_newton_cg(problem, settings, cost_model.PRODUCTS_BEFORE_HESSIAN)
+    return solution if solution.run.converged else None
+
+
+def _try_lbfgs(problem: Problem, settings: Settings, steps: int) -> Solution | None:
+    solution = by_lbfgs(problem, replace(settings, max_steps=steps))
+    return solution if solution.run.converged else None
+
+
+def _lbfgs_then_newton(problem: Problem, settings: Settings) -> Solution:
+    """Spend about as much on gradients first as Newton's factorisations would cost."""
+    steps = problem.spec.layout.n_params // cost_model.PARAMS_PER_LBFGS_STEP
+    solution = by_lbfgs(problem, replace(settings, max_steps=steps))
+    return solution if solution.run.converged else trust_region(problem.started(solution.run.params), settings)
+
+
+def default_solver(n_params: int, is_linear: bool) -> tuple[Solver, bool]:
+    """Return the solver for a compiled loop, and whether its Hessians are affordable."""
+    is_dense = n_params <= (DENSE_LIMIT if is_linear else cost_model.AUTODIFF_HESSIAN_LIMIT)
+    return Newton() if is_dense else LBFGS(), is_dense

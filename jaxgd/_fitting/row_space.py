@@ -1,20 +1,25 @@
-"""More columns than rows, with no L1 or bounds: the coefficients lie in the span of the rows, a smaller space."""
+"""More columns than rows, with no L1 or bounds: the coefficients lie in the span of the rows, a smaller space.
 
-import functools
+With X = S Q for orthonormal rows Q, the fit on the scores S gives the coefficients Q' b, and a ridge
+that is the same in every direction is unchanged. This is the representer theorem for a linear kernel.
+"""
+
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd._core.backend import put
+from jaxgd._core import tolerances
 from jaxgd._design.storage import densified
 from jaxgd._fitting.nonfinite import require_finite_cells
 from jaxgd._fitting.problem import Problem, Solution
+from jaxgd._objectives.penalties import Penalties
 from jaxgd._solvers.cholesky import cholesky
-from jaxgd._solvers.run import Outcome, Settings
+from jaxgd._solvers.run import Settings
 
-DISTINCT = 1e-4  # the least share of the longest row's squared length that each must add, for products to resolve it
+_RANK_TOLERANCE = 1e-14  # of the largest singular value; about 50 units in the last place
+_QR_BLOCK = 32  # LAPACK's usual
 
 
 class _Span(NamedTuple):
@@ -22,85 +27,107 @@ class _Span(NamedTuple):
     back: Callable[[np.ndarray], np.ndarray]  # from coefficients on that basis
 
 
+class _Standardised(NamedTuple):
+    """A copy of the rows that count."""
+
+    cells: np.ndarray
+    centre: np.ndarray
+    scale: np.ndarray
+
+
 def in_row_space(problem: Problem, settings: Settings, solve: Callable[[Problem, Settings], Solution]) -> Solution:
-    """Columns with a ridge are scaled so that it is the same in every direction.
-
-    Those without get the solution of least norm on the standardised scale.
-    """
-    spec, layout = problem.spec, problem.spec.layout
-    l2 = np.zeros(layout.n_features) if spec.l2 is None else spec.l2
-    live: Any = slice(None) if spec.data.weights is None else spec.data.weights > 0
-    centred, centre, scale = _standardised(problem, live, l2)
-
-    spans = {}
-    for penalised, span in ((False, _by_singular_values), (True, _by_products)):
-        if (chosen := (l2 > 0) == penalised).any():
-            spans[penalised] = chosen, span(centred if chosen.all() else centred[:, chosen], layout.intercept)
-    ridge = np.concatenate([np.full(span.scores.shape[1], float(kind)) for kind, (_, span) in spans.items()])
-    reduced = functools.reduce(lambda *pair: np.hstack(pair), (span.scores for _, span in spans.values()))
-    if len(reduced) < spec.n_samples:
-        reduced = put(np.zeros((spec.n_samples, len(ridge))), live, reduced)
+    """Solve by `solve` on the scores. Columns with no ridge get the solution of least standardised norm."""
+    spec = problem.spec
+    layout = spec.layout
+    l2 = np.zeros(layout.n_features) if spec.penalties.l2 is None else spec.penalties.l2
+    counted = slice(None) if spec.data.weights is None else spec.data.weights > 0
+    X = _standardised(problem, counted, l2)
+    is_ridged = l2 > 0
+    unridged = _span(_by_singular_values, X.cells, ~is_ridged, layout.intercept)
+    ridged = _span(_by_cholesky, X.cells, is_ridged, layout.intercept)
+    rank = unridged.scores.shape[1]
+    ridge = np.r_[np.zeros(rank), np.ones(ridged.scores.shape[1])]
+    scores = np.zeros((spec.n_samples, len(ridge)))
+    scores[counted, :rank] = unridged.scores
+    scores[counted, rank:] = ridged.scores
     narrow = replace(
-        spec.in_memory(X=reduced),
+        spec.in_memory(X=scores),
         layout=replace(layout, n_features=len(ridge)),
-        l2=ridge,
+        penalties=Penalties(l2=ridge),
         init=None,
         labels=["a combination of the columns"] * len(ridge),
     )
-    found = solve(Problem(narrow), settings)
+    found = solve(Problem.of(narrow), settings)
 
-    intercept, rest, extras = narrow.layout.split(found.outcome.params)
+    intercept, on_scores, extras = narrow.layout.split(found.run.params)
     coef = np.zeros((layout.n_features, layout.n_outputs))
-    for chosen, (scores, back) in spans.values():
-        coef[chosen], rest = back(rest[: scores.shape[1]]) / scale[chosen, None], rest[scores.shape[1] :]
-    params = layout.join(intercept - centre @ coef, coef, extras)
-    outcome: Outcome = found.outcome._replace(params=params, records=found.outcome.records[:, :2])
-    dependent: dict[int, list[int]] = {int(column): [] for column in np.flatnonzero(l2 == 0)[np.sum(ridge == 0) :]}
-    unbounded = np.flatnonzero(layout.per_column(l2 == 0)).tolist() if found.unbounded else []
-    return Solution(outcome, dependent, unbounded)
+    coef[~is_ridged] = unridged.back(on_scores[:rank])
+    coef[is_ridged] = ridged.back(on_scores[rank:])
+    coef /= X.scale[:, None]
+    run = found.run._replace(
+        params=layout.join(intercept - X.centre @ coef, coef, extras),
+        records=found.run.records[:, :2],
+        method=f"{found.run.method} in the row space",
+    )
+    dependent: dict[int, list[int]] = {int(column): [] for column in np.flatnonzero(~is_ridged)[rank:]}
+    return Solution(run, dependent, np.flatnonzero(layout.per_column(~is_ridged)).tolist() if found.unbounded else [])
 
 
-def _standardised(problem: Problem, live: Any, l2: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A copy of the rows that count, with its centre and scale."""
-    (X, _, weights, _), intercept = problem.spec.data, problem.spec.layout.intercept
-    X = densified(X[live])
-    shares = np.full(len(X), 1 / len(X)) if weights is None else weights[live] / weights.sum(dtype=float)
+def _standardised(problem: Problem, counted: slice | np.ndarray, l2: np.ndarray) -> _Standardised:
+    """Columns with a ridge are scaled so that it is 1, and the others by their standard deviation."""
+    X, _, weights, _ = problem.spec.data
+    X = densified(X[counted])
+    shares = np.full(len(X), 1 / len(X)) if weights is None else weights[counted] / weights.sum(dtype=float)
+    has_intercept = problem.spec.layout.intercept
     with np.errstate(all="ignore"):
-        first = np.multiply(X[shares.argmax()], intercept, dtype=float)  # it makes a constant column exactly zero
-        centred = X - first
-        if not np.isfinite(mean := shares @ centred).all():
+        # Subtracting a row first makes a constant column exactly zero.
+        centre = X[shares.argmax()].astype(float) if has_intercept else np.zeros(X.shape[1])
+        cells = X - centre
+        mean = shares @ cells
+        if not np.isfinite(mean).all():
             require_finite_cells(problem)
-        centred -= mean * intercept
-        scale = np.sqrt(l2 if l2.all() else np.where(l2 > 0, l2, shares @ centred**2))
+        if has_intercept:
+            cells -= mean
+            centre += mean
+        scale = np.sqrt(l2 if l2.all() else np.where(l2 > 0, l2, shares @ cells**2))
         scale[scale == 0] = 1
-        centred *= 1 / scale
-    return centred, first + mean * intercept, scale
+        cells *= 1 / scale
+    return _Standardised(cells, centre, scale)
 
 
-def _by_singular_values(matrix: np.ndarray, centred: bool) -> _Span:
+def _span(
+    method: Callable[[np.ndarray, bool], _Span], cells: np.ndarray, columns: np.ndarray, is_centred: bool
+) -> _Span:
+    if not columns.any():
+        return _Span(cells[:, :0], lambda coef: coef)
+    return method(cells if columns.all() else cells[:, columns], is_centred)
+
+
+def _by_singular_values(matrix: np.ndarray, is_centred: bool) -> _Span:
     basis, values, scores = np.linalg.svd(matrix.T, full_matrices=False)
-    rank = min(int(np.sum(values > 1e-14 * values[0])), len(matrix) - centred)
+    rank = min(int(np.sum(values > _RANK_TOLERANCE * values[0])), len(matrix) - 1 if is_centred else len(matrix))
     return _Span(scores[:rank].T * values[:rank], lambda coef: basis[:, :rank] @ coef)
 
 
-def _by_products(matrix: np.ndarray, centred: bool) -> _Span:
-    """Far quicker, for columns whose ridge makes a larger basis harmless."""
+def _by_cholesky(matrix: np.ndarray, is_centred: bool) -> _Span:
+    """Take S from X X' = S S'. That is far quicker, for columns whose ridge makes a larger basis harmless."""
     products = matrix @ matrix.T
     longest = products.diagonal().max()
-    if centred:  # as if with a constant column, which the intercept makes needless, so that the rows are independent
+    if is_centred:  # as if with a constant column, which the intercept makes needless, so that the rows are independent
         products += longest / len(matrix)
-    lower = (factor := cholesky(products)).lower
-    if not lower.diagonal().min() ** 2 > DISTINCT * longest:
-        return _by_reflections(matrix)
-    lower.T[np.tri(len(lower), k=-1, dtype=bool)] = 0
-    return _Span(lower, lambda coef: (factor.half_solve(coef.T, transposed=True) @ matrix).T)
+    factor = cholesky(products)
+    lower = np.asarray(factor.lower)
+    if not lower.diagonal().min() ** 2 > tolerances.SUSPECT_PIVOT * longest:
+        return _by_householder(matrix)
+    return _Span(np.tril(lower), lambda coef: (np.asarray(factor.half_solve(coef.T, transposed=True)) @ matrix).T)
 
 
-def _by_reflections(matrix: np.ndarray) -> _Span:
+def _by_householder(matrix: np.ndarray) -> _Span:
+    """Take S from a QR factorisation, for rows that their products do not resolve."""
     from scipy.linalg import lapack
 
     rank = min(matrix.shape)
-    packed, blocks, _ = lapack.dgeqrt(min(32, rank), matrix.T)
+    packed, blocks, _ = lapack.dgeqrt(min(_QR_BLOCK, rank), matrix.T)
 
     def back(coef: np.ndarray) -> np.ndarray:
         return lapack.dgemqrt(packed[:, :rank], blocks, np.pad(coef, ((0, len(packed) - rank), (0, 0))))[0]

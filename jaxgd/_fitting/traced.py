@@ -1,146 +1,220 @@
-"""`fit` inside a JAX transformation. Arguments are checked by their shapes; bad values become a status."""
+"""A fit or a minimisation inside a user's `jit`, `vmap` or `grad`: no Python between steps, and the status as data."""
 
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxgd import targets
-from jaxgd._core.arrays import epsilon
-from jaxgd._core.backend import Array, select
+from jaxgd._core import tolerances
+from jaxgd._core.backend import Array, Flag, Scalar, absolute, contract, matmul, select, update_if
 from jaxgd._core.errors import InputError
-from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.packing import Packing
 from jaxgd._core.protocols import Query
-from jaxgd._core.result import Status
+from jaxgd._core.result import Status, has_converged
 from jaxgd._design.blocks import Data
 from jaxgd._design.scaling import Scaling
-from jaxgd._design.storage import Whole, is_sparse
+from jaxgd._design.storage import Whole
 from jaxgd._design.xla_rows import Segment, XlaRows
+from jaxgd._fitting import pilot
 from jaxgd._fitting.coordinates import first_point, linear_model
-from jaxgd._fitting.pilot import ROWS, LossProperties, loss_properties, scaling_of, smoothing_width
+from jaxgd._fitting.linear_remedies import SMOOTH_STEPS
+from jaxgd._fitting.nonlinear_remedies import choose_solver
+from jaxgd._fitting.planner import default_solver
+from jaxgd._fitting.plateau import FunctionExaminer
+from jaxgd._fitting.separation import LinearExaminer
 from jaxgd._fitting.spec import Spec
+from jaxgd._fitting.supervisor import TracedSearch, supervise_traced
 from jaxgd._objectives.evaluators import CompiledObjective
-from jaxgd._solvers import implicit_diff as transformed
-from jaxgd._solvers.convergence import DENSE_LIMIT
-from jaxgd._solvers.lbfgs import LBFGS
+from jaxgd._objectives.function import FunctionObjective
+from jaxgd._objectives.linear import Form
+from jaxgd._solvers.base import Solver
+from jaxgd._solvers.cholesky import cholesky, rounding_floor
+from jaxgd._solvers.gradient_descent import batch_size_of
+from jaxgd._solvers.implicit_diff import differentiable_if, stop_gradients, with_derivatives
 from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.optax_adapter import as_solver
 from jaxgd._solvers.run import Settings
 from jaxgd._solvers.smoothing import Smoothing
-from jaxgd.losses import Loss
 
-PLAIN_BUDGET = 200
-
-
-def stand_ins(given: dict[str, Any], loss: Loss) -> dict[str, Any]:
-    """The arguments with each tracer replaced by a valid array of its shape, for the usual checks to read."""
-
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(stand_in, value))
-        return np.broadcast_to(np.ones((), value.dtype), value.shape) if is_traced(value) else value
-
-    known = {name: stand_in(value) for name, value in given.items()}
-    if isinstance(given["bounds"], tuple | list):
-        known["bounds"] = tuple(
-            np.full(side.shape, far) if is_traced(side) else side
-            for side, far in zip(given["bounds"], (-1e30, 1e30), strict=False)
-        )
-    if is_traced(given["y"]) and loss.target is targets.many_classes:
-        if np.ndim(given["init"]) != 2:
-            raise InputError("a traced y does not show how many classes it has; give init of shape (columns, classes)")
-        known["y"] = np.arange(len(given["y"])) % given["init"].shape[1]
-    return known
+_RESIDUAL_ULPS = 16  # of a column's length: what Gram-Schmidt leaves of one that the others determine
+_RESOLVED = 4  # times the Hessian's rounding; Newton's steps cannot make up for a smaller pivot
 
 
-def restore_tracers(spec: Spec, loss: Loss, given: dict[str, Any]) -> tuple[Spec, Array]:
-    """The spec with the tracers back in place, and whether their values are valid."""
-    if is_sparse(spec.data.X):
-        raise InputError("inside a JAX transformation, X must be dense")
-    data = Data(*(_put_back(given[name], checked) for name, checked in spec.data._asdict().items()))
-    data = jax.tree.map(jnp.asarray, data)
-    l1, l2, bounds = (_put_back(given[name], getattr(spec, name)) for name in ("l1", "l2", "bounds"))
-    checks = [part >= 0 for part in (l1, l2, data.weights) if part is not None]
-    if is_traced(given["y"]):
-        y, fine = targets.encode_traced(loss.target, data.y, spec.layout.n_outputs)
-        data = data._replace(y=y)
-        checks.append(fine if data.weights is None else fine.T | (data.weights == 0))
-    init = spec.init
-    if is_traced(given["init"]):
-        coef, values = spec.layout.coef, given["init"].ravel()
-        place = slice(coef.stop) if len(values) == spec.layout.n_params else coef
-        init = jnp.asarray(init, float).at[place].set(values[: coef.stop])
-    valid = jnp.array([jnp.all(check) for check in checks], bool).all()
-    return replace(spec, data=data, l1=l1, l2=l2, bounds=bounds, init=init), valid
+class TracedRun(NamedTuple):
+    """Its numbers are arrays. For a linear model, the masks have an entry for each column."""
+
+    params: Array
+    value: Scalar
+    status: Array
+    steps: Array
+    method: str
+    unbounded: Array | None = None
+    dependent: Array | None = None
 
 
-def _put_back(value: Any, checked: Any) -> Any:
-    """A tracer in the shape that the checks gave its stand-in; anything else as they left it."""
-    if checked is None or isinstance(checked, tuple):
-        return checked and tuple(map(_put_back, value, checked))
-    if not is_traced(value):
-        return np.array(checked, jnp.result_type(float))
-    shape = checked.shape if value.size == checked.size else (-1, *[1] * (checked.ndim - 1))
-    return jnp.broadcast_to(value.astype(float).reshape(shape), checked.shape)
+def minimize_traced(objective: FunctionObjective, start: Array, settings: Settings) -> TracedRun:
+    """Return the minimum, differentiable in everything that the function reads."""
+    solver, is_dense = choose_solver(objective, len(start), settings)
+    frozen, frozen_solver, frozen_start = stop_gradients((objective, solver, jnp.asarray(start)))
+
+    def examiner(search: TracedSearch) -> FunctionExaminer:
+        return FunctionExaminer(frozen, is_convex=np.True_ & (search.restarts == 0))
+
+    found = supervise_traced(frozen, frozen_solver, frozen_start, settings, examiner, is_dense)
+    x = differentiable_if(has_converged(found.status), with_derivatives(objective, found.x, is_dense), (start, solver))
+    return TracedRun(x, objective.evaluate(Query.first(x), False).value, found.status, found.steps, solver.name)
 
 
-def solve(spec: Spec, standardize: bool, settings: Settings) -> tuple[Array, Array, Array, Array]:
-    """The user's flat parameters, the value, the status and the number of steps."""
-    layout, dense = spec.layout, spec.layout.n_params <= DENSE_LIMIT
-    solver = as_solver(settings.solver or (Newton() if dense else LBFGS()), Packing.of_vector(layout.n_params))
-    if getattr(solver, "batch_size", None):
+class _Prepared(NamedTuple):
+    objective: CompiledObjective  # with all the rows as one block
+    sample: Data
+    examiner: LinearExaminer
+    rank: "_Rank"
+
+
+def fit_traced(spec: Spec, standardize: bool, settings: Settings) -> TracedRun:
+    """Return the user's flat parameters, differentiable in the data, the loss and the penalties."""
+    layout = spec.layout
+    default, is_dense = default_solver(layout.n_params, is_linear=True)
+    solver = as_solver(settings.solver or default, Packing.of_vector(layout.n_params))
+    if batch_size_of(solver):
         raise InputError("batch_size does not work inside a JAX transformation")
-    objective, sample, properties = _survey(spec, standardize, solver.rescalable)
-    model = objective.model
-    start = jnp.asarray(first_point(spec, model, properties.level), float)
+    prepared = _prepare(spec, standardize, solver.rescalable, is_dense or solver.uses_hessian)
+    objective = prepared.objective
+    properties = prepared.examiner.properties
+    start = jnp.asarray(first_point(spec, objective.model, properties.intercept), float)
 
     may_kink = isinstance(solver, Newton) and spec.may_kink()
-    plain = (
-        replace(settings, max_steps=PLAIN_BUDGET) if solver.uses_hessian and settings.max_steps is None else settings
-    )
-    found = transformed.solve(objective, solver, start, plain, dense, wanted=~(properties.flat & may_kink))
-    x, status, steps = transformed.with_derivatives(objective, found.params, dense), found.status, found.steps
+    is_capped = solver.uses_hessian and settings.max_steps is None
+    capped = replace(settings, max_steps=SMOOTH_STEPS) if is_capped else settings
+    found = _supervise(prepared, objective, solver, start, capped, ~(properties.is_piecewise_linear & may_kink))
+    x = with_derivatives(objective, found.x, is_dense)
+    status = found.status
+    steps = found.steps
     if may_kink:
-        smoothed, wanted = replace(objective, model=replace(model, smoothing=True)), status != Status.CONVERGED
-        width = smoothing_width(transformed.frozen(model), sample, found.params, jax.tree.leaves(sample.y)[0].std())
-        solver = Smoothing(width, 0 * width)
-        second = transformed.solve(smoothed, solver, found.params, settings, dense, wanted & (width > 0))
-        rescued = transformed.with_derivatives(smoothed, second.params, dense, second.state.query.width)
-        x, status = select(wanted, (rescued, second.status), (x, status))
-        steps += second.steps
-    elif isinstance(solver, Newton):
-        memory = found.state.memory
-        faded = (jnp.diag(memory.hessian) < epsilon(x) ** 0.75 * memory.peak) & (model.ridge == 0)
-        status = jnp.where(faded.any() & (status <= Status.STALLED), Status.UNBOUNDED, status)
-    x = transformed.differentiable_if(status == Status.CONVERGED, x, (start, settings.solver))
-    status = jnp.where((status == Status.CONVERGED) & ~properties.convex, Status.LOCAL_MINIMUM, status)
+        is_unfinished = (status == Status.MAX_STEPS) | (status == Status.STALLED)
+        smoothed_x, smoothed = _smoothed(prepared, found.x, settings, is_unfinished, is_dense)
+        x, status = select(is_unfinished, (smoothed_x, smoothed.status), (x, status))
+        steps += smoothed.steps
+    status = jnp.where(has_converged(status) & ~prepared.rank.is_resolved, Status.STALLED, status)
+    x = differentiable_if(has_converged(status), x, (start, settings.solver))
+    x = jnp.where(layout.per_column(prepared.rank.dependent) & has_converged(status), 0, x)
     intercept, coef, extras = layout.split(x)
+    params = layout.join(*objective.model.scaling.restore(intercept, coef), extras)
     value = objective.evaluate(Query.first(x), False).value
-    return layout.join(*model.scaling.restore(intercept, coef), extras), value, status, steps
+    unbounded = layout.split(found.unbounded)[1].any(axis=1)
+    return TracedRun(params, value, status, steps, solver.name, unbounded, prepared.rank.dependent)
 
 
-def _survey(spec: Spec, standardize: bool, rescale: bool) -> tuple[CompiledObjective, Data, LossProperties]:
-    """The objective, with all the rows as one block; and the sample that set its frame."""
-    X, weights = spec.data.X, jnp.ones(len(spec.data.X)) if spec.data.weights is None else spec.data.weights
+def _supervise(
+    prepared: _Prepared, objective: CompiledObjective, solver: Solver, start: Array, settings: Settings, wanted: Flag
+) -> TracedSearch:
+    objective, solver, start = stop_gradients((objective, solver, start))
+
+    def examiner(search: TracedSearch) -> LinearExaminer:
+        return prepared.examiner._replace(is_at_limit=search.unbounded.any())
+
+    return supervise_traced(objective, solver, start, settings, examiner, objective.form is Form.MATRIX, wanted)
+
+
+def _smoothed(
+    prepared: _Prepared, x: Array, settings: Settings, wanted: Flag, is_dense: bool
+) -> tuple[Array, TracedSearch]:
+    """Go on from x with the loss smoothed. Return the point with its derivatives, and the search."""
+    model = prepared.objective.model
+    objective = replace(prepared.objective, model=replace(model, smoothing=True))
+    spread = jax.tree.leaves(prepared.sample.y)[0].std()
+    bandwidth = pilot.sample_bandwidth(stop_gradients(model), prepared.sample, x, spread)
+    unproving = prepared._replace(examiner=prepared.examiner._replace(objective=None))
+    found = _supervise(unproving, objective, Smoothing(bandwidth, 0 * bandwidth), x, settings, wanted & (bandwidth > 0))
+    return with_derivatives(objective, found.x, is_dense, found.state.query.bandwidth), found
+
+
+def _prepare(spec: Spec, standardize: bool, rescale: bool, is_dense: bool) -> _Prepared:
+    layout = spec.layout
+    X = spec.data.X
+    weights = jnp.ones(len(X)) if spec.data.weights is None else spec.data.weights
+    X = jnp.where(weights[:, None] > 0, X, 0)
     if standardize:
-        spec = spec.standardised(_deviation(jnp.where(weights[:, None] > 0, X, 0), weights))
+        spec = replace(spec, penalties=spec.penalties.standardised(_deviation(X, weights)))
     counted = jnp.cumsum(weights > 0)
-    chosen = jnp.searchsorted(counted, (jnp.arange(ROWS) + 0.5) / ROWS * counted[-1], method="compare_all")
-    sample, loss = transformed.frozen((jax.tree.map(lambda array: array[chosen], spec.data), spec.loss))
-    scaling = scaling_of(sample.X, spec.layout.intercept)
-    properties = loss_properties(sample, replace(spec, loss=loss))
+    places = (jnp.arange(pilot.ROWS) + 0.5) / pilot.ROWS * counted[-1]
+    chosen = jnp.searchsorted(counted, places, method="compare_all")
+    sample, loss = stop_gradients((jax.tree.map(lambda array: array[chosen], spec.data), spec.loss))
+    natural = pilot.scaling_of(sample.X, layout.intercept)
+    properties = pilot.loss_properties(sample, replace(spec, loss=loss))
+    scaling = natural
     if not rescale:
-        scaling = Scaling(jnp.zeros_like(scaling.centre), jnp.ones_like(scaling.inv_scale))
-        properties = properties._replace(level=0.0, shift_free=False)
-    count = np.int32(len(X))
-    rows = XlaRows((Segment(jax.tree.map(Whole, spec.data), count, count, len(X)),), (0, 1), single_block=True)
-    return CompiledObjective(linear_model(spec, scaling, properties), rows), sample, properties
+        scaling = Scaling(jnp.zeros_like(natural.centre), jnp.ones_like(natural.inv_scale))
+        properties = properties._replace(intercept=0.0, is_shift_invariant=np.False_)
+    model = linear_model(spec, scaling, properties)
+
+    rank = _Rank(jnp.zeros(layout.n_features, bool), np.True_, jnp.zeros(layout.n_features))
+    if is_dense and rescale:
+        candidates = spec.penalties.unshrunk_columns(layout.n_features) & spec.penalties.unbounded_columns(
+            layout.n_features
+        )
+        rank = _rank_of(*stop_gradients((X, weights)), natural, candidates, layout.intercept)
+        # Any ridge holds a dependent column's coefficient at zero, at no cost to the fit.
+        held = jnp.where(rank.dependent, properties.curvature * jnp.maximum(rank.squared_lengths, 1), 0)
+        model = replace(model, ridge=model.ridge + layout.per_column(held))
+    n_samples = np.int32(len(X))
+    rows = XlaRows((Segment(jax.tree.map(Whole, spec.data), n_samples, n_samples, len(X)),), (0, 1), single_block=True)
+    objective = CompiledObjective(model, rows, form=Form.MATRIX if is_dense else Form.DIAGONAL)
+    frozen = stop_gradients(objective)
+    sizes = layout.per_column(scaling.inv_scale / natural.inv_scale, 1)
+    least_peak = layout.per_column(properties.curvature * rank.squared_lengths)
+    examiner = LinearExaminer(
+        frozen.model,
+        properties,
+        spec.parameters_without_kinks(),
+        sizes,
+        frozen,
+        is_warm_start=spec.init is not None,
+        least_peak=least_peak,
+    )
+    return _Prepared(objective, sample, examiner, rank)
 
 
 def _deviation(X: Array, weights: Array) -> Array:
     shifted = X - X[0]
     variance = jnp.average((shifted - jnp.average(shifted, 0, weights)) ** 2, 0, weights)
     return jnp.sqrt(jnp.where(variance > 0, variance, 1))
+
+
+class _Rank(NamedTuple):
+    dependent: Array
+    is_resolved: Flag  # no other column is so nearly dependent that this precision cannot fit it
+    squared_lengths: Array  # of the scaled columns
+
+
+def _rank_of(X: Array, weights: Array, scaling: Scaling, candidates: Array, intercept: bool) -> _Rank:
+    """Find the `candidates` that earlier ones determine, by modified Gram-Schmidt if their Gram matrix is in doubt."""
+    is_candidate = jnp.append(intercept, candidates)
+    root_weights = jnp.sqrt(weights / weights.sum())[:, None]
+    columns = root_weights * jnp.concatenate([jnp.ones_like(root_weights), scaling.apply(X, 0).values], axis=1)
+    gram = contract(columns, columns, 0, 0)
+    lengths = jnp.sqrt(gram.diagonal())
+    pivots = cholesky(gram / lengths / lengths[:, None], free=is_candidate).lower.diagonal() ** 2
+    # The data is exact as given, but may have been rounded in float64 before it was centred.
+    given_rounding = tolerances.rounding(np.zeros(1)) * jnp.append(0, absolute(scaling.centre * scaling.inv_scale))
+    rounding = tolerances.attainable(0, X, _RESIDUAL_ULPS) * lengths + given_rounding
+
+    def remove(position: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        remaining, residuals = carry
+        column = remaining[:, position]
+        length = jnp.linalg.norm(column)
+        unit = jnp.where(is_candidate[position] & (length > rounding[position]), column / length, 0)
+        remaining -= unit[:, None] * matmul(unit, remaining)
+        return remaining, jnp.where(jnp.arange(len(lengths)) == position, length, residuals)
+
+    is_in_doubt = ~(pivots > tolerances.SUSPECT_PIVOT).all()
+    residuals = update_if(is_in_doubt, lambda carry: lax.fori_loop(0, len(lengths), remove, carry), (columns, lengths))[
+        1
+    ]
+    is_dependent = is_candidate & (residuals <= rounding)
+    is_unresolved = is_candidate & ~is_dependent & (residuals**2 < _RESOLVED * rounding_floor(lengths) * lengths**2)
+    return _Rank(is_dependent[1:], ~is_unresolved.any(), lengths[1:] ** 2)

@@ -1,95 +1,121 @@
-"""Many columns, most of which a penalty holds at zero: solve the problem of the others."""
+"""The working-set method, for many columns of which a penalty holds most at zero.
+
+Fit the columns that are in use or nearest to it, and check the KKT conditions of the others against
+their gradient. Repeat with any that violate them, until none does.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxgd._core.arrays import padded_size
+from jaxgd._core.backend import all_finite
 from jaxgd._core.protocols import evaluate
 from jaxgd._core.result import Status
-from jaxgd._fitting.coordinates import enter
+from jaxgd._fitting.coordinates import to_solver
+from jaxgd._fitting.cost_model import DENSE_LIMIT, FIRST_WORKING_SET
 from jaxgd._fitting.nonfinite import bad_start
 from jaxgd._fitting.problem import Problem, Solution
 from jaxgd._fitting.spec import Spec
-from jaxgd._solvers.convergence import DENSE_LIMIT
 from jaxgd._solvers.run import Settings
 
-FIRST_SIZE = 128  # sizes are few and far between, because each one compiles
+# A set has room for this many more than the columns in use.
+_GROWTH = 1.3
+_SPARE_COLUMNS = 16
+_CLEAR_OF_ROUNDING = 1e3  # times the value's rounding, for a round to count as progress
+
+
+class _Screening(NamedTuple):
+    """What the gradient shows of each column."""
+
+    in_use: np.ndarray
+    violates: np.ndarray  # the KKT conditions
+    nearness: np.ndarray  # to doing so
+    value_rounding: float
 
 
 def by_working_sets(problem: Problem, settings: Settings, solve: Callable[[Problem, Settings], Solution]) -> Solution:
-    """Fit the columns that are in use or nearest to it, and check the rest against their gradient."""
+    """Solve a series of narrower problems by `solve`."""
     problem = problem.standardised()
-    spec, layout, penalty = problem.spec, problem.spec.layout, problem.model.goal.penalty
-    x, working, solution = problem.start(), np.zeros(layout.n_features, bool), None
-    records: list[np.ndarray] = []
-    before = np.inf
+    spec = problem.spec
+    x = problem.start()
+    working = np.zeros(spec.layout.n_features, bool)
+    solutions = list[Solution]()
+    bandwidth = 0.0
     while True:
-        width = solution.width if solution else 0.0
-        objective = problem.objective(smoothing=width > 0)
-        evaluation = evaluate(objective, x, width=width)
-        if not np.isfinite(evaluation.value + evaluation.gradient.sum()):
-            raise bad_start(problem, x)
-        pull, excess = (
-            np.abs(layout.split(np.asarray(vector))[1]).max(axis=1)
-            for vector in (evaluation.gradient, penalty.slope(x, evaluation.gradient))
-        )
-        in_use = layout.split(~np.asarray(penalty.pinned(x)) | (x != 0))[1].any(axis=1)
-        wanting = (excess > 0) & ~working
-        if solution and (not wanting.any() or not solution.outcome.converged):
-            return solution
-
-        # With no progress, only rounding wants those columns. Keep them, so that the search ends.
-        stuck = solution is not None and before - solution.outcome.value <= 1e3 * evaluation.noise
-        kept = in_use | (working & stuck)
-        size = padded_size(1.3 * kept.sum() + 16, max(16, padded_size(FIRST_SIZE // layout.n_outputs)))
-        if size * layout.n_outputs > DENSE_LIMIT or size >= layout.n_features:
-            return solve(problem.started(problem.leave(x)), settings)
-        nearness = pull if spec.l1 is None else pull / np.maximum(spec.l1 * problem.model.scaling.inv_scale, 1e-300)
-        order = np.lexsort((-nearness, ~wanting, ~kept))
-        working = np.isin(np.arange(layout.n_features), order[:size])
-        if spec.groups is not None:
-            working = np.isin(spec.groups, spec.groups[working])
-
-        before = solution.outcome.value if solution else np.inf
-        left = None if settings.max_steps is None else settings.max_steps - sum(map(len, records))
-        if solution and left is not None and left < 0:
-            return solution._replace(outcome=solution.outcome._replace(status=Status.MAX_STEPS))
+        screening = _screen(problem, x, bandwidth)
+        if solutions and not (solutions[-1].run.converged and (screening.violates & ~working).any()):
+            return _joined(solutions)
+        working = _next_set(spec, screening, working, solutions)
+        if working.all():
+            return solve(problem.started(problem.to_user(x)), settings)
+        steps_left = _steps_left(settings, solutions)
+        if steps_left is not None and steps_left < 0:
+            unfinished = _joined(solutions)
+            return unfinished._replace(run=unfinished.run._replace(status=Status.MAX_STEPS))
         columns = np.flatnonzero(working)
-        narrow = some_columns(spec, columns, problem.leave(x) if solution or spec.init is not None else None)
-        solution = solve(Problem(narrow), replace(settings, max_steps=left))
-        records.append(solution.outcome.records[:, :2])
-        solution = _widen(spec, columns, solution, np.concatenate(records))
-        x = enter(problem.model, solution.outcome.params)
+        is_warm = bool(solutions) or spec.init is not None
+        narrow = Problem.of(spec.restricted(columns, problem.to_user(x) if is_warm else None))
+        solutions.append(_widened(spec, columns, solve(narrow, replace(settings, max_steps=steps_left))))
+        bandwidth = solutions[-1].bandwidth
+        x = np.asarray(to_solver(problem.model, solutions[-1].run.params))
 
 
-def some_columns(spec: Spec, columns: np.ndarray, init: np.ndarray | None) -> Spec:
-    def pick(values: np.ndarray | None) -> np.ndarray | None:
-        return None if values is None else values[columns]
-
-    layout = replace(spec.layout, n_features=len(columns))
-    if init is not None:
-        intercept, coef, extras = spec.layout.split(init)
-        init = layout.join(intercept, coef[columns], extras)
-    return replace(
-        spec.in_memory(X=spec.data.X[:, columns]),
-        layout=layout,
-        l1=pick(spec.l1),
-        l2=pick(spec.l2),
-        groups=None if spec.groups is None else np.unique(spec.groups[columns], return_inverse=True)[1],
-        bounds=None if spec.bounds is None else (spec.bounds[0][columns], spec.bounds[1][columns]),
-        init=init,
-        labels=[spec.column(column) for column in columns],
-    )
+def _steps_left(settings: Settings, solutions: list[Solution]) -> int | None:
+    return None if settings.max_steps is None else settings.max_steps - sum(len(each.run.records) for each in solutions)
 
 
-def _widen(spec: Spec, columns: np.ndarray, solution: Solution, records: np.ndarray) -> Solution:
+def _screen(problem: Problem, x: np.ndarray, bandwidth: float) -> _Screening:
+    layout = problem.spec.layout
+    penalty = problem.model.traits.penalty
+    found = evaluate(problem.objective(smoothing=bandwidth > 0), x, bandwidth=bandwidth)
+    if not all_finite(found.value, found.gradient):
+        raise bad_start(problem, x)
+
+    def by_column(values: object) -> np.ndarray:
+        return np.abs(layout.split(np.asarray(values))[1]).max(axis=1)
+
+    nearness = by_column(found.gradient)
+    if problem.spec.penalties.has_kinks:
+        strength = problem.spec.penalties.kink_strength(layout.n_features) * problem.scaling.inv_scale
+        with np.errstate(all="ignore"):
+            nearness = nearness / strength
+    in_use = by_column(~penalty.active(x) | (x != 0))
+    return _Screening(in_use, by_column(penalty.subgradient(x, found.gradient)) > 0, nearness, float(found.rounding))
+
+
+def _next_set(spec: Spec, screening: _Screening, working: np.ndarray, solutions: list[Solution]) -> np.ndarray:
+    """Mark the columns to fit next; all of them, if there would be too many for a narrower problem to pay."""
+    layout = spec.layout
+    # With no progress, only rounding makes those columns violators. Keep them, so that the search ends.
+    fall = solutions[-2].run.value - solutions[-1].run.value if len(solutions) > 1 else np.inf
+    is_stuck = fall <= _CLEAR_OF_ROUNDING * screening.value_rounding
+    kept = screening.in_use | (working & is_stuck)
+    smallest = max(_SPARE_COLUMNS, padded_size(FIRST_WORKING_SET // layout.n_outputs))
+    size = padded_size(_GROWTH * kept.sum() + _SPARE_COLUMNS, smallest)
+    if size * layout.n_outputs > DENSE_LIMIT:
+        return np.ones(layout.n_features, bool)
+    order = np.lexsort((-screening.nearness, ~(screening.violates & ~working), ~kept))
+    chosen = np.isin(np.arange(layout.n_features), order[:size])
+    groups = spec.penalties.groups
+    return chosen if groups is None else np.isin(groups, groups[chosen])
+
+
+def _widened(spec: Spec, columns: np.ndarray, solution: Solution) -> Solution:
+    """Return the solution for some columns as one for all."""
     layout = spec.layout
     intercept, coef, extras = layout.split(np.arange(layout.n_params))
     places = replace(layout, n_features=len(columns)).join(intercept, coef[columns], extras)
     params = np.zeros(layout.n_params)
-    params[places] = solution.outcome.params
+    params[places] = solution.run.params
     dependent = {int(columns[column]): columns[others].tolist() for column, others in solution.dependent.items()}
-    outcome = solution.outcome._replace(params=params, records=records)
-    return Solution(outcome, dependent, places[solution.unbounded].tolist(), solution.width)
+    run = solution.run._replace(params=params, records=solution.run.records[:, :2])
+    return Solution(run, dependent, places[list(solution.unbounded)].tolist(), solution.bandwidth)
+
+
+def _joined(solutions: list[Solution]) -> Solution:
+    last = solutions[-1]
+    records = np.concatenate([each.run.records for each in solutions])
+    return last._replace(run=last.run._replace(records=records, method=f"{last.run.method} on working sets"))

@@ -1,4 +1,4 @@
-"""The evidence behind a curve. Near the fit it is a linear model, whose X is the Jacobian."""
+"""The training data of a curve. Near the fit it is a linear model, whose X is the Jacobian."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,57 +11,71 @@ from jaxgd._core.backend import Array
 from jaxgd._core.errors import JaxgdError
 from jaxgd._core.jit import jit
 from jaxgd._design.blocks import Data
-from jaxgd._fitting.nonlinear import descend
 from jaxgd._fitting.nonlinear_inputs import box
+from jaxgd._fitting.nonlinear_remedies import descend
 from jaxgd._fitting.spec import Spec
-from jaxgd._inference.training_data import TrainingData
+from jaxgd._inference.training_data import TrainingData, entry_names
 from jaxgd._objectives.curve import CurveObjective
 from jaxgd._objectives.layout import Layout
+from jaxgd._objectives.penalties import Penalties
 from jaxgd._solvers.run import Settings
+
+_REFIT_GAP = 1e-10  # the tolerance of a fit to a resample, which needs fewer digits than the fit itself
 
 
 @dataclass(repr=False)
 class CurveTrainingData(TrainingData):
+    """What `fit_curve` keeps for a summary."""
+
     objective: CurveObjective
     weights: np.ndarray | None  # as the user gave them
 
     def linear(self) -> tuple[Spec, np.ndarray]:
-        x = self.outcome.params
-        eta, columns = map(np.asarray, _linearised(self.objective, x))
-        if np.isnan(columns).any():
-            eta, columns = map(np.asarray, _linearised(replace(self.objective, differenced=True), x))
-        data = Data(columns.T, self.objective.y, self.weights, eta)
-        layout = Layout(len(x), 1, 0, intercept=False)
-        # The linear model's coefficients are moves from the fit, and so are its bounds.
-        lower, upper = (side[:, None] - x[:, None] for side in box(self.objective.goal.penalty, len(x)))
+        """Return the linear model whose coefficients are moves from the fit, and so are zero there."""
+        x = self.run.params
+        eta, jacobian = map(np.asarray, _linearised(self.objective, x))
+        if np.isnan(jacobian).any():
+            eta, jacobian = map(np.asarray, _linearised(replace(self.objective, differenced=True), x))
+        data = Data(jacobian.T, self.objective.y, self.weights, offset=eta)
+        layout = Layout(n_features=len(x), n_outputs=1, n_extras=0, intercept=False)
+        penalties = Penalties(bounds=self._bounds_on_moves())
+        spec = Spec(data, self.objective.loss, layout, np.zeros(0), penalties=penalties)
+        return spec, np.zeros(len(x))
+
+    def _bounds_on_moves(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the bounds of the parameters that have ended at one, less the fit; None if none has."""
+        x = self.run.params
+        lower, upper = (side[:, None] - x[:, None] for side in box(self.objective.traits.penalty, len(x)))
         binding = (lower == 0) | (upper == 0)
-        bounds = (np.where(binding, lower, -np.inf), np.where(binding, upper, np.inf)) if binding.any() else None
-        return Spec(data, self.objective.loss, layout, np.zeros(0), bounds=bounds), np.zeros(len(x))
+        if not binding.any():
+            return None
+        return np.where(binding, lower, -np.inf), np.where(binding, upper, np.inf)
 
     def names(self, contrasts: bool) -> list[str]:
+        """Return each parameter's path in the user's pytree, such as "decay.rate" or "params[0]"."""
         packing = self.objective.function.packing
         names = []
-        for path, leaf in jax.tree.leaves_with_path(packing.unpack(self.outcome.params)):
+        for path, leaf in jax.tree.leaves_with_path(packing.unpack(self.run.params)):
             stem = jax.tree_util.keystr(path, simple=True, separator=".")
-            stem = (
-                stem
-                if stem and not isinstance(path[0], jax.tree_util.SequenceKey)
-                else f"params{jax.tree_util.keystr(path)}"
-            )
-            names += [f"{stem}{list(place) or ''}" for place in np.ndindex(leaf.shape)]
+            if not stem or isinstance(path[0], jax.tree_util.SequenceKey):
+                stem = f"params{jax.tree_util.keystr(path)}"
+            names += entry_names(stem, leaf.shape)
         return names
 
     def offset_is_known(self) -> bool:
+        """Return False: the offset is the fitted curve."""
         return False
 
-    def refit(self, weights: Iterable[np.ndarray], width: float) -> Iterator[np.ndarray]:
-        start, settings = self.outcome.params, Settings(None, None, 1e-10, progress=False)
+    def refit(self, weights: Iterable[np.ndarray], bandwidth: float) -> Iterator[np.ndarray]:
+        """Yield the parameters for each vector of weights; NaN where the fit fails."""
+        start = self.run.params
+        settings = Settings(None, None, _REFIT_GAP, progress=False)
         for each in weights:
             try:
-                outcome = descend(replace(self.objective, weights=each / each.sum()), start, settings)
+                run = descend(replace(self.objective, weights=each / each.sum()), start, settings)
             except JaxgdError:
-                outcome = None
-            yield outcome.params if outcome and outcome.converged else start * math.nan
+                run = None
+            yield run.params if run is not None and run.converged else start * math.nan
 
 
 @jit

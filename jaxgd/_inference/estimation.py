@@ -1,34 +1,43 @@
 """Choosing a covariance, and taking the sums over the rows for it."""
 
 import itertools
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxgd._core.errors import InputError, listed
-from jaxgd._fitting.collinearity import untangle
-from jaxgd._fitting.coordinates import enter
+from jaxgd._fitting.collinearity import with_independent_columns
+from jaxgd._fitting.coordinates import to_solver
 from jaxgd._fitting.problem import Problem
 from jaxgd._inference.inverse import SINGULAR, invert
 from jaxgd._inference.moments import Moments, has_kink
 from jaxgd._io.tables.reading import read_clusters
+from jaxgd._io.types import UserData
 
 if TYPE_CHECKING:
     from jaxgd._inference.training_data import TrainingData
 
 KINDS = ("classical", "robust", "cluster", "bootstrap")
-MOST_PARAMETERS = 8192
+MOST_PARAMETERS = 8192  # for a covariance, which is a dense matrix
+_BYTES_PER_ENTRY = 8
+_BYTES_PER_GB = 1e9
+_KINK_PROBE = 1 / 8  # of the first bandwidth: how far on each side of the fit to look for a jump in the slope
+_REFIT_BANDWIDTH = 1 / 2  # of the first bandwidth: where smoothing starts in a fit to a resample
 _SINGULAR_AT_A_LIMIT = 1e-9  # an unbounded coefficient's curvature has faded, but not to rounding
 _ILL_CONDITIONED = 1e-7  # below this eigenvalue, an inverse would keep fewer than nine digits
 _ROUNDING = 16 * np.finfo(float).eps  # of a prediction, relative to its terms; the solvers resolve a quarter of it
 _MOST_ROUNDING = 1e-8  # however large nearly dependent columns make the terms, a larger residual is real
 _VALUE_DRIFT = 1e-6  # the share by which the objective may differ when it is evaluated again
+_LEAST_VALUE_SCALE = 1e-12  # of the mean y^2; it leaves room for rounding when an exact fit's value is about 0
 
 
 class SummaryOptions(NamedTuple):
+    """The arguments of `Model.summary`."""
+
     cov: str | None
-    clusters: Any
+    clusters: UserData
     level: float
     counts: bool
     replicates: int
@@ -36,84 +45,130 @@ class SummaryOptions(NamedTuple):
 
 
 class CovarianceEstimate(NamedTuple):
-    """On the reported parameters, with positive ones as logarithms."""
+    """The covariance of the reported parameters, with positive ones as logarithms."""
 
-    note: str
+    note: str  # how it was found
     covariance: np.ndarray | None = None
     freedom: float = np.inf  # of Student's t
-    draws: np.ndarray | None = None
+    draws: np.ndarray | None = None  # the bootstrap's fits, as rows
+
+
+def blank_out(covariance: np.ndarray, marked: np.ndarray) -> None:
+    """Set the marked rows and columns to NaN, in place."""
+    covariance[marked] = np.nan
+    covariance[:, marked] = np.nan
 
 
 class Estimation:
-    """One request for a summary: the covariance that is valid for it, and the sums that this needs."""
+    """One request for a summary: the covariance that is valid for it, and the sums that this needs.
+
+    Attributes:
+        cov: the kind of covariance in use, which is not the one asked for if that is not valid.
+        flat: the flat parameters at the fit. `x` is the same point in the solver's coordinates.
+        fixed: marks the flat parameters that equal bounds fix.
+        held: marks those that were not estimated, being fixed or redundant.
+        unknown: marks those that have no standard error, which include the `held`.
+        inverted: marks those that `inverse`, the inverse Hessian, covers.
+        totals: the sums over the rows that `Moments` names.
+        rows: the number of observations.
+        bandwidth: where smoothing starts in a refit, for a loss with a kink; else 0.
+        notes: for the summary, added to as the work goes on.
+    """
 
     def __init__(self, training_data: "TrainingData", options: SummaryOptions) -> None:
-        if changed := training_data.checksum and training_data.checksum.changed():
-            raise _changed(f" ({listed(changed)})")
-        self.training_data, self.options, self.loss = training_data, options, training_data.loss
-        spec, self.flat = training_data.linear()
-        self.spec = spec
-        self.cov = options.cov or (
-            "cluster" if options.clusters is not None else "classical" if self.loss.likelihood else "robust"
-        )
-        if self.cov != "none" and (size := spec.layout.n_params) > MOST_PARAMETERS:
-            raise InputError(
-                f"a covariance of {size:,} parameters would take {8 * size**2 / 1e9:,.1f} GB, several times over; "
-                f'the limit is {MOST_PARAMETERS:,} parameters. cov="none" gives the estimates alone'
-            )
-        self.problem = Problem(spec)
-        self.penalised = any(each is not None for each in (spec.l1, spec.l2, spec.penalty))
+        _require_same_checksum(training_data)
+        self.training_data = training_data
+        self.options = options
+        self.loss = training_data.loss
+        self.spec, self.flat = training_data.linear()
+        self.cov = options.cov or self._default_cov()
+        if self.cov != "none":
+            _require_room_for_covariance(self.spec.layout.n_params)
+        self.problem = Problem.of(self.spec)
+        penalties = self.spec.penalties
+        self.penalised = penalties.shrinks
         # Only differences between classes can be estimated, and it is usual to give them from the first.
-        self.contrasts = self.problem.shift_free and not self.penalised and spec.bounds is None
-        self.names, self.notes, self.width = training_data.names(self.contrasts), list[str](), 0.0
+        self.contrasts = self.problem.data.is_shift_invariant and not self.penalised and penalties.bounds is None
+        self.names = training_data.names(self.contrasts)
+        self.notes: list[str] = []
+        self.bandwidth = 0.0
         self.fixed, at_a_bound = self._bounded()
         self.singular = _SINGULAR_AT_A_LIMIT if training_data.unbounded else SINGULAR
-        self.clusters = None
-        if options.clusters is not None:
-            if spec.total:
-                raise InputError("clusters need all the rows in memory")
-            self.clusters = read_clusters(options.clusters, training_data.table, spec.n_samples, spec.data.weights)
-        if not training_data.outcome.converged:
-            self.cov = "none"
-            self.notes.append("The fit has not converged, so it has no standard errors.")
-        elif self.cov != "none" and (obstacle := self._obstacle(at_a_bound)) and self.cov != "bootstrap":
-            self.cov = "bootstrap"
-            self.notes.append(f"No formula is valid {obstacle}, so the bootstrap is used.")
+        self.clusters = self._read_clusters()
+        self._settle_cov(at_a_bound)
         self._take_sums()
         self._require_same_value()
         if self.kernel.matrices:
             self._invert_information()
 
+    def _default_cov(self) -> str:
+        if self.options.clusters is not None:
+            return "cluster"
+        return "classical" if self.loss.likelihood else "robust"
+
+    def _read_clusters(self) -> np.ndarray | None:
+        """Return the number of each row's cluster, which is -1 for a row that does not count; or None."""
+        spec = self.spec
+        if self.options.clusters is None:
+            return None
+        if spec.is_streamed:
+            raise InputError("clusters need all the rows in memory")
+        return read_clusters(self.options.clusters, self.training_data.table, spec.n_samples, spec.data.weights)
+
     def _bounded(self) -> tuple[np.ndarray, bool]:
         """Mark the parameters that equal bounds fix, and say whether any other has ended at a bound."""
         layout = self.spec.layout
-        if self.spec.bounds is None:
+        if self.spec.penalties.bounds is None:
             return np.zeros(layout.n_params, bool), False
-        lower, upper = self.spec.bounds
-        coef = layout.split(self.flat)[1]
+        lower, upper = self.spec.penalties.bounds
+        _, coef, _ = layout.split(self.flat)
         fixed = lower == upper
         binding = ((coef == lower) | (coef == upper)) & ~fixed
-        return layout.join(np.zeros(layout.n_outputs, bool), fixed, np.zeros(layout.n_extras, bool)), bool(
-            binding.any()
-        )
+        return layout.per_coefficient(fixed, elsewhere=False), bool(binding.any())
+
+    def _settle_cov(self, at_a_bound: bool) -> None:
+        """Change `cov` to one that is valid for this fit, and note why."""
+        if not self.training_data.run.converged:
+            self.cov = "none"
+            self.notes.append("The fit has not converged, so it has no standard errors.")
+        if self.cov == "none":
+            return
+        self.bandwidth = self._kink_bandwidth()
+        obstacle = self._obstacle(at_a_bound)
+        if obstacle is not None and self.cov != "bootstrap":
+            self.cov = "bootstrap"
+            self.notes.append(f"No formula is valid {obstacle}, so the bootstrap is used.")
+
+    def _kink_bandwidth(self) -> float:
+        """Return the bandwidth at which refits start smoothing; 0 if the loss has no kink near the fit."""
+        if not self.spec.may_kink():
+            return 0.0
+        x = to_solver(self.problem.model, self.flat)
+        bandwidth = self.problem.first_bandwidth(x)
+        if 0 < bandwidth < np.inf and has_kink(self.problem, x, _KINK_PROBE * bandwidth):
+            return _REFIT_BANDWIDTH * bandwidth
+        return 0.0
 
     def _obstacle(self, at_a_bound: bool) -> str | None:
-        if self.spec.may_kink():
-            width = self.problem.kink_width(x := enter(self.problem.model, self.flat))
-            if 0 < width < np.inf and has_kink(self.problem, x, width / 8):
-                self.width = width / 2
-                return "for a loss with a kink"
-        if self.spec.penalty is not None:
-            return "with this penalty"
-        return "after L1" if self.spec.l1 is not None else "at a bound" if at_a_bound else None
+        """Return the end of the sentence "No formula is valid ...", or None if one is."""
+        if self.bandwidth > 0:
+            return "for a loss with a kink"
+        if self.spec.penalties.has_kinks:
+            return "after L1" if self.spec.penalties.l1 is not None else "after a penalty with kinks"
+        return "at a bound" if at_a_bound else None
+
+    def _needed_matrices(self) -> tuple[str, ...]:
+        if self.cov == "none":
+            return ()
+        if self.cov == "bootstrap" and not self._unpenalised_columns().any():
+            return ()
+        return ("information", "scores") if self.cov == "robust" else ("information",)
 
     def _take_sums(self) -> None:
-        matrices: tuple[str, ...] = ("information", "scores") if self.cov == "robust" else ("information",)
-        if self.cov == "none" or (self.cov == "bootstrap" and not self._unpenalised_columns().any()):
-            matrices = ()
-        self.x = enter(self.problem.model, self.flat)
-        self.kernel = Moments.of(self, matrices)
-        self._products, self.totals = self.problem.rows.sum_blocks(self.kernel, self.problem.model.scaling)
+        """Make a pass over the rows, on the columns of the current `problem`."""
+        self.x = to_solver(self.problem.model, self.flat)
+        self.kernel = Moments.of(self, self._needed_matrices())
+        self._products, self.totals = self.problem.rows.sum_blocks(self.kernel, self.problem.scaling)
         self.rows = self.totals["weight" if self.options.counts else "rows"]
         self.held, self.unknown = self._set_aside(self.problem.dependent or self.training_data.dependent)
 
@@ -122,33 +177,34 @@ class Estimation:
         return self.spec.layout.matrix(self._products[name], self.totals[name]) / self.totals["weight"]
 
     def _unpenalised_columns(self) -> np.ndarray:
-        columns = np.full(self.spec.layout.n_features, self.spec.penalty is None)
-        for strength in (self.spec.l1, self.spec.l2):
-            if strength is not None:
-                columns &= strength == 0
-        return columns
+        return np.asarray(self.spec.penalties.unshrunk_columns(self.spec.layout.n_features))
 
-    def _invert_information(self, may_untangle: bool = True) -> None:
+    def _invert_information(self, may_change_columns: bool = True) -> None:
         """Invert the Hessian, on better conditioned columns if it needs them."""
         layout = self.spec.layout
         self.inverted = ~self.held
         if self.cov == "bootstrap":  # a resample without a level's rows shows its noise, if a penalty sends it to zero
-            self.inverted &= layout.per_column(self._unpenalised_columns(), True)
-        hessian = self.problem.model.with_quadratic(self.matrix("information"))
-        self.inverse = invert(hessian, self.inverted, self.singular)
-        if self.inverse.least < _ILL_CONDITIONED and may_untangle and not self.training_data.unbounded:
-            first = [column for column in range(layout.n_features) if column not in self.training_data.dependent]
-            if better := untangle(self.problem, 1, first):
-                self.problem = better
+            self.inverted &= layout.per_column(self._unpenalised_columns(), elsewhere=True)
+        hessian = self.problem.model.with_penalty_hessian(self.matrix("information"), self.x)
+        self.inverse = invert(np.asarray(hessian), self.inverted, self.singular)
+        if self.inverse.least < _ILL_CONDITIONED and may_change_columns and not self.training_data.unbounded:
+            kept = [column for column in range(layout.n_features) if column not in self.training_data.dependent]
+            if independent := with_independent_columns(self.problem, least_pivot=1, first=kept):
+                self.problem = independent
                 self._take_sums()
-                self._invert_information(may_untangle=False)
+                self._invert_information(may_change_columns=False)
 
     def _require_same_value(self) -> None:
         """Catch a change that the checksum misses: to a few cells of a large array, or to one that the loss reads."""
-        totals, model, outcome = self.totals, self.problem.model, self.training_data.outcome
-        value = totals["value"] / totals["weight"] + model.quadratic(self.x)[0] + model.goal.penalty.value(self.x)
-        scale = (totals["size"] + 1e-12 * (totals["y^2"] + totals["weight"] * self.kernel.level**2)) / totals["weight"]
-        if outcome.converged and not abs(value - outcome.value) <= _VALUE_DRIFT * (scale + abs(value)):
+        totals = self.totals
+        model = self.problem.model
+        run = self.training_data.run
+        mean_loss = totals["value"] / totals["weight"]
+        value = mean_loss + model.smooth_penalty(self.x)[0] + model.traits.penalty.value(self.x)
+        y_squared = totals["y^2"] + totals["weight"] * self.kernel.level**2
+        scale = (totals["size"] + _LEAST_VALUE_SCALE * y_squared) / totals["weight"]
+        is_same = abs(value - run.value) <= _VALUE_DRIFT * (scale + abs(value))
+        if run.converged and not is_same:
             raise _changed("")
 
     @cached_property
@@ -157,33 +213,43 @@ class Estimation:
 
         With a ridge it is the trace of the hat matrix, and with a lasso the number that are not zero.
         """
-        spec, layout = self.spec, self.spec.layout
-        if self.cov not in ("bootstrap", "none"):
-            trace = float(np.sum(self.inverse.matrix * self.matrix("information")))
-            faded = len(self.inverse.flat) if self.training_data.unbounded else 0
-            return (trace if self.penalised else round(trace)) + faded
-        if spec.l2 is not None or spec.penalty is not None or (spec.l1 is not None and spec.groups is not None):
+        if self.cov in ("bootstrap", "none"):
+            return self._counted_rank()
+        trace = float(np.sum(self.inverse.matrix * self.matrix("information")))
+        rank = trace if self.penalised else round(trace)
+        n_faded = len(self.inverse.flat) if self.training_data.unbounded else 0
+        return rank + n_faded
+
+    def _counted_rank(self) -> float:
+        """Return `rank` without a Hessian, by counting parameters."""
+        layout = self.spec.layout
+        penalties = self.spec.penalties
+        is_group_lasso = penalties.l1 is not None and penalties.groups is not None
+        if penalties.l2 is not None or penalties.custom is not None or is_group_lasso:
             return np.nan
         estimated = ~self.held
-        if spec.l1 is not None:
-            estimated &= (self.flat != 0) | layout.per_column(spec.l1 == 0, True)
-        rank = int(estimated.sum())
-        if self.problem.shift_free:  # a shift of all the outputs changes nothing
-            rank -= int(estimated[: layout.coef.stop].reshape(-1, layout.n_outputs).all(axis=1).sum())
+        if penalties.l1 is not None:
+            estimated &= (self.flat != 0) | layout.per_column(penalties.l1 == 0, elsewhere=True)
+        rank = int(np.count_nonzero(estimated))
+        if self.problem.data.is_shift_invariant:  # a shift of all the outputs changes nothing
+            by_output = estimated[: layout.coef.stop].reshape(-1, layout.n_outputs)
+            rank -= int(np.count_nonzero(by_output.all(axis=1)))
         return rank
 
     @cached_property
     def residual_freedom(self) -> np.float64:
         """n - k. Outputs that each have their own target are separate regressions, and k is that of one."""
-        y, outputs = self.spec.data.y, self.spec.layout.n_outputs
-        own_targets = not isinstance(y, tuple) and y.shape[1:] == (outputs,) and not self.totals.get("coupling")
-        return np.float64(self.rows - self.rank / (outputs if own_targets else 1))
+        y = self.spec.data.y
+        n_outputs = self.spec.layout.n_outputs
+        has_own_targets = not isinstance(y, tuple) and y.shape[1:] == (n_outputs,)
+        n_regressions = n_outputs if has_own_targets and not self.totals.get("coupling") else 1
+        return np.float64(self.rows - self.rank / n_regressions)
 
     @property
     def is_dispersed(self) -> bool:
         """Whether the loss is a negative log-likelihood only up to a scale, which the residuals must give."""
         likelihood = self.loss.likelihood
-        return likelihood.dispersed if likelihood else self.spec.is_quadratic()
+        return likelihood.dispersed if likelihood else self.spec.loss_is_quadratic()
 
     @property
     def uses_residuals(self) -> bool:
@@ -195,16 +261,18 @@ class Estimation:
         """Pearson's chi-squared over its degrees of freedom, as a matrix with a row and a column for each output."""
         if not self.residual_freedom > 0:
             return self.totals["pearson"] * np.nan
-        return self.totals["pearson"] / self.residual_freedom * (not self.is_exact)
+        dispersion = self.totals["pearson"] / self.residual_freedom
+        return 0 * dispersion if self.is_exact else dispersion
 
     @cached_property
     def rounding(self) -> np.ndarray:
         """The rounding error of each output's linear predictor, from the size of the terms that add up to it."""
-        scaling = self.problem.model.scaling
-        intercept, coef, _ = self.spec.layout.split(np.abs(self.training_data.outcome.params))
+        scaling = self.problem.scaling
+        intercept, coef, _ = self.spec.layout.split(np.abs(self.training_data.run.params))
         terms = intercept + (np.abs(scaling.centre) + 1 / scaling.inv_scale) @ coef
-        link = self.loss.mean is not None  # a relative error in the mean is an absolute one in its logarithm
-        size = np.sqrt(self.totals["eta^2"] / self.totals["weight"]) + link
+        size = np.sqrt(self.totals["eta^2"] / self.totals["weight"])
+        if self.loss.mean is not None:  # a relative error in the mean is an absolute one in its logarithm
+            size = size + 1
         return np.minimum(_ROUNDING * np.maximum(terms, size), _MOST_ROUNDING * size)
 
     @cached_property
@@ -224,6 +292,7 @@ class Estimation:
         return np.isnan(self.reported(np.where(flat, np.nan, 0)))
 
     def reported(self, flat: np.ndarray) -> np.ndarray:
+        """Return the entries of the summary: the flat parameters, or their differences from the first class."""
         if not self.contrasts:
             return flat
         layout = self.spec.layout
@@ -231,19 +300,37 @@ class Estimation:
         differences = (outputs[..., 1:] - outputs[..., :1]).reshape(*flat.shape[:-1], -1)
         return np.concatenate([differences, flat[..., layout.coef.stop :]], axis=-1)
 
-    def _set_aside(self, dependent: dict[int, list[int]]) -> tuple[np.ndarray, np.ndarray]:
-        """The parameters that are held as redundant or fixed, and those that have no standard error."""
+    def _set_aside(self, dependent: Mapping[int, list[int]]) -> tuple[np.ndarray, np.ndarray]:
+        """Mark the parameters that are held as redundant or fixed, and those that have no standard error."""
         layout = self.spec.layout
-        held, unknown = np.zeros((2, layout.n_params), bool)
+        _, coef, _ = layout.split(self.training_data.run.params)
+        redundant_columns = np.zeros(layout.n_features, bool)
+        arbitrary_columns = np.zeros(layout.n_features, bool)
+        unknown = np.zeros(layout.n_params, bool)
         unknown[[index for index in self.training_data.unbounded if index >= layout.coef.start]] = True
         for column, others in dependent.items():
-            layout.split(held)[1][column] = True
-            if layout.split(self.training_data.outcome.params)[1][
-                column
-            ].any():  # the others' values are then arbitrary too
-                layout.split(unknown)[1][others] = unknown[: layout.coef.start] = True
-        held |= self.fixed
-        return held, unknown | held
+            redundant_columns[column] = True
+            if coef[column].any():  # the others' values are then arbitrary too, and so are the intercepts
+                arbitrary_columns[others] = True
+                unknown[: layout.coef.start] = True
+        held = layout.per_column(redundant_columns) | self.fixed
+        return held, unknown | layout.per_column(arbitrary_columns) | held
+
+
+def _require_same_checksum(training_data: "TrainingData") -> None:
+    if training_data.checksum is None:
+        return
+    if changed := training_data.checksum.changed():
+        raise _changed(f" ({listed(changed)})")
+
+
+def _require_room_for_covariance(n_params: int) -> None:
+    if n_params > MOST_PARAMETERS:
+        gigabytes = _BYTES_PER_ENTRY * n_params**2 / _BYTES_PER_GB
+        raise InputError(
+            f"a covariance of {n_params:,} parameters would take {gigabytes:,.1f} GB, several times over; "
+            f'the limit is {MOST_PARAMETERS:,} parameters. cov="none" gives the estimates alone'
+        )
 
 
 def _changed(what: str) -> InputError:

@@ -32,7 +32,8 @@ from jaxgd._design.blocks import Block, Dense, Sums
 from jaxgd._design.storage import densified, is_sparse
 from jaxgd._inference.estimation import Estimation
 from jaxgd._inference.inverse import invert
-from jaxgd._inference.moments import CELLS_AT_ONCE, Moments
+from jaxgd._inference.moments import CELLS_AT_ONCE, LEAST_ROWS_AT_ONCE, Moments
+from jaxgd._objectives.layout import Layout
 
 MOST_INFLATION = 25  # reached at a leverage of 0.96, where the sandwich is over three times too small
 _HIGH = 0.9  # a lower leverage cannot inflate a variance that much
@@ -59,15 +60,17 @@ class _Jackknife(NamedTuple):
 
     @classmethod
     def of(cls, estimation: Estimation, gram: np.ndarray, inverse: np.ndarray) -> "_Jackknife":
+        """Return the matrices for X' C X and its inverse V."""
         to_user = _to_user_coordinates(estimation, inverse)
         variance = np.abs(np.sum(to_user * (gram @ to_user), axis=0))
-        if estimation.spec.l2 is None:
+        if not estimation.spec.penalties.has_curvature:
             return cls(inverse, to_user, variance, None, None)
         ridge = inverse - inverse @ gram @ inverse
         return cls(inverse, to_user, variance, ridge, _to_user_coordinates(estimation, ridge))
 
     @property
     def high(self) -> float:
+        """The leverage below which no unit fails the test."""
         return _high_leverage(has_ridge=self.ridge is not None)
 
     def failures(self, units: Array, leverage: Array, columns: Array | slice = slice(None)) -> Array:
@@ -87,7 +90,8 @@ class _Jackknife(NamedTuple):
             removed = 2 * _each_times(units, self.ridge_to_user[columns]) + shrinkage @ shift
             remaining = self.variance + added - xp.sum(shift * removed, 1)
             fails |= remaining < self.variance / MOST_INFLATION
-        return xp.sum(xp.where(fails & (xp.max(leverage, 1) > self.high)[:, None], 1.0, 0.0), 0)
+        has_high_leverage = xp.max(leverage, 1) > self.high
+        return xp.sum(xp.where(fails & has_high_leverage[:, None], 1.0, 0.0), 0)
 
 
 def _each_times(units: Array, matrix: Array) -> Array:
@@ -109,9 +113,10 @@ def rests_on_one_unit(estimation: Estimation) -> np.ndarray:
         projection = np.random.default_rng(0).standard_normal((root.shape[1], _SKETCH_COLUMNS))
         root = root @ projection / _SKETCH_COLUMNS**0.5
     per_copy = estimation.options.counts and estimation.clusters is None
-    suspect = _SKETCH_ERROR * _high_leverage(has_ridge=estimation.spec.l2 is not None)
+    suspect = _SKETCH_ERROR * _high_leverage(has_ridge=estimation.spec.penalties.has_curvature)
     leverage = _Leverage(estimation.kernel, root, per_copy, suspect)
-    rows, scaling = estimation.problem.rows, estimation.problem.model.scaling
+    rows = estimation.problem.rows
+    scaling = estimation.problem.scaling
     if estimation.clusters is not None:
         failures = _by_clusters(estimation, leverage, _Jackknife.of(estimation, gram, inverse))
     elif rows.sum_blocks(Partial(_Leverage.count_suspects, leverage), scaling).by_row:
@@ -119,35 +124,44 @@ def rests_on_one_unit(estimation: Estimation) -> np.ndarray:
         failures = rows.sum_blocks(Partial(_Leverage.count_failures, leverage, jackknife), scaling).totals
     else:
         return np.zeros(layout.n_params, bool)
-    return np.append((failures > 0).repeat(layout.n_outputs), np.zeros(layout.n_extras, bool))
+    resting = (failures > 0).repeat(layout.n_outputs)
+    return np.append(resting, np.zeros(layout.n_extras, bool))
+
+
+def _n_constant_columns(layout: Layout) -> int:
+    """Return the number of columns of ones that come before the features in X."""
+    return 1 if layout.intercept else 0
 
 
 def _design_inverse(estimation: Estimation) -> tuple[np.ndarray, np.ndarray]:
     """Return X' C X, and its inverse with any ridge added. A row's curvature is summed over its outputs."""
     layout = estimation.spec.layout
-    size = layout.intercept + layout.n_features
+    size = _n_constant_columns(layout) + layout.n_features
 
-    def over_outputs(matrix: np.ndarray) -> np.ndarray:
+    def over_outputs(matrix: Array) -> np.ndarray:
         linear = matrix[: layout.coef.stop, : layout.coef.stop] * estimation.totals["weight"]
         return np.einsum("ikjk->ij", linear.reshape(size, layout.n_outputs, size, layout.n_outputs))
 
     information = estimation.matrix("information")
     if layout.n_params == size:  # one output and no extra parameter, so this is the Hessian itself
         return over_outputs(information), estimation.inverse.matrix / estimation.totals["weight"]
-    penalised = replace(estimation.problem.model, gauge=None).with_quadratic(information)
+    penalised = replace(estimation.problem.model, sum_to_zero=None).with_penalty_hessian(information, estimation.x)
     free = estimation.inverted[: layout.coef.stop].reshape(size, layout.n_outputs).any(axis=1)
     return over_outputs(information), invert(over_outputs(penalised), free, estimation.singular).matrix
 
 
-def _to_user_coordinates(estimation: Estimation, rows: np.ndarray) -> np.ndarray:
+def _to_user_coordinates(estimation: Estimation, rows: Array) -> np.ndarray:
     """Map each row, a model of one output on the solver's columns, to the user's columns."""
     layout = replace(estimation.spec.layout, n_outputs=1, n_extras=0)
     intercept, coef, extras = layout.split(rows)
-    return layout.join(*estimation.problem.model.scaling.restore(intercept, coef), extras)
+    intercept, coef = estimation.problem.scaling.restore(intercept, coef)
+    return np.asarray(layout.join(intercept, coef, extras))
 
 
 @pytree
 class _Leverage:
+    """Kernels that screen rows by an estimate of their leverage, and then test those that it leaves."""
+
     moments: Moments
     root: Array  # root @ root.T is V, or is V on average
     per_copy: bool = static()  # a weight counts identical rows, each of which is an observation
@@ -164,13 +178,17 @@ class _Leverage:
         curvature = sum(information[k, k] for k in range(self.moments.model.layout.n_outputs))
         if self.per_copy:
             curvature = curvature / xp.maximum(block.weights, 1)
-        whitened = block.design.matvec(self.root[int(self.intercept) :])
         if self.intercept:
-            whitened = whitened + self.root[0][:, None]
-        return xp.stack([curvature, xp.where(curvature > 0, curvature * xp.sum(whitened**2, 0), 0)])
+            whitened = block.design.matvec(self.root[1:]) + self.root[0][:, None]
+        else:
+            whitened = block.design.matvec(self.root)
+        leverage = xp.where(curvature > 0, curvature * xp.sum(whitened**2, 0), 0)
+        return xp.stack([curvature, leverage])
 
     def count_suspects(self, block: Block) -> Sums:
-        return Sums((), 1.0 * (self.estimate(block)[1] > self.suspect))
+        """Count the rows that the estimate does not rule out."""
+        _, leverage = self.estimate(block)
+        return Sums((), namespace(leverage).where(leverage > self.suspect, 1.0, 0.0))
 
     def count_failures(self, jackknife: _Jackknife, block: Block) -> Sums:
         """Count, for each coefficient, the rows that it rests on."""
@@ -189,13 +207,14 @@ class _Leverage:
         curvature, estimate = self.estimate(block)
         if is_traced(curvature):  # compiled code cannot select rows, but it only ever sees dense blocks
             assert isinstance(block.design, Dense)
-            yield block.design.values.T if block.design.row_axis else block.design.values, curvature
+            cells = block.design.values.T if block.design.row_axis == 1 else block.design.values
+            yield cells, curvature
             return
         suspects = np.flatnonzero(estimate > self.suspect)
         step = max(1, CELLS_AT_ONCE // len(estimate))
         for first in range(0, len(suspects), step):
             chosen = suspects[first : first + step]
-            selector = 1.0 * (chosen[:, None] == np.arange(len(estimate)))
+            selector = (chosen[:, None] == np.arange(len(estimate))).astype(float)
             yield block.design.rmatvec(selector), curvature[chosen]
 
 
@@ -203,14 +222,16 @@ def _by_clusters(estimation: Estimation, leverage: _Leverage, jackknife: _Jackkn
     """Count, for each coefficient, the clusters that it rests on."""
     assert estimation.clusters is not None
     problem = estimation.problem
-    curvature, estimate = problem.rows.map_rows(Partial(_Leverage.estimate, leverage), problem.model.scaling)
+    curvature, estimate = problem.rows.map_rows(Partial(_Leverage.estimate, leverage), problem.scaling)
     counted = np.flatnonzero((estimation.clusters >= 0) & (curvature > 0))
     clusters = estimation.clusters[counted]
     # No eigenvalue of a cluster's block of the hat matrix exceeds its trace, the sum of its rows' leverages.
     suspect = np.bincount(clusters, estimate[counted]) > leverage.suspect
-    counted, clusters = counted[suspect[clusters]], clusters[suspect[clusters]]
+    counted = counted[suspect[clusters]]
+    clusters = clusters[suspect[clusters]]
     order = np.argsort(clusters, kind="stable")
-    groups = np.split(counted[order], np.flatnonzero(np.diff(clusters[order])) + 1)
+    starts = np.flatnonzero(np.diff(clusters[order])) + 1
+    groups = np.split(counted[order], starts)
     failures = np.zeros(len(jackknife.inverse))
     for members in _not_ruled_out(estimation, jackknife, groups, curvature):
         factor = _cluster_factor(estimation, members, curvature)
@@ -231,7 +252,8 @@ def _not_ruled_out(
     A cluster that crosses thousands of levels has a large trace, and would need a dense
     eigendecomposition. Lanczos's method finds its largest eigenvalue from sparse products.
     """
-    X, scaling = estimation.spec.data.X, estimation.problem.model.scaling
+    X = estimation.spec.data.X
+    scaling = estimation.problem.scaling
     if not is_sparse(X) or scaling.basis is not None or np.abs(scaling.centre * scaling.inv_scale).max() > _MOST_CENTRE:
         yield from groups
         return
@@ -241,7 +263,7 @@ def _not_ruled_out(
     inverse = _to_user_coordinates(estimation, jackknife.inverse_to_user.T)
     for members in groups:
         if len(members) > _LANCZOS_ROWS:
-            ones = np.ones((len(members), int(estimation.spec.layout.intercept)))
+            ones = np.ones((len(members), _n_constant_columns(estimation.spec.layout)))
             scale = sparse.diags_array(np.sqrt(curvature[members]))
             rows = scale @ sparse.hstack([sparse.csr_array(ones), X[members].tocsr()], format="csr")
             used = np.unique(rows.indices)
@@ -258,17 +280,20 @@ def _not_ruled_out(
 
 def _cluster_factor(estimation: Estimation, members: np.ndarray, curvature: np.ndarray) -> np.ndarray:
     """Return R, with no more rows than columns in use, such that R' R is X' C X over these rows."""
-    layout, scaling = estimation.spec.layout, estimation.problem.model.scaling
-    factor = np.zeros((0, layout.intercept + layout.n_features))
-    step = max(256, _CACHED_CELLS // factor.shape[1])
+    layout = estimation.spec.layout
+    scaling = estimation.problem.scaling
+    n_constant = _n_constant_columns(layout)
+    factor = np.zeros((0, n_constant + layout.n_features))
+    step = max(LEAST_ROWS_AT_ONCE, _CACHED_CELLS // factor.shape[1])
     for first in range(0, len(members), step):
         chosen = members[first : first + step]
         scale = np.sqrt(curvature[chosen])[:, None]
-        cells = scaling.apply(np.asarray(densified(estimation.spec.data.X[chosen]), np.float64), 0).values
+        unscaled = np.asarray(densified(estimation.spec.data.X[chosen]), np.float64)
+        cells = scaling.apply(unscaled, 0).values
         stacked = np.empty((len(factor) + len(chosen), factor.shape[1]))
         stacked[: len(factor)] = factor
-        stacked[len(factor) :, : layout.intercept] = scale
-        np.multiply(scale, cells, out=stacked[len(factor) :, layout.intercept :])
+        stacked[len(factor) :, :n_constant] = scale
+        np.multiply(scale, cells, out=stacked[len(factor) :, n_constant:])
         factor = _compressed(stacked)
     return factor
 

@@ -22,7 +22,8 @@ class Measures(NamedTuple):
 
 
 def measures(estimation: Estimation) -> Measures:
-    converged = estimation.training_data.outcome.converged
+    """Return the measures of fit that have a meaning for this loss and penalty."""
+    converged = estimation.training_data.run.converged
     r2, about_zero = _r_squared(estimation) if _is_least_squares(estimation) else (np.nan, False)
     loglik = _log_likelihood(estimation) if converged else np.nan
     aic = np.nan if estimation.penalised else 2 * (estimation.rank - loglik)
@@ -58,7 +59,9 @@ def _log_likelihood(estimation: Estimation) -> float:
 
     As in statsmodels, a normal variance is the maximum-likelihood one, and any other dispersion is Pearson's.
     """
-    likelihood, totals, counts = estimation.loss.likelihood, estimation.totals, estimation.options.counts
+    likelihood = estimation.loss.likelihood
+    totals = estimation.totals
+    counts = estimation.options.counts
     if likelihood is None or (likelihood.dispersed and (estimation.is_exact or estimation.residual_freedom <= 0)):
         return np.nan  # with no residual, the density has no upper bound
     if _is_least_squares(estimation):

@@ -2,25 +2,29 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, like
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar, like
 from jaxgd._core.jit import jit
 from jaxgd._design.blocks import Block, Sums
 from jaxgd._design.storage import densified
 from jaxgd._fitting.problem import Problem
+from jaxgd._io.types import MATRIX_NDIM
 from jaxgd._objectives.linear import LinearModel
 from jaxgd._objectives.pointwise import RowLoss, Terms
 
 if TYPE_CHECKING:
     from jaxgd._inference.estimation import Estimation
 
-CELLS_AT_ONCE = 1 << 20
+CELLS_AT_ONCE = 1 << 20  # of a dense array that is made for some of the rows
+LEAST_ROWS_AT_ONCE = 256  # however wide they are
+_KINK_SHARE = 0.01  # of the change in slope near the fit; if jumps make this much of it, the loss has a kink
+_CURVATURE_REACH = 3  # in bandwidths: the 2 that the slope changes over, and a margin for curvature that varies
 
 
 class _Needs(NamedTuple):
@@ -37,17 +41,32 @@ class _Needs(NamedTuple):
 
 @pytree
 class Moments:
-    """A kernel. It gives the products for each of `matrices`, and the sums of `by_row`."""
+    """A kernel. It gives the products for each of `matrices`, and the sums of `by_row`.
+
+    These are "rows", "log weight", and the weighted sums of:
+
+        weight                  1
+        value, size             the loss, and its absolute value
+        y, y^2                  the first target less `level`, and its square
+        slope, slope^2          the loss's derivative in the first output, and its square in each
+        eta^2                   the square of each linear predictor
+        constant                the part of the likelihood that the loss leaves out
+        curvature, coupling     the absolute second derivatives, on the diagonal and off it
+        pearson                 the outer product of the Pearson residuals
+        information, scores     the second derivatives, and the outer product of the first
+    """
 
     model: LinearModel
     x: Array
-    level: Array  # a typical y, so that its variance does not cancel
-    counts: Array  # whether a weight stands for that many rows
+    level: Scalar  # a typical y, so that its variance does not cancel
+    counts: Flag  # whether a weight stands for that many rows
     needs: _Needs = static()
 
     @classmethod
     def of(cls, estimation: "Estimation", matrices: tuple[str, ...]) -> "Moments":
-        likelihood, sample = estimation.loss.likelihood, estimation.problem.sample
+        """Return the kernel that takes `matrices`, and the other sums that this estimation needs."""
+        likelihood = estimation.loss.likelihood
+        sample = estimation.problem.data.sample
         pearson = (likelihood.dispersed or likelihood.shows_dispersion) if likelihood else estimation.is_dispersed
         needs = _Needs(
             matrices,
@@ -59,66 +78,92 @@ class Moments:
             net_of_offset=sample.offset is not None and estimation.training_data.offset_is_known(),
         )
         y = _first_output(jax.tree.leaves(sample.y)[0].T)
-        level = np.median(y - _first_output(sample.offset.T) if needs.net_of_offset else y)
+        if needs.net_of_offset:
+            y = y - _first_output(sample.offset.T)
+        level = np.median(y)
         return cls(estimation.problem.model, estimation.x, level, np.bool_(estimation.options.counts), needs)
 
     @property
     def matrices(self) -> tuple[str, ...]:
+        """The names of the matrices that are summed."""
         return self.needs.matrices
 
     @property
     def pearson(self) -> bool:
+        """Whether Pearson's chi-squared is summed."""
         return self.needs.pearson
 
     @property
     def forms_gram(self) -> bool:
+        """Whether the kernel multiplies X by itself."""
         return bool(self.matrices)
 
     def by_row(self, block: Block) -> dict[str, Array]:
-        local = self.model.local(self.x, block)
-        inputs = self.model.loss, local, block.y, block.weights, block.offset, self.level, self.counts
-        return {name: like(local, values) for name, values in _of_rows(*inputs, self.needs).items()}
+        """Return each row's share of each sum, with the rows along the last axis."""
+        arguments = self.model.arguments(self.x, block)
+        shares = _of_rows(
+            self.model.loss, arguments, block.y, block.weights, block.offset, self.level, self.counts, self.needs
+        )
+        return {name: like(arguments, values) for name, values in shares.items()}
 
     def __call__(self, block: Block) -> Sums:
         by_row = self.by_row(block)
-        return Sums({name: self.model.layout.products(block.design, by_row[name]) for name in self.matrices}, by_row)
+        products = {name: self.model.layout.products(block.design, by_row[name]) for name in self.matrices}
+        return Sums(products, by_row)
 
 
 def _first_output(values: Array) -> Array:
-    return values[0] if values.ndim == 2 else values
+    return values[0] if values.ndim == MATRIX_NDIM else values
 
 
 @partial(jit, static_argnums=7)
 def _of_rows(
-    loss: RowLoss, local: Array, y: Any, weights: Array, offset: Any, level: Array, counts: Array, needs: _Needs
+    loss: RowLoss,
+    arguments: Array,
+    y: PyTree,
+    weights: Array,
+    offset: Array | None,
+    level: Scalar,
+    counts: Flag,
+    needs: _Needs,
 ) -> dict[str, Array]:
     """Return each row's share of each sum, with the rows along the last axis."""
     outputs = loss.outputs or 1
-    terms = loss.terms(local, y, needs.curvature)
+    terms = loss.terms(arguments, y, needs.curvature)
     target = _first_output(jax.tree.leaves(y)[0])
-    centred = (target - _first_output(offset) if needs.net_of_offset else target) - level
-    found = {"weight": 1, "value": terms.value, "size": jnp.abs(terms.value), "y": centred, "y^2": centred**2}
-    found |= {"slope": terms.slope[0], "eta^2": local[:outputs] ** 2}
+    if needs.net_of_offset:
+        assert offset is not None
+        target = target - _first_output(offset)
+    centred = target - level
+    found: dict[str, Scalar] = {
+        "weight": 1,
+        "value": terms.value,
+        "size": jnp.abs(terms.value),
+        "y": centred,
+        "y^2": centred**2,
+    }
+    found |= {"slope": terms.slope[0], "eta^2": arguments[:outputs] ** 2}
     if needs.constant is not None:
         found["constant"] = needs.constant(y)
     if needs.curvature:
-        found |= _of_curvature(loss, local, terms, needs)
+        found |= _of_curvature(loss, arguments, terms, needs)
     if needs.matrices and needs.information == "unit":
-        found["information"] = jnp.eye(len(local))[..., None]
+        found["information"] = jnp.eye(len(arguments))[..., None]
     if "scores" in needs.matrices:
         found["scores"] = jnp.where(counts, 1, weights) * terms.slope * terms.slope[:, None]
     live = weights > 0
-    found = {name: jnp.where(live, weights * values, 0) for name, values in found.items()}
-    return found | {"rows": jnp.where(live, 1.0, 0.0), "log weight": jnp.log(jnp.where(live, weights, 1))}
+    weighted: dict[str, Array] = {name: jnp.where(live, weights * values, 0) for name, values in found.items()}
+    return weighted | {"rows": jnp.where(live, 1.0, 0.0), "log weight": jnp.log(jnp.where(live, weights, 1))}
 
 
-def _of_curvature(loss: RowLoss, local: Array, terms: Terms, needs: _Needs) -> dict[str, Array]:
+def _of_curvature(loss: RowLoss, arguments: Array, terms: Terms, needs: _Needs) -> dict[str, Array]:
+    """Return each row's unweighted share of the sums that need second derivatives."""
     outputs = loss.outputs or 1
     observed = terms.curvature
-    expected = observed if needs.mean is None else loss.terms(local, needs.mean(local[0]), True).curvature
+    expected = observed if needs.mean is None else loss.terms(arguments, needs.mean(arguments[0]), True).curvature
     slope = terms.slope[:outputs]
     own = jnp.diagonal(expected).T[:outputs]
-    off_diagonal = 1 - np.eye(len(local))[..., None]
+    off_diagonal = 1 - np.eye(len(arguments))[..., None]
     found = {"curvature": jnp.abs(own), "slope^2": slope**2, "coupling": jnp.abs(observed * off_diagonal).sum((0, 1))}
     if needs.matrices:
         found["information"] = expected if needs.information == "expected" else observed
@@ -128,16 +173,16 @@ def _of_curvature(loss: RowLoss, local: Array, terms: Terms, needs: _Needs) -> d
     return found
 
 
-def log_likelihood(problem: Problem, x: np.ndarray, log_density: Callable, dispersion: float, counts: bool) -> float:
-    """Sum `log_density(eta, y, precision)`. A weight scales the precision, unless it `counts` identical rows."""
+def log_likelihood(problem: Problem, x: Array, log_density: Callable, dispersion: float, counts: bool) -> float:
+    """Return the sum of `log_density(eta, y, precision)`. A weight scales the precision, unless it `counts` rows."""
     kernel = jax.tree_util.Partial(_log_densities, problem.model, x, log_density, np.float64(dispersion), counts)
-    return float(problem.rows.sum_blocks(kernel, problem.model.scaling).by_row)
+    return float(problem.rows.sum_blocks(kernel, problem.scaling).by_row)
 
 
 def _log_densities(
     model: LinearModel, x: Array, log_density: Callable, dispersion: Array, counts: Array, block: Block
 ) -> Sums:
-    eta = model.local(x, block)[0]
+    eta = model.arguments(x, block)[0]
     return Sums((), like(eta, _weighted_log_densities(log_density, eta, block.y, block.weights, dispersion, counts)))
 
 
@@ -150,22 +195,33 @@ def _weighted_log_densities(
     return jnp.where(weights > 0, copies * jax.vmap(log_density)(eta, y, precision), 0)
 
 
-def cluster_scores(problem: Problem, x: np.ndarray, clusters: np.ndarray) -> np.ndarray:
-    """The sum over clusters of the outer product of each one's gradient. Cluster -1 does not count."""
-    model, X, layout = problem.model, problem.spec.data.X, problem.spec.layout
+def cluster_scores(problem: Problem, x: Array, clusters: np.ndarray) -> np.ndarray:
+    """Return the sum over clusters of the outer product of each one's gradient. Cluster -1 does not count.
+
+    The rows are taken in order of cluster, some at a time, so a cluster may go on from one batch to the next.
+    """
+    model = problem.model
+    X = problem.spec.data.X
+    layout = problem.spec.layout
     slopes = problem.rows.map_rows(jax.tree_util.Partial(_slopes, model, x), model.scaling).T
-    order = np.argsort(clusters, kind="stable")[np.sum(clusters < 0) :]
-    total, unfinished = np.zeros((layout.n_params, layout.n_params)), np.zeros(layout.n_params)
-    closes = np.append(np.diff(clusters[order]) != 0, True)
-    step = max(256, CELLS_AT_ONCE // layout.n_params)
+    n_uncounted = np.count_nonzero(clusters < 0)
+    order = np.argsort(clusters, kind="stable")[n_uncounted:]
+    total = np.zeros((layout.n_params, layout.n_params))
+    unfinished = np.zeros(layout.n_params)  # the gradient so far of the cluster that the last batch ended in
+    ends_cluster = np.append(np.diff(clusters[order]) != 0, True)
+    step = max(LEAST_ROWS_AT_ONCE, CELLS_AT_ONCE // layout.n_params)
     for first in range(0, len(order), step):
-        rows, ends = order[first : first + step], np.flatnonzero(closes[first : first + step])
-        cells = np.asarray(densified(X[rows]), np.float64)
-        own, extras = np.hsplit(slopes[rows], [layout.n_outputs])
-        scores = layout.join(own, model.scaling.apply(cells, 0).values[:, :, None] * own[:, None], extras)
+        rows = order[first : first + step]
+        ends = np.flatnonzero(ends_cluster[first : first + step])
+        cells = model.scaling.apply(np.asarray(densified(X[rows]), np.float64), 0).values
+        output_slopes, extra_slopes = np.hsplit(slopes[rows], [layout.n_outputs])
+        scores = layout.join(output_slopes, cells[:, :, None] * output_slopes[:, None], extra_slopes)
         scores[0] += unfinished
-        sums = np.add.reduceat(np.vstack([scores, 0 * unfinished]), np.append(0, ends + 1))
-        total += sums[:-1].T @ sums[:-1]
+        # With a row of zeros added, the last sum is always of an unfinished cluster, which may be empty.
+        padded = np.vstack([scores, 0 * unfinished])
+        sums = np.add.reduceat(padded, np.append(0, ends + 1))
+        finished = sums[:-1]
+        total += finished.T @ finished
         unfinished = sums[-1]
     return total
 
@@ -174,24 +230,31 @@ def _slopes(model: LinearModel, x: Array, block: Block) -> Array:
     return block.weights * model.terms(x, block, curvature=False).slope
 
 
-def has_kink(problem: Problem, x: np.ndarray, width: float) -> bool:
-    """Whether the slope jumps near enough rows to matter. Huber's loss has branches, but no jump."""
-    jumps, turns = problem.rows.sum_blocks(
-        jax.tree_util.Partial(_jumps, problem.model, x, width), problem.model.scaling
-    ).by_row
-    return not jumps < 0.01 * turns
+def has_kink(problem: Problem, x: Array, bandwidth: float) -> bool:
+    """Return whether the slope jumps near enough rows to matter. Huber's loss has branches, but no jump."""
+    kernel = jax.tree_util.Partial(_jumps, problem.model, x, bandwidth)
+    jumps, turns = problem.rows.sum_blocks(kernel, problem.scaling).by_row
+    return not jumps < _KINK_SHARE * turns
 
 
-def _jumps(model: LinearModel, x: Array, width: Array, block: Block) -> Sums:
-    local = model.local(x, block)
-    return Sums((), like(local, _unexplained_turns(model.loss, local, block.y, block.weights, width)))
+def _jumps(model: LinearModel, x: Array, bandwidth: Array, block: Block) -> Sums:
+    arguments = model.arguments(x, block)
+    return Sums((), like(arguments, _unexplained_turns(model.loss, arguments, block.y, block.weights, bandwidth)))
 
 
 @jit
-def _unexplained_turns(loss: RowLoss, local: Array, y: Any, weights: Array, width: Array) -> Array:
-    axis = (np.arange(len(local)) < (loss.outputs or 1))[:, None]
-    near = jax.vmap(lambda side: loss.terms(local + side * width * axis, y, True))(np.linspace(-1, 1, 3))
-    turn = jnp.abs((near.slope[-1] - near.slope[0]) * axis).sum(0)
-    curvature = (jnp.abs(near.curvature) * axis * axis[:, None]).sum((1, 2)).max(0)
-    both = jnp.stack([jnp.maximum(turn - 3 * width * curvature, 0), turn])
+def _unexplained_turns(loss: RowLoss, arguments: Array, y: PyTree, weights: Array, bandwidth: Array) -> Array:
+    """Return each row's jump and turn, weighted.
+
+    The turn is the change in slope from one bandwidth below the fit to one above. The jump is the part
+    of it that the curvature there cannot explain.
+    """
+    is_output = np.arange(len(arguments)) < (loss.outputs or 1)
+    mask = is_output[:, None]  # the extras stay where they are
+    sides = np.array([-1.0, 0.0, 1.0])
+    near = jax.vmap(lambda side: loss.terms(arguments + side * bandwidth * mask, y, True))(sides)
+    turn = jnp.abs((near.slope[-1] - near.slope[0]) * mask).sum(0)
+    curvature = (jnp.abs(near.curvature) * mask * mask[:, None]).sum((1, 2)).max(0)
+    jump = jnp.maximum(turn - _CURVATURE_REACH * bandwidth * curvature, 0)
+    both = jnp.stack([jump, turn])
     return jnp.where((weights > 0) & jnp.isfinite(both), weights * both, 0)

@@ -5,30 +5,33 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._core.errors import listed
-from jaxgd._inference.estimation import CovarianceEstimate, Estimation
+from jaxgd._inference.estimation import CovarianceEstimate, Estimation, blank_out
 from jaxgd._inference.inverse import undetermined
 from jaxgd._inference.moments import cluster_scores
 
 
 class _Meat(NamedTuple):
+    """The middle of the sandwich."""
+
     variance: np.ndarray  # of the gradient of the mean loss
     freedom: float  # of Student's t
     description: str
 
 
 def by_formula(estimation: Estimation) -> CovarianceEstimate:
-    """Return H^-1 M H^-1, where H is the Hessian and M is the "meat" that `inquiry.cov` names."""
+    """Return H^-1 M H^-1, where H is the Hessian and M is the "meat" that `estimation.cov` names."""
     meat = {"classical": _classical, "robust": _robust, "cluster": _clustered}[estimation.cov](estimation)
     if estimation.uses_residuals and estimation.residual_freedom <= 0:
-        nothing = np.full((len(estimation.names),) * 2, np.nan)
+        size = len(estimation.names)
+        nothing = np.full((size, size), np.nan)
         return CovarianceEstimate("There are no more rows than parameters, so no standard errors.", nothing)
-    bread = estimation.reported(estimation.problem.leave(estimation.inverse.matrix))
+    bread = estimation.reported(estimation.problem.to_user(estimation.inverse.matrix))
     covariance = bread.T @ meat.variance @ bread
     flat = undetermined(estimation.problem, estimation.inverse.flat)
     unknown = estimation.reported_mask((estimation.unknown | flat) & ~estimation.fixed)
     if unknown.any() and not (estimation.training_data.dependent or estimation.training_data.unbounded):
         estimation.notes.append(f"The data does not determine {estimation.named(unknown)}.")
-    covariance[unknown] = covariance[:, unknown] = np.nan
+    blank_out(covariance, unknown)
     return CovarianceEstimate(f"Standard errors: {meat.description}.", covariance, meat.freedom)
 
 
@@ -45,7 +48,7 @@ def _clustered(estimation: Estimation) -> _Meat:
 def _robust(estimation: Estimation) -> _Meat:
     """HC0: the outer products of the rows' scores. For least squares HC1, which is that times n / (n - k)."""
     scores = estimation.matrix("scores") / estimation.totals["weight"]
-    if estimation.spec.is_quadratic():
+    if estimation.spec.loss_is_quadratic():
         return _Meat(scores * estimation.rows / estimation.residual_freedom, np.inf, "robust (sandwich, HC1)")
     return _Meat(scores, np.inf, "robust (sandwich, HC0)")
 

@@ -7,21 +7,24 @@ import numpy as np
 
 from jaxgd._core.summary import Summary
 from jaxgd._inference.bootstrap import by_resampling
-from jaxgd._inference.estimation import CovarianceEstimate, Estimation
+from jaxgd._inference.estimation import CovarianceEstimate, Estimation, blank_out
 from jaxgd._inference.leverage import rests_on_one_unit
 from jaxgd._inference.measures import Measures, measures
 from jaxgd._inference.sandwich import by_formula
 
 
 class _Tests(NamedTuple):
+    """An interval and a two-sided p-value for each entry of the summary."""
+
     ends: np.ndarray  # of the intervals, as two rows
     pvalue: np.ndarray
     pvalue_is_bound: np.ndarray
 
 
 def tabulate(estimation: Estimation) -> Summary:
+    """Return the summary, with positive parameters on their natural scale."""
     errors = _errors(estimation)
-    estimate = estimation.reported(estimation.training_data.outcome.params)
+    estimate = estimation.reported(estimation.training_data.run.params)
     stderr = np.full(len(estimate), np.nan) if errors.covariance is None else np.sqrt(errors.covariance.diagonal())
     tail = (1 - estimation.options.level) / 2
     if errors.draws is None:
@@ -67,11 +70,7 @@ def _errors(estimation: Estimation) -> CovarianceEstimate:
     covariance = errors.covariance
     assert covariance is not None
     invalid = estimation.reported_mask(estimation.fixed)
-    if (
-        estimation.cov != "classical"
-        and "information" in estimation.kernel.matrices
-        and not estimation.residual_freedom <= 0
-    ):
+    if _needs_leverage_test(estimation):
         resting = estimation.reported_mask(rests_on_one_unit(estimation) & ~estimation.unknown)
         invalid |= resting
         if resting.any():
@@ -83,8 +82,15 @@ def _errors(estimation: Estimation) -> CovarianceEstimate:
     if _has_no_noise(estimation) and not np.isnan(covariance).all():
         covariance *= 0
         estimation.notes.append("The fit is exact but for rounding, so there is no noise to test against.")
-    covariance[invalid] = covariance[:, invalid] = np.nan
+    blank_out(covariance, invalid)
     return errors
+
+
+def _needs_leverage_test(estimation: Estimation) -> bool:
+    """Whether the errors rely on each row's own residual, and there is a Hessian to find leverages with."""
+    if estimation.cov == "classical" or "information" not in estimation.kernel.matrices:
+        return False
+    return not estimation.residual_freedom <= 0  # it is NaN after some penalties, and those are tested too
 
 
 def _has_no_noise(estimation: Estimation) -> bool:
@@ -93,11 +99,13 @@ def _has_no_noise(estimation: Estimation) -> bool:
 
 
 def _wald(estimate: np.ndarray, stderr: np.ndarray, freedom: float, tail: float) -> _Tests:
+    """Return intervals and p-values from Student's t, which is the normal for infinite `freedom`."""
     from scipy import special
 
     half_width = -special.stdtrit(freedom, tail) * stderr
     pvalue = 2 * special.stdtr(freedom, -np.abs(estimate / stderr))
-    return _Tests(np.array([estimate - half_width, estimate + half_width]), pvalue, np.zeros(len(estimate), bool))
+    ends = np.array([estimate - half_width, estimate + half_width])
+    return _Tests(ends, pvalue, np.zeros(len(estimate), bool))
 
 
 def _percentiles(draws: np.ndarray, known: np.ndarray, tail: float) -> _Tests:
@@ -105,13 +113,14 @@ def _percentiles(draws: np.ndarray, known: np.ndarray, tail: float) -> _Tests:
     draws = np.where(known, draws, 0)
     ends = np.nanquantile(draws, [tail, 1 - tail], axis=0)
     beyond = np.minimum(np.sum(draws <= 0, 0), np.sum(draws >= 0, 0))
-    pvalue = np.minimum(1, 2 * (beyond + 1) / (np.sum(~np.isnan(draws), 0) + 1))
+    n_draws = np.count_nonzero(~np.isnan(draws), axis=0)
+    pvalue = np.minimum(1, 2 * (beyond + 1) / (n_draws + 1))
     return _Tests(np.where(known, ends, np.nan), np.where(known, pvalue, np.nan), beyond == 0)
 
 
 def _meanings(estimation: Estimation, fit: Measures) -> Iterator[str]:
     """Yield what a reader needs to know to read the numbers rightly."""
-    totals, likelihood = estimation.totals, estimation.loss.likelihood
+    likelihood = estimation.loss.likelihood
     if (fixed := estimation.reported_mask(estimation.fixed)).any():
         yield f"Fixed by equal bounds, and so not estimated: {estimation.named(fixed)}."
     if estimation.loss.classifies:
@@ -121,15 +130,22 @@ def _meanings(estimation: Estimation, fit: Measures) -> Iterator[str]:
             f"Pearson's chi-squared over its {estimation.residual_freedom:,.10g} degrees of freedom is "
             f"{fit.dispersion:.4g}. Classical standard errors assume that it is 1."
         )
-    if estimation.options.counts:
-        yield "Each weight counts identical rows."
-    elif totals["weight"] != totals["rows"] or totals["log weight"]:
-        yield "Each row is one observation, weighted by its precision or trials. For counts of rows, use counts=True."
+    yield from _meaning_of_weights(estimation)
     if estimation.penalised and estimation.cov != "none":
         yield "The penalty shrinks the estimates; the intervals are for the shrunken values, at this penalty."
 
 
+def _meaning_of_weights(estimation: Estimation) -> Iterator[str]:
+    """Yield how the weights were read, if there are any."""
+    totals = estimation.totals
+    if estimation.options.counts:
+        yield "Each weight counts identical rows."
+    elif totals["weight"] != totals["rows"] or totals["log weight"] != 0:
+        yield "Each row is one observation, weighted by its precision or trials. For counts of rows, use counts=True."
+
+
 def _classes(estimation: Estimation) -> str:
+    """Return the note that says which class the effects are measured from."""
     classes = estimation.training_data.classes
     labels = [0, 1] if classes is None else classes.tolist()
     if estimation.spec.layout.n_outputs == 1:

@@ -3,7 +3,6 @@
 import numbers
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -18,60 +17,76 @@ from jaxgd._fitting.spec import Spec
 from jaxgd._inference.estimation import KINDS, Estimation, SummaryOptions
 from jaxgd._inference.tabulation import tabulate
 from jaxgd._io.tables.columns import Table
-from jaxgd._solvers.run import Outcome
+from jaxgd._io.types import UserData
+from jaxgd._solvers.run import Run
+
+_LEAST_REPLICATES = 10  # that a bootstrap may be asked for
 
 
 @dataclass(repr=False)
 class TrainingData:
-    """A subclass says how the fit is, or is near, a linear model."""
+    """A fit and the rows that it was made on. A subclass says how the fit is, or is near, a linear model."""
 
     loss: losses.Loss
-    outcome: Outcome
-    remarks: list[str]
+    run: Run
+    remarks: list[str]  # from the fit's message, which the summary repeats
     checksum: Checksum | None = field(kw_only=True)  # of the user's own arrays
     classes: np.ndarray | None = field(kw_only=True)
     table: Table | None = field(default=None, kw_only=True)
-    dropped: int = field(default=0, kw_only=True)
-    dependent: dict[int, list[int]] = field(default_factory=dict, kw_only=True)
-    unbounded: list[int] = field(default_factory=list, kw_only=True)
-    latest: Summary | None = field(default=None, kw_only=True)
+    dropped: int = field(default=0, kw_only=True)  # the number of rows that were left out
+    dependent: dict[int, list[int]] = field(default_factory=dict, kw_only=True)  # column: those it depends on
+    unbounded: list[int] = field(default_factory=list, kw_only=True)  # flat parameters with no finite best value
+    latest: Summary | None = field(default=None, kw_only=True)  # kept when the model is saved
 
     def __repr__(self) -> str:
         return type(self).__name__
 
     def linear(self) -> tuple[Spec, np.ndarray]:
-        """The model, and its flat parameters at the fit."""
+        """Return the linear model, and its flat parameters at the fit."""
         raise NotImplementedError
 
     def names(self, contrasts: bool) -> list[str]:
+        """Return a name for each entry of the summary. With `contrasts`, classes are compared with the first."""
         raise NotImplementedError
 
     def has_constant(self) -> bool:
-        """Whether R^2 is about the mean, not zero."""
+        """Return whether R^2 is about the mean, not zero."""
         return True
 
     def offset_is_known(self) -> bool:
-        """Whether the offset of `linear` was given, not fitted. R^2 is then that of y less the offset."""
+        """Return whether the offset of `linear` was given, not fitted. R^2 is then that of y less the offset."""
         return True
 
-    def refit(self, weights: Iterable[np.ndarray], width: float) -> Iterator[np.ndarray]:
+    def refit(self, weights: Iterable[np.ndarray], bandwidth: float) -> Iterator[np.ndarray]:
+        """Yield the flat parameters for each vector of weights. Smoothing, if any, starts at `bandwidth`."""
         raise NotImplementedError
 
-    def summarise(self, **given: Any) -> Summary:
+    def summarise(
+        self, *, cov: str | None, clusters: UserData, level: float, counts: bool, replicates: int, seed: int
+    ) -> Summary:
+        """Return a new summary, and keep it as `latest`. The arguments are those of `Model.summary`."""
         require_working_jax()
-        options = SummaryOptions(**given)
-        if options.cov not in (None, "none", *KINDS):
-            raise InputError(f"cov must be one of {', '.join(map(repr, KINDS))} or 'none', not {options.cov!r}")
-        if (options.cov == "cluster") != (options.clusters is not None) and options.cov not in (
-            None,
-            "bootstrap",
-            "none",
-        ):
-            raise InputError('cov="cluster" needs clusters=, and clusters go only with it or with cov="bootstrap"')
-        if not (isinstance(options.level, numbers.Real) and 0 < float(options.level) < 1):
-            raise InputError(f"level must be between 0 and 1, as in 0.95, not {options.level!r}")
-        if not isinstance(options.replicates, numbers.Integral) or options.replicates < 10:
-            raise InputError(f"replicates must be a whole number, 10 or more, not {options.replicates!r}")
+        options = SummaryOptions(cov, clusters, level, counts, replicates, seed)
+        _require_valid(options)
         with double_precision(), np.errstate(all="ignore"), one_blas_thread(with_scipy=True):
             self.latest = tabulate(Estimation(self, options))
         return self.latest
+
+
+def entry_names(stem: str, shape: tuple[int, ...]) -> list[str]:
+    """Return a name for each entry of an array, such as "scale[0, 1]"; the stem alone for a scalar."""
+    return [f"{stem}{list(index) or ''}" for index in np.ndindex(shape)]
+
+
+def _require_valid(options: SummaryOptions) -> None:
+    if options.cov not in (None, "none", *KINDS):
+        raise InputError(f"cov must be one of {', '.join(map(repr, KINDS))} or 'none', not {options.cov!r}")
+    clusters_are_optional = options.cov in (None, "bootstrap", "none")
+    needs_clusters = options.cov == "cluster"
+    has_clusters = options.clusters is not None
+    if not clusters_are_optional and needs_clusters != has_clusters:
+        raise InputError('cov="cluster" needs clusters=, and clusters go only with it or with cov="bootstrap"')
+    if not (isinstance(options.level, numbers.Real) and 0 < float(options.level) < 1):
+        raise InputError(f"level must be between 0 and 1, as in 0.95, not {options.level!r}")
+    if not isinstance(options.replicates, numbers.Integral) or options.replicates < _LEAST_REPLICATES:
+        raise InputError(f"replicates must be a whole number, {_LEAST_REPLICATES} or more, not {options.replicates!r}")

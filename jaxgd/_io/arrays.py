@@ -59,7 +59,7 @@ def read_targets(
         weights, mask = _read_weights(weights, rows)
     if isinstance(y, tuple) and all(np.ndim(part) for part in y):
         return _read_several_targets(y, rows, mask, loss), weights, mask
-    y = real_array("y", y) if np.ma.is_masked(y) else np.asarray(y)
+    y = real_array("y", y) if isinstance(y, np.ma.MaskedArray) and np.ma.is_masked(y) else np.asarray(y)
     target = loss.target(_per_row("y", y, rows), mask)
     _require_valid("y", np.asarray(target.values), mask, np.isfinite)
     return target, weights, mask

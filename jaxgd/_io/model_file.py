@@ -64,7 +64,7 @@ class SavedModel(Protocol):
 
 def write(path: str | os.PathLike, model: SavedModel, summary: Summary | None) -> None:
     """Save a model as one JSON object, with an entry on each line."""
-    fit = {name: getattr(model, name) for name in ("value", "message", "steps", "unbounded", "dependent")}
+    fit = {name: getattr(model, name) for name in ("value", "message", "method", "steps", "unbounded", "dependent")}
     content = _as_json(
         {
             "loss": _loss_entry(model),
@@ -163,6 +163,7 @@ def _from_version_1(content: Json) -> Json:
         summary = summary | {"pvalue_is_bound": [pvalue == least_pvalue for pvalue in summary["pvalue"]]}
     return content | {
         "loss": content["loss"] | {"mean_values": None},
+        "fit": content["fit"] | {"method": ""},
         "shares_offset": True,
         "encoding": encoding and encoding | {"cells": []},
         "summary": summary,
@@ -201,7 +202,7 @@ def _model_fields(content: Json) -> dict[str, object]:
         "has_intercept": has_intercept,
         "encoding": encoding,
         "history": None,
-        **{name: fit[name] for name in ("message", "steps", "unbounded", "dependent")},
+        **{name: fit[name] for name in ("message", "method", "steps", "unbounded", "dependent")},
         "value": float(fit["value"]),
         "status": Status[fit["status"].upper()],
     }

@@ -1,48 +1,61 @@
-"""A loss summed over the points of any model function, with the Gauss-Newton matrix as its Hessian."""
+"""A loss summed over the points of any model function, with the Gauss-Newton matrix as its Hessian.
+
+For the Jacobian J of the predictions, the gradient is J' (w slope), and that matrix is J' diag(w curvature) J.
+Under a trust region, this is the Levenberg-Marquardt method.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon, pytree, static
-from jaxgd._core.backend import Array, matmul, namespace
+from jaxgd._core.backend import Array, PyTree, Scalar, absolute, matmul, namespace
 from jaxgd._core.jit import jit
-from jaxgd._core.nonsmooth import Penalty
-from jaxgd._core.protocols import Evaluation, Query
+from jaxgd._core.nonsmooth import Nonsmooth
+from jaxgd._core.protocols import Evaluation, Objective, Query, RowStatistics
 from jaxgd._design.blocks import Dense, Sums
 from jaxgd._objectives.function import Flat
-from jaxgd._objectives.linear import Details
 from jaxgd._objectives.pointwise import RowLoss
 
+# An exact fit has no scale but rounding. Dividing that by eps^0.875, which is 200 times the default tol,
+# asks for a gap near what rounding leaves.
+_EXACT_FIT_POWER = 0.875
+_MOST_UNBATCHED = 16  # parameters. One by one, XLA drops each one's zero terms, but compiles each one's code
+_DIFFERENCE_STEP = 1e-5  # about eps^(1/3), the best for central differences
+
 
 @pytree
-class CurveGoal:
-    penalty: Penalty
+class CurveTraits:
+    """The `Traits` of a curve."""
+
+    penalty: Nonsmooth
     hessian_cost = 0
-    least_curvature = None
-    convex = False
-    wary = True
+    strong_convexity = None
+    may_have_saddles = True
+    may_have_plateaus = True
 
-    def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
+    def tolerance_scale(self, params: Array, evaluation: Evaluation, hvp: Callable[[Array], Array]) -> Scalar:
+        """Return the residual variance."""
         xp = namespace(evaluation.value)
-        if evaluation.details is None:
-            return xp.abs(evaluation.value)
-        dispersion, resolution, curvature = evaluation.details[:3]
-        rounding = curvature * resolution**2 / epsilon(params) ** 0.875  # for an exact fit
+        if (rows := evaluation.rows) is None:
+            return absolute(evaluation.value)
+        for_an_exact_fit = rows.curvature * rows.eta_rounding**2 / epsilon(params) ** _EXACT_FIT_POWER
         # Far from the data, a row of slight curvature makes the dispersion vast.
-        return xp.maximum(xp.minimum(dispersion, evaluation.noise / epsilon(params)), rounding)
+        return xp.maximum(xp.minimum(rows.dispersion, evaluation.rounding / epsilon(params)), for_an_exact_fit)
 
 
 @pytree
-class CurveObjective:
+class CurveObjective(Objective):
+    """The mean loss of a function's predictions."""
+
     function: Flat  # of the parameters, giving a prediction for each point
     loss: RowLoss
-    y: Any
-    weights: Array  # they sum to 1; a scalar if all are equal
-    goal: CurveGoal
+    y: PyTree
+    weights: Scalar  # they sum to 1; one number if all are equal
+    penalty: Nonsmooth
     squared: bool = static()  # least squares, which has no kinks to look for
     smoothing: bool = static(default=False)
     exact: bool = static(default=False)  # add the model's own curvature, which Gauss-Newton leaves out
@@ -50,36 +63,40 @@ class CurveObjective:
     differenced: bool = static(default=False)
     compiled = True
 
+    @property
+    def traits(self) -> CurveTraits:
+        return CurveTraits(self.penalty)
+
     def predictions(self, params: Array) -> Array:
         return jnp.broadcast_to(self.function(params).reshape(-1), jax.tree.leaves(self.y)[0].shape)
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        return self.finish(query.params, self.sums(query.params, query.width, hessian).reduced())
+        return self.evaluation(query.params, self.sums(query.params, query.bandwidth, hessian).reduced())
 
     def linearised(self, x: Array) -> tuple[Array, Array]:
-        """The predictions, and their derivatives as (parameters, points)."""
+        """Return the predictions, and their derivatives as (parameters, points)."""
         # Without the barrier, XLA computes each sine again for every column.
         eta, tangent = jax.lax.optimization_barrier(jax.linearize(self.predictions, x))
-        # One by one, XLA drops each parameter's zero terms; a batch carries them all.
         axes = np.eye(len(x))
-        columns = jnp.stack([tangent(axis) for axis in axes]) if len(x) <= 16 else jax.vmap(tangent)(axes)
-        if self.differenced:
-            moves = jnp.diag(1e-5 * jnp.where(x == 0, 1, jnp.abs(x)))
-            rises = jax.vmap(lambda move: (self.predictions(x + move) - self.predictions(x - move)) / (2 * move.sum()))(
-                moves
-            )
-            columns = jnp.where(jnp.isnan(columns), rises, columns)
-        return eta, columns
+        columns = jnp.stack([tangent(axis) for axis in axes]) if len(x) <= _MOST_UNBATCHED else jax.vmap(tangent)(axes)
+        if not self.differenced:
+            return eta, columns
 
-    def sums(self, x: Array, width: Array, hessian: bool) -> Sums:
-        """What these points add to an evaluation."""
+        def central_difference(move: Array) -> Array:
+            return (self.predictions(x + move) - self.predictions(x - move)) / (2 * move.sum())
+
+        moves = jnp.diag(_DIFFERENCE_STEP * jnp.where(x == 0, 1, jnp.abs(x)))
+        return eta, jnp.where(jnp.isnan(columns), jax.vmap(central_difference)(moves), columns)
+
+    def sums(self, x: Array, bandwidth: Scalar, hessian: bool) -> Sums:
+        """Return what these points add to an evaluation."""
         counts = self.weights > 0
         if hessian:
             eta, columns = self.linearised(x)
             jacobian = Dense(jnp.where(counts, columns, 0), 1)
         else:
-            eta, pull = jax.vjp(self.predictions, x)
-        plain = self.loss.terms(eta[None], self.y, hessian, width if self.smoothing else None)
+            eta, pull_back = jax.vjp(self.predictions, x)
+        plain = self.loss.terms(eta[None], self.y, hessian, bandwidth if self.smoothing else None)
 
         def weigh(term: Array) -> Array:
             return jnp.where(counts, self.weights * term, 0)
@@ -88,29 +105,35 @@ class CurveObjective:
         slope = terms.slope[0]
         by_row = {"value": terms.value, "size": weigh(jnp.abs(plain.value) + jnp.abs(plain.slope[0] * eta))}
         if not hessian:
-            return Sums({"slope": pull(slope)[0]}, by_row)
+            return Sums({"slope": pull_back(slope)[0]}, by_row)
         totals = {"slope": jacobian.rmatvec(terms.slope)[0], "gram": jacobian.gram(terms.curvature[0])[0]}
-        by_row |= {"bend": jnp.abs(terms.curvature[0, 0]), "spread": weigh(plain.slope[0] ** 2), "reach": weigh(eta**2)}
+        by_row["|curvature|"] = jnp.abs(terms.curvature[0, 0])
+        by_row["slope^2"] = weigh(plain.slope[0] ** 2)
+        by_row["eta^2"] = weigh(eta**2)
         if self.exact:
             totals["gram"] += jax.hessian(lambda x: matmul(slope, self.predictions(x)))(x)
         if self.smoothing:
-            totals["drift"] = jacobian.rmatvec(terms.drift)[0]
-            by_row |= {"bias": terms.bias, "error": terms.error}
+            totals["drift"] = jacobian.rmatvec(terms.smoothed.drift)[0]
+            by_row |= {"bias": terms.smoothed.bias, "quadrature_error": terms.smoothed.error}
         return Sums(totals, by_row)
 
-    def finish(self, x: Array, sums: Sums) -> Evaluation:
-        mean, rounding = sums.totals | sums.by_row, 4 * epsilon(x)
-        value, noise = mean["value"] + self.goal.penalty.value(x), rounding * mean["size"]
+    def evaluation(self, x: Array, sums: Sums) -> Evaluation:
+        """Return the evaluation that the sums amount to."""
+        mean = sums.totals | sums.by_row
+        unit = tolerances.rounding(x)
+        value = mean["value"] + self.penalty.value(x)
         if "gram" not in mean:
-            return Evaluation(value, mean["slope"], noise)
+            return Evaluation(value, mean["slope"], unit * mean["size"])
         # A prediction is rounded to the size of its terms, which may cancel.
-        bend, spread = mean["bend"], mean["spread"]
-        terms = jnp.nan_to_num(jnp.sqrt(jnp.abs(jnp.diag(mean["gram"])) / bend) * jnp.abs(x), posinf=0).sum()
-        resolution = rounding * jnp.maximum(terms, jnp.sqrt(mean["reach"]))
-        details = Details(jnp.where(bend > 0, spread / bend, 0), resolution, bend, mean.get("bias"), mean.get("drift"))
-        noise += jnp.sqrt(spread) * resolution
-        return Evaluation(value, mean["slope"], noise, mean["gram"], inexact=mean.get("error", 0.0), details=details)
+        curvature = mean["|curvature|"]
+        terms = jnp.nan_to_num(jnp.sqrt(jnp.abs(jnp.diag(mean["gram"])) / curvature) * jnp.abs(x), posinf=0).sum()
+        eta_rounding = unit * jnp.maximum(terms, jnp.sqrt(mean["eta^2"]))
+        dispersion = jnp.where(curvature > 0, mean["slope^2"] / curvature, 0)
+        rows = RowStatistics(dispersion, eta_rounding, curvature, mean.get("bias", 0.0), mean.get("drift", 0.0))
+        rounding = unit * mean["size"] + jnp.sqrt(mean["slope^2"]) * eta_rounding
+        error = mean.get("quadrature_error", 0.0)
+        return Evaluation(value, mean["slope"], rounding, mean["gram"], quadrature_error=error, rows=rows)
 
     @jit
-    def curve(self, params: Array, direction: Array) -> Array:
+    def hvp(self, params: Array, direction: Array) -> Array:
         return jax.jvp(lambda x: self.evaluate(Query.first(x), False).gradient, (params,), (direction,))[1]

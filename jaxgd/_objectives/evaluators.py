@@ -1,6 +1,7 @@
-"""A linear model joined to its data. The objectives differ only in how blocks are summed."""
+"""A linear model joined to its data. These objectives differ only in how the blocks are summed."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,89 +9,123 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, Scalar
 from jaxgd._core.jit import jit
-from jaxgd._core.protocols import Evaluation, Query
-from jaxgd._design.blocks import Block, Data, Rows
+from jaxgd._core.protocols import Evaluable, Evaluation, Objective, Query
+from jaxgd._design.blocks import Block, Data, Kernel, Rows, Sums
 from jaxgd._design.xla_rows import XlaRows
-from jaxgd._objectives.linear import Curvature, Derivatives, LinearGoal, LinearModel
+from jaxgd._objectives.linear import Curvature, EvaluationKernel, Form, LinearModel, LinearTraits
+
+_EPOCH_ORDERS = 1024  # before they repeat
+
+
+class LinearObjective(Objective, Protocol):
+    """An objective that can also sum any other function of its rows."""
+
+    @property
+    def model(self) -> LinearModel: ...
+
+    @property
+    def form(self) -> Form: ...
+
+    def sum_blocks(self, kernel: Kernel) -> Sums: ...
 
 
 @pytree
-class CompiledObjective:
-    """Evaluated inside the solver's compiled loop."""
+class CompiledObjective(Objective):
+    """It is evaluated inside the solver's compiled loop."""
 
     model: LinearModel
     rows: XlaRows
-    block: Block | None = None
+    block: Block | None = None  # all the rows, scaled, if they are one block
+    form: Form = static(default=Form.MATRIX)
     compiled = True
 
     @property
-    def goal(self) -> LinearGoal:
-        return self.model.goal
+    def traits(self) -> LinearTraits:
+        return self.model.traits
 
     def hoisted(self) -> "CompiledObjective":
         if self.block is not None or not self.rows.single_block:
             return self
         return replace(self, block=self.rows.segments[0].block(0, self.model.scaling))
 
+    def sum_blocks(self, kernel: Kernel) -> Sums:
+        return self.rows.total(kernel, self.model.scaling) if self.block is None else kernel(self.block).reduced()
+
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        kernel = Derivatives(self.model, query.params, query.width, hessian)
-        sums = self.rows.total(kernel, self.model.scaling) if self.block is None else kernel(self.block).reduced()
-        return self.model.finish(query.params, sums)[0]
+        kernel = EvaluationKernel(self.model, query.params, query.bandwidth, self.form if hessian else Form.NONE)
+        return self.model.evaluation(query.params, self.sum_blocks(kernel))[0]
 
     @jit
-    def curve(self, params: Array, direction: Array) -> Array:
-        kernel = Partial(LinearModel.block_curve, self.model, params, direction)
-        return self.model.finish_curve(direction, self.rows.total(kernel, self.model.scaling))
+    def hvp(self, params: Array, direction: Array) -> Array:
+        sums = self.sum_blocks(Partial(LinearModel.block_hvp, self.model, params, direction))
+        return self.model.hvp(params, direction, sums)
 
 
 @dataclass
-class HostObjective:
-    """Evaluated from Python, a sweep over the rows at a time, with a Hessian only on request."""
+class HostObjective(Objective):
+    """It is evaluated from Python, a pass over the rows at a time.
+
+    On large data it keeps its last Hessian, and computes another only on request. It belongs to one fit.
+    """
 
     model: LinearModel
     rows: Rows
-    stride: int = 1  # above 1, the objective of a sample of the blocks
+    stride: int = 1  # above 1, it is the objective of a sample of the blocks
     single_precision: bool = False  # its Hessians need only float32's accuracy
-    held: Curvature | None = None
+    lagged: Curvature | None = None
+    form: Form = Form.MATRIX
     compiled = False
     _last: tuple[bytes, Evaluation] | None = None
 
     @property
-    def goal(self) -> LinearGoal:
-        return self.model.goal
+    def traits(self) -> LinearTraits:
+        return self.model.traits
+
+    def sum_blocks(self, kernel: Kernel) -> Sums:
+        return self.rows.sum_blocks(kernel, self.model.scaling, self.stride)
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        always = self.model.smoothing or self.rows.small
-        fresh = hessian and (always or self.held is None or bool(query.refresh))
-        key = query.params.tobytes()
-        if hessian and not fresh and self._last is not None and self._last[0] == key:
-            return self._last[1]
-        kernel = Derivatives(self.model, query.params, query.width, fresh, fresh and self.single_precision)
-        sums = self.rows.sum_blocks(kernel, self.model.scaling, self.stride)
-        with np.errstate(all="ignore"):
-            evaluation, curvature = self.model.finish(query.params, sums, self.held if hessian and not fresh else None)
-            if curvature is None or always:
-                return evaluation
-            coverage = curvature.weight / sums.by_row["weight"]
-        self.held, self._last = curvature, (key, evaluation._replace(fresh=np.bool_(fresh), coverage=coverage))
+        is_cheap = self.rows.small or self.form is Form.DIAGONAL
+        if not hessian or is_cheap or self.model.smoothing:
+            return self._evaluate(query, self.form if hessian else Form.NONE)[0]
+        return self._with_lagged_hessian(query)
+
+    def _with_lagged_hessian(self, query: Query) -> Evaluation:
+        is_fresh = self.lagged is None or bool(query.refresh)
+        point = query.params.tobytes()
+        if is_fresh or self._last is None or self._last[0] != point:
+            evaluation, self.lagged = self._evaluate(query, Form.MATRIX if is_fresh else Form.NONE, self.lagged)
+            assert self.lagged is not None
+            self._last = (point, evaluation._replace(is_fresh=np.bool_(is_fresh), hessian_point=self.lagged.point))
         return self._last[1]
 
-    def curve(self, params: Array, direction: Array) -> Array:
-        kernel = Partial(LinearModel.block_curve, self.model, params, direction)
-        return self.model.finish_curve(direction, self.rows.sum_blocks(kernel, self.model.scaling, self.stride))
+    def _evaluate(
+        self, query: Query, form: Form, lagged: Curvature | None = None
+    ) -> tuple[Evaluation, Curvature | None]:
+        single_precision = self.single_precision and form is Form.MATRIX
+        sums = self.sum_blocks(EvaluationKernel(self.model, query.params, query.bandwidth, form, single_precision))
+        with np.errstate(all="ignore"):
+            evaluation, curvature = self.model.evaluation(query.params, sums, lagged)
+            if curvature is not None:
+                evaluation = evaluation._replace(sample_fraction=curvature.weight / sums.by_row["weight"])
+        return evaluation, curvature
+
+    def hvp(self, params: Array, direction: Array) -> Array:
+        sums = self.sum_blocks(Partial(LinearModel.block_hvp, self.model, params, direction))
+        return self.model.hvp(params, direction, sums)
 
 
 @pytree
-class MiniBatches:
+class MiniBatches(Evaluable):
     """Each evaluation sees the next few rows. An epoch visits every row once, in a new order."""
 
     model: LinearModel
     data: Data
     order: Array  # the rows that count, shuffled
     shuffles: Array  # per epoch, a and b with a coprime to the row count: position i takes a i + b
-    mean_weight: Array
+    mean_weight: Scalar
     size: int = static()
     compiled = True
 
@@ -98,23 +133,23 @@ class MiniBatches:
     def of(cls, model: LinearModel, data: Data, size: int, seed: int) -> "MiniBatches":
         random = np.random.default_rng(seed)
         order = random.permutation(len(data.X) if data.weights is None else np.flatnonzero(data.weights))
-        shuffles = random.integers(1, len(order) + 1, (1024, 2))
+        shuffles = random.integers(1, len(order) + 1, (_EPOCH_ORDERS, 2))
         shuffles[np.gcd(shuffles[:, 0], len(order)) > 1, 0] = 1
         mean_weight = 1.0 if data.weights is None else data.weights[order].mean()
         data, order, shuffles = jax.device_put((data, order, shuffles))
         return cls(model, data, order, shuffles, mean_weight, min(size, len(order)))
 
     @property
-    def goal(self) -> LinearGoal:
-        return self.model.goal
+    def traits(self) -> LinearTraits:
+        return self.model.traits
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        x, count = query.params, len(self.order)
-        epoch, position = jnp.divmod(query.count.astype(int) * self.size + jnp.arange(self.size), count)
+        x = query.params
+        epoch, position = jnp.divmod(query.number.astype(int) * self.size + jnp.arange(self.size), len(self.order))
         factor, shift = self.shuffles[epoch % len(self.shuffles)].T
-        chosen = self.order[(factor * position + shift) % count]
+        chosen = self.order[(factor * position + shift) % len(self.order)]
         X, y, weights, offset = jax.tree.map(lambda array: array[chosen].astype(x.dtype).T, self.data)
         block = Block(self.model.scaling.apply(X.T, 0), y, jnp.ones(self.size) if weights is None else weights, offset)
-        sums = self.model.block_sums(x, query.width, block, hessian).reduced()
+        sums = self.model.block_sums(x, query.bandwidth, block, Form.NONE).reduced()
         # Dividing by the batch's own weight would bias the gradient.
-        return self.model.finish(x, sums._replace(by_row=sums.by_row | {"weight": self.size * self.mean_weight}))[0]
+        return self.model.evaluation(x, sums._replace(by_row=sums.by_row | {"weight": self.size * self.mean_weight}))[0]

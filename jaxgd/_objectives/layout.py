@@ -2,16 +2,22 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import TypeVar
 
 import numpy as np
 
-from jaxgd._core.backend import Array, namespace
+from jaxgd._core.backend import Array, Scalar, namespace
 from jaxgd._design.blocks import Design
+
+A = TypeVar("A", bound=Array)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The flat parameters: the intercepts if any, the (width, outputs) coefficients, the extras."""
+    """The flat parameters: the intercepts if any, the (n_features, n_outputs) coefficients, and the extras.
+
+    The extras are the loss's own auxiliary parameters, such as a scale.
+    """
 
     n_features: int
     n_outputs: int
@@ -20,69 +26,86 @@ class Layout:
 
     @cached_property
     def coef(self) -> slice:
-        return slice(self.intercept * self.n_outputs, (self.intercept + self.n_features) * self.n_outputs)
+        n_intercepts = self.n_outputs if self.intercept else 0
+        return slice(n_intercepts, n_intercepts + self.n_features * self.n_outputs)
 
     @cached_property
     def is_coef(self) -> np.ndarray:
         return self.per_column(np.ones(self.n_features, bool))
 
     @cached_property
+    def is_linear(self) -> np.ndarray:
+        """Marks the intercepts and the coefficients."""
+        return np.arange(self.n_params) < self.coef.stop
+
+    @cached_property
     def n_params(self) -> int:
         return self.coef.stop + self.n_extras
 
-    def split(self, x: Array) -> tuple[Array, Array, Array]:
-        """Intercepts, coefficients and extras. Leading axes are kept."""
+    def split(self, x: A) -> tuple[A, A, A]:
+        """Return the intercepts, the coefficients and the extras. Leading axes are kept."""
         lead = x.shape[:-1]
         intercept = x[..., : self.n_outputs] if self.intercept else np.zeros((*lead, self.n_outputs), x.dtype)
-        return intercept, x[..., self.coef].reshape(*lead, self.n_features, self.n_outputs), x[..., self.coef.stop :]
+        coef = x[..., self.coef].reshape(*lead, self.n_features, self.n_outputs)
+        return intercept, coef, x[..., self.coef.stop :]  # type: ignore[return-value]
 
-    def join(self, intercept: Array, coef: Array, extras: Array) -> Array:
-        parts = [intercept, coef.reshape(*coef.shape[:-2], self.n_features * self.n_outputs), extras]
-        return namespace(*parts).concatenate(parts[not self.intercept :], axis=-1)
+    def join(self, intercept: Array, coef: A, extras: Array) -> A:
+        """Return the flat parameters; the inverse of `split`."""
+        parts = [coef.reshape(*coef.shape[:-2], self.n_features * self.n_outputs), extras]
+        if self.intercept:
+            parts.insert(0, intercept)
+        return namespace(*parts).concatenate(parts, axis=-1)
 
     def columns(self, parameters: list[int]) -> list[int]:
-        """The columns that these flat parameters belong to."""
+        """Return the columns that these flat parameters belong to."""
         coef = self.coef
-        return sorted({(i - coef.start) // self.n_outputs for i in parameters if coef.start <= i < coef.stop})
+        return sorted(
+            {(index - coef.start) // self.n_outputs for index in parameters if coef.start <= index < coef.stop}
+        )
 
-    def per_column(self, values: Array, elsewhere: Array = 0) -> Array:
-        """A flat vector with one value for all the coefficients of each column."""
-        rest = np.array([elsewhere], values.dtype)
-        parts = rest.repeat(self.coef.start), values.repeat(self.n_outputs), rest.repeat(self.n_extras)
-        return namespace(values).concatenate(parts)
+    def per_coefficient(self, values: A, elsewhere: Scalar = 0) -> A:
+        """Return a flat vector with these (n_features, n_outputs) values for the coefficients."""
+        other = np.array([elsewhere], values.dtype)
+        return self.join(other.repeat(self.n_outputs), values, other.repeat(self.n_extras))
+
+    def per_column(self, values: A, elsewhere: Scalar = 0) -> A:
+        """Return a flat vector with one value for all the coefficients of each column."""
+        repeated = values.repeat(self.n_outputs).reshape(self.n_features, self.n_outputs)
+        return self.per_coefficient(repeated, elsewhere)  # type: ignore[return-value]
 
     def products(self, design: Design, matrices: Array, single_precision: bool = False) -> dict[str, Array]:
-        """What a symmetric matrix per row, in the arguments of its loss, adds to `matrix`."""
+        """Return what a symmetric matrix per row, in the arguments of its loss, adds to `matrix`."""
         outputs = self.n_outputs
-        pairs = namespace(matrices).concatenate([matrices[k, k:outputs] for k in range(outputs)])
-        found = {"gram": design.gram(pairs, single_precision)}
+        upper_triangle = namespace(matrices).concatenate([matrices[k, k:outputs] for k in range(outputs)])
+        found = {"gram": design.gram(upper_triangle, single_precision)}
         if self.intercept or self.n_extras:
             found["cross"] = design.rmatvec(matrices[:outputs].reshape(-1, matrices.shape[-1]))
         return found
 
-    def matrix(self, products: dict[str, Array], local: Array) -> Array:
-        """The rows' matrices carried to the flat parameters and summed. `local` is their plain sum."""
+    def matrix(self, products: dict[str, Array], plain_sum: Array) -> Array:
+        """Return the sum over rows of J' M J, where M is a row's matrix and J the Jacobian of its loss's arguments."""
         xp = namespace(products["gram"])
-        width, outputs = self.n_features, self.n_outputs
+        n_coef = self.n_features * self.n_outputs
         gram = products["gram"]
-        if outputs > 1:
-            gram = gram[_pair_numbers(outputs)].transpose(2, 0, 3, 1)
-        gram = gram.reshape(width * outputs, width * outputs)
+        if self.n_outputs > 1:
+            gram = gram[_pair_numbers(self.n_outputs)].transpose(2, 0, 3, 1)
+        gram = gram.reshape(n_coef, n_coef)
         if not (self.intercept or self.n_extras):
             return gram
-        cross = products["cross"].T.reshape(width * outputs, len(local))
-        first, last = slice(outputs * self.intercept), slice(outputs, None)
+        cross = products["cross"].T.reshape(n_coef, len(plain_sum))
+        intercepts = slice(self.coef.start)
+        extras = slice(self.n_outputs, None)
         bands = [
-            [local[first, first], cross[:, first].T, local[first, last]],
-            [cross[:, first], gram, cross[:, last]],
-            [local[first, last].T, cross[:, last].T, local[last, last]],
+            [plain_sum[intercepts, intercepts], cross[:, intercepts].T, plain_sum[intercepts, extras]],
+            [cross[:, intercepts], gram, cross[:, extras]],
+            [plain_sum[intercepts, extras].T, cross[:, extras].T, plain_sum[extras, extras]],
         ]
         return xp.concatenate([xp.concatenate(band, 1) for band in bands])
 
 
 @lru_cache(maxsize=8)
 def _pair_numbers(outputs: int) -> np.ndarray:
-    """Where each pair of outputs comes in the upper triangle."""
+    """Return where each pair of outputs comes in the upper triangle."""
     upper = np.zeros((outputs, outputs), int)
     upper[np.triu_indices(outputs)] = np.arange(outputs * (outputs + 1) // 2)
     return np.maximum(upper, upper.T)

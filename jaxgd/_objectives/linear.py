@@ -1,90 +1,110 @@
-"""The objective of a linear model, as what one block of rows adds and what the totals mean."""
+"""The objective of a linear model, as what one block of rows adds and what the totals mean.
+
+With eta = X b + offset and weights w that sum to 1, the mean loss has the gradient X' (w slope) and
+the Hessian X' diag(w curvature) X, where slope and curvature are a row's derivatives in its eta.
+"""
 
 from collections.abc import Callable
+from enum import Enum
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.arrays import epsilon, pytree, static
-from jaxgd._core.backend import Array, like, namespace, plus_diagonal
+from jaxgd._core import tolerances, xla_cpu
+from jaxgd._core.arrays import epsilon, probe_vector, pytree, static
+from jaxgd._core.backend import Array, Scalar, absolute, like, namespace, plus_diagonal
 from jaxgd._core.jax_internals import is_traced
-from jaxgd._core.nonsmooth import Penalty
-from jaxgd._core.protocols import Evaluation
-from jaxgd._core.xla_cpu import TIGHT_ROWS, no_inline
+from jaxgd._core.jit import jit
+from jaxgd._core.nonsmooth import Nonsmooth
+from jaxgd._core.protocols import Evaluation, RowStatistics
 from jaxgd._design.blocks import Block, Sums
 from jaxgd._design.scaling import Scaling
+from jaxgd._objectives.custom_penalty import CustomPenalty
 from jaxgd._objectives.layout import Layout
 from jaxgd._objectives.pointwise import RowLoss, Terms
-from jaxgd._objectives.row_sums import row_terms, turn_of, weigh
+from jaxgd._objectives.row_sums import row_terms, slope_change, weighted_terms
+
+# An exact fit has no scale but rounding. Dividing that by eps^0.625, which is the default tol in float64,
+# makes the default ask for a gap no smaller than rounding leaves.
+_EXACT_FIT_POWER = 0.625
+_EXACT_FIT_ROUNDING = 16  # times the value's own rounding, at most
+
+
+class Form(Enum):
+    """How much of the Hessian an evaluation computes. The value is the number of its axes."""
+
+    NONE = 0
+    DIAGONAL = 1
+    MATRIX = 2
 
 
 class Curvature(NamedTuple):
-    hessian: Array  # of the mean loss alone
-    mean: Array  # the mean size of a row's curvature
-    weight: Array  # of the rows that it is taken over
+    """The Hessian of the mean loss alone, which can stand in for a later one."""
+
+    hessian: Array  # or its diagonal
+    mean: Scalar  # the mean size of a row's curvature
+    weight: Scalar  # of the rows that it is taken over
+    point: Array
 
 
-class Rest(NamedTuple):
+class ScreenedRows(NamedTuple):
     """Rows that are left out of the data, because their share of the mean loss is linear."""
 
-    weight: Array
-    value: Array  # at the origin
-    gradient: Array
-
-
-class Details(NamedTuple):
-    dispersion: Array  # the objective's own unit of noise: the mean squared residual, for least squares
-    resolution: Array  # the rounding in eta
-    curvature: Array  # the mean size of a row's
-    bias: Array | None = None  # a bound on what smoothing costs
-    drift: Array | None = None  # the derivative of the gradient in the width
+    weight: Scalar
+    value: Scalar  # at the origin
+    gradient: Scalar
 
 
 @pytree
-class LinearGoal:
-    penalty: Penalty
-    hessian_cost: Array
-    least_curvature: Array | None
-    layout: Layout = static()
-    wary = False
-    convex = True  # the survey answers for the loss
+class LinearTraits:
+    """The `Traits` of a linear model."""
 
-    def room(self, params: Array, evaluation: Evaluation, curve: Callable[[Array], Array]) -> Array:
+    penalty: Nonsmooth
+    hessian_cost: Scalar
+    strong_convexity: Array | None
+    layout: Layout = static()
+    may_have_plateaus = False
+    may_have_saddles = False  # the pilot sample answers for the loss
+
+    def tolerance_scale(self, params: Array, evaluation: Evaluation, hvp: Callable[[Array], Array]) -> Scalar:
+        """Return what the columns explain, f(intercept alone) - f; or the dispersion, if that is smaller."""
         xp = namespace(params, evaluation.value)
         effects = params * self.layout.is_coef
-        explained = xp.abs(xp.sum(effects * curve(effects))) / 2  # about f(intercept alone) - f
-        if evaluation.details is None:
+        explained = abs((effects * hvp(effects)).sum()) / 2
+        if (rows := evaluation.rows) is None:
             return explained
-        # A near-perfect fit explains far more than its noise, and must be accurate beside the noise.
-        dispersion, resolution, curvature = evaluation.details[:3]
         eps = epsilon(params)
-        least = eps**0.5 * xp.minimum(dispersion, evaluation.noise / eps)  # for when nothing is explained
-        rounding = xp.minimum(curvature * resolution**2, 16 * evaluation.noise)  # for an exact fit
-        return xp.maximum(xp.clip(explained, least, dispersion), rounding / eps**0.625)
+        if_nothing_is_explained = eps**0.5 * xp.minimum(rows.dispersion, evaluation.rounding / eps)
+        # A near-perfect fit explains far more than its noise, and must be accurate beside the noise.
+        scale = xp.minimum(xp.maximum(explained, if_nothing_is_explained), rows.dispersion)
+        rounding = xp.minimum(rows.curvature * rows.eta_rounding**2, _EXACT_FIT_ROUNDING * evaluation.rounding)
+        return xp.maximum(scale, rounding / eps**_EXACT_FIT_POWER)
 
 
 @pytree
 class LinearModel:
-    """Everything about the objective but the data."""
+    """Everything about the objective but the data. Its parameters, x, are those of the scaled columns."""
 
     loss: RowLoss
     scaling: Scaling
-    goal: LinearGoal
+    traits: LinearTraits
     ridge: Array  # per flat parameter
-    # A loss that ignores a shift of all its outputs has a line of optima. This penalty on each
-    # sum over outputs (intercepts first) picks the one that sums to zero, and costs nothing there.
-    gauge: Array | None = None
-    rest: Rest | None = None
+    # A loss that ignores a shift of all its outputs has a line of optima. A quadratic penalty of this strength on
+    # each sum over outputs (the intercepts' first) picks the one that sums to zero, and costs nothing there.
+    sum_to_zero: Array | None = None
+    custom: CustomPenalty | None = None  # its remainder is added here, and its L1 part is in `traits.penalty`
+    screened: ScreenedRows | None = None
     smoothing: bool = static(default=False)
 
     @property
     def layout(self) -> Layout:
-        return self.goal.layout
+        return self.traits.layout
 
-    def local(self, x: Array, block: Block) -> Array:
-        """The arguments of each row's loss, (outputs + extras, rows)."""
+    def arguments(self, x: Array, block: Block) -> Array:
+        """Return the arguments of each row's loss: eta, then the extras, with the rows along the last axis."""
         intercept, coef, extras = self.layout.split(x)
         eta = block.design.matvec(coef)
         eta += intercept[:, None]
@@ -96,115 +116,226 @@ class LinearModel:
         return xp.concatenate([eta, xp.broadcast_to(extras[:, None], (len(extras), eta.shape[1]))])
 
     def terms(self, x: Array, block: Block, curvature: bool) -> Terms:
-        return row_terms(self.loss, self.local(x, block), block.y, block.weights, curvature)
+        return row_terms(self.loss, self.arguments(x, block), block.y, block.weights, curvature)
 
-    def block_sums(self, x: Array, width: Array, block: Block, hessian: bool, single_precision: bool = False) -> Sums:
-        outputs, design = self.layout.n_outputs, block.design
-        inputs = self.loss, self.local(x, block), block.y, block.weights, width if self.smoothing else None
-        in_a_tight_loop = block.weights.size == TIGHT_ROWS and is_traced(block.weights)
-        weighed = partial(weigh, hessian=hessian)
-        (slope, curvature, drift), by_row = no_inline(weighed, *inputs) if in_a_tight_loop else weighed(*inputs)
-        totals = {"slope": design.rmatvec(slope[:outputs])}
-        if drift is not None:
-            totals["drift"] = design.rmatvec(drift[:outputs])
-        if curvature is not None:
-            totals |= self.layout.products(design, curvature, single_precision)
+    def block_sums(self, x: Array, bandwidth: Scalar, block: Block, form: Form, single_precision: bool = False) -> Sums:
+        """Return what the block adds to an evaluation."""
+        outputs = self.layout.n_outputs
+        inputs = (self.loss, self.arguments(x, block), block.y, block.weights, bandwidth if self.smoothing else None)
+        weigh = partial(weighted_terms, curvature=form is not Form.NONE)
+        is_tight_loop = block.weights.size == xla_cpu.TIGHT_ROWS and is_traced(block.weights)
+        weighted, by_row = xla_cpu.no_inline(weigh, *inputs) if is_tight_loop else weigh(*inputs)
+        totals = {"slope": block.design.rmatvec(weighted["slope"][:outputs])}
+        if self.smoothing:
+            totals["drift"] = block.design.rmatvec(weighted["drift"][:outputs])
+        if form is Form.MATRIX:
+            totals |= self.layout.products(block.design, weighted["curvature"], single_precision)
+        elif form is Form.DIAGONAL:
+            totals["diagonal"] = block.design.gram_diagonal(weighted["curvature"].diagonal().T[:outputs])
         return Sums(totals, by_row)
 
-    def block_curve(self, x: Array, direction: Array, block: Block) -> Sums:
-        local, move = self.local(x, block), self.local(direction, block._replace(offset=None))
-        turn = like(local, turn_of(self.loss, local, move, block.y, block.weights))
-        totals = {"slope": block.design.rmatvec(turn[: self.layout.n_outputs])}
-        return Sums(totals, {"slope": turn, "weight": block.weights})
+    def evaluation(self, x: Array, sums: Sums, lagged: Curvature | None = None) -> tuple[Evaluation, Curvature | None]:
+        """Return the evaluation that the sums amount to, and its curvature. `lagged` stands in if they have none."""
+        xp = namespace(x, sums.by_row["value"])
+        screened = self.screened or ScreenedRows(0, 0, 0)
+        if self.screened:
+            sums = Sums(sums.totals, sums.by_row | {"weight": sums.by_row["weight"] + screened.weight})
+        mean = {name: total / sums.by_row["weight"] for name, total in sums.by_row.items()}
+        curvature = self._curvature(x, sums) if "curvature" in mean else lagged
+        smooth_penalty, penalty_gradient = self.smooth_penalty(x)
+        nonsmooth_penalty = self.traits.penalty.value(x)
+        value = mean["value"] + smooth_penalty + nonsmooth_penalty
+        gradient = self._carried_to_params(sums, "slope") + penalty_gradient
+        if self.screened:
+            value = value + screened.value + (screened.gradient * x).sum()
+            gradient = gradient + screened.gradient
 
-    def quadratic(self, x: Array) -> tuple[Array, Array]:
-        """The ridge and the gauge: their value, and their gradient, which is linear. Leading axes are kept."""
-        xp, layout = namespace(x, self.ridge), self.layout
-        if self.scaling.basis is not None:
-            intercept, coef, extras = layout.split(x)
-            x = layout.join(*self.scaling.unmix(intercept, coef), extras)
-        pull = self.ridge * x
-        if self.gauge is not None:
-            outputs = x[..., : layout.coef.stop].reshape(*x.shape[:-1], -1, layout.n_outputs)
-            held = xp.repeat(self.gauge[not layout.intercept :] * outputs.sum(-1), layout.n_outputs, -1)
-            pull = pull + xp.concatenate([held, 0 * x[..., layout.coef.stop :]], -1)
-        value = xp.sum(x * pull, -1) / 2
-        if self.scaling.basis is not None:
-            intercept, coef, extras = layout.split(pull)
-            pull = layout.join(intercept, self.scaling.mix_slopes(intercept, coef), extras)
-        return value, pull
+        # The value is rounded to the size of its terms, and so is eta, whose error the slopes carry into it.
+        unit = tolerances.rounding(x)
+        eta_terms = self._size_of_eta_terms(x, curvature)
+        slope_size = xp.sqrt(mean["slope^2"])
+        size = mean["size"] + abs(screened.value) + slope_size * eta_terms + abs(smooth_penalty) + nonsmooth_penalty
+        if self.smoothing:  # between two kinks there is no curvature, so mere rounding would seem to promise much
+            gradient = xp.where(abs(gradient) <= unit * slope_size, 0, gradient)
+        evaluation = Evaluation(value, gradient, unit * size, quadrature_error=mean.get("quadrature_error", 0.0))
+        if curvature is None:
+            return evaluation, None
+        rows = RowStatistics(
+            dispersion=xp.where(curvature.mean > 0, mean["slope^2"] / curvature.mean, 0),
+            eta_rounding=unit * xp.maximum(eta_terms, xp.sqrt(mean.get("eta^2", 0))),
+            curvature=curvature.mean,
+        )
+        if self.smoothing:
+            rows = rows._replace(smoothing_bias=mean["bias"], gradient_drift=self._carried_to_params(sums, "drift"))
+        return evaluation._replace(hessian=self.with_penalty_hessian(curvature.hessian, x), rows=rows), curvature
 
-    def with_quadratic(self, hessian: Array) -> Array:
-        if self.scaling.basis is None and self.gauge is None:
+    def _carried_to_params(self, sums: Sums, name: str) -> Array:
+        """Return the mean of a derivative in each row's arguments, as one in the flat parameters."""
+        plain_sum = sums.by_row[name]
+        outputs = self.layout.n_outputs
+        return self.layout.join(plain_sum[:outputs], sums.totals[name].T, plain_sum[outputs:]) / sums.by_row["weight"]
+
+    def _curvature(self, x: Array, sums: Sums) -> Curvature:
+        weight = sums.by_row["weight"]
+        if "gram" in sums.totals:
+            hessian = self.layout.matrix(sums.totals, sums.by_row["curvature"]) / weight
+        else:
+            by_row = sums.by_row | {"diagonal": sums.by_row["curvature"].diagonal()}
+            hessian = self._carried_to_params(Sums(sums.totals, by_row), "diagonal")
+        return Curvature(hessian, sums.by_row["|curvature|"] / weight, weight, x)
+
+    def _size_of_eta_terms(self, x: Array, curvature: Curvature | None) -> Array:
+        """Return sum |x_j| |X_j|. The Hessian's diagonal gives the size of each column."""
+        linear = slice(self.layout.coef.stop)
+        if curvature is None:
+            return absolute(x[linear]).sum()
+        xp = namespace(x, curvature.hessian)
+        diagonal = curvature.hessian if curvature.hessian.ndim == 1 else curvature.hessian.diagonal()
+        sizes = xp.sqrt(absolute(diagonal[linear]) / curvature.mean)
+        return (abs(x[linear]) * xp.where(xp.isfinite(sizes), sizes, 1)).sum()
+
+    def block_hvp(self, x: Array, direction: Array, block: Block) -> Sums:
+        """Return what the block adds to the Hessian times `direction`."""
+        arguments = self.arguments(x, block)
+        move = self.arguments(direction, block._replace(offset=None))
+        change = like(arguments, slope_change(self.loss, arguments, move, block.y, block.weights))
+        totals = {"slope": block.design.rmatvec(change[: self.layout.n_outputs])}
+        return Sums(totals, {"slope": change, "weight": block.weights})
+
+    def hvp(self, x: Array, direction: Array, sums: Sums) -> Array:
+        """Return the product that the sums of `block_hvp` amount to."""
+        product = self._carried_to_params(sums, "slope") + self._quadratic_penalty(direction)[1]
+        return product if self.custom is None else product + like(product, _custom_hvp(self._custom, x, direction))
+
+    def smooth_penalty(self, x: Array) -> tuple[Scalar, Array]:
+        """Return the value and the gradient of the penalties that are differentiable."""
+        value, gradient = self._quadratic_penalty(x)
+        if self.custom is None:
+            return value, gradient
+        custom_value, custom_gradient = _custom_gradient(self._custom, x)
+        return value + like(gradient, custom_value), gradient + like(gradient, custom_gradient)
+
+    def custom_gradient(self, x: Array) -> Scalar:
+        return 0.0 if self.custom is None else like(x, _custom_gradient(self._custom, x)[1])
+
+    def custom_hessian(self, x: Array) -> Array:
+        return like(x, _custom_hessian(self._custom, x))
+
+    def with_penalty_hessian(self, hessian: Array, x: Array) -> Array:
+        """Return a matrix, or a diagonal, plus that of the Hessian of `smooth_penalty`."""
+        is_diagonal = hessian.ndim == 1
+        if self.custom is not None:
+            hessian = hessian + (like(x, _custom_diagonal(self._custom, x)) if is_diagonal else self.custom_hessian(x))
+        if is_diagonal:
+            return hessian + self.ridge + self._on_sums_over_outputs(lambda sums: 1.0 + 0 * sums, x)
+        if self.scaling.basis is None and self.sum_to_zero is None:
             return plus_diagonal(hessian, self.ridge)
         if namespace(hessian) is np:
             return hessian + self._quadratic_matrix
-        return hessian + self.quadratic(jnp.eye(len(hessian), dtype=hessian.dtype))[1]
+        return hessian + self._quadratic_penalty(jnp.eye(len(hessian), dtype=hessian.dtype))[1]
+
+    def _quadratic_penalty(self, x: Array) -> tuple[Array, Array]:
+        """Return the value and the gradient of the ridge and of `sum_to_zero`. Leading axes are kept."""
+        layout = self.layout
+        if self.scaling.basis is not None:
+            intercept, coef, extras = layout.split(x)
+            x = layout.join(*self.scaling.unmix(intercept, coef), extras)
+        gradient = self.ridge * x
+        if self.sum_to_zero is not None:
+            gradient = gradient + self._on_sums_over_outputs(lambda sums: sums, x)
+        value = (x * gradient).sum(-1) / 2
+        if self.scaling.basis is not None:
+            intercept, coef, extras = layout.split(gradient)
+            gradient = layout.join(intercept, self.scaling.mix_slopes(intercept, coef), extras)
+        return value, gradient
+
+    def _on_sums_over_outputs(self, function: Callable[[Array], Array], x: Array) -> Scalar:
+        """Return `sum_to_zero` times a function of each sum over outputs, for each parameter in that sum."""
+        if self.sum_to_zero is None:
+            return 0.0
+        layout = self.layout
+        xp = namespace(x, self.sum_to_zero)
+        sums = x[..., : layout.coef.stop].reshape(*x.shape[:-1], -1, layout.n_outputs).sum(-1)
+        strength = self.sum_to_zero if layout.intercept else self.sum_to_zero[1:]
+        repeated = xp.repeat(strength * function(sums), layout.n_outputs, -1)
+        return xp.concatenate([repeated, 0 * x[..., layout.coef.stop :]], -1)
 
     @cached_property
-    def _quadratic_matrix(self) -> np.ndarray:
-        return self.quadratic(np.eye(self.layout.n_params))[1]
+    def _quadratic_matrix(self) -> Array:
+        return self._quadratic_penalty(np.eye(self.layout.n_params))[1]
 
-    def _mean(self, sums: Sums, name: str) -> Array:
-        """A per-row derivative carried to the flat parameters."""
-        local, outputs = sums.by_row[name], self.layout.n_outputs
-        return self.layout.join(local[:outputs], sums.totals[name].T, local[outputs:]) / sums.by_row["weight"]
-
-    def curvature(self, sums: Sums) -> Curvature:
-        hessian, weight = self.layout.matrix(sums.totals, sums.by_row["curvature"]), sums.by_row["weight"]
-        return Curvature(hessian / weight, sums.by_row["bend"] / weight, weight)
-
-    def finish(self, x: Array, sums: Sums, held: Curvature | None = None) -> tuple[Evaluation, Curvature | None]:
-        """The evaluation that the sums amount to. `held` stands in if they have no Hessian."""
-        xp = namespace(x, sums.by_row["value"])
-        rest = self.rest or Rest(0, 0, 0)
-        if self.rest:
-            sums = Sums(sums.totals, sums.by_row | {"weight": sums.by_row["weight"] + rest.weight})
-        mean = {name: total / sums.by_row["weight"] for name, total in sums.by_row.items()}
-        quadratic, pull = self.quadratic(x)
-        penalty = quadratic + self.goal.penalty.value(x)
-        curvature = self.curvature(sums) if "gram" in sums.totals else held
-        # eta is rounded to the size of its terms, which may cancel. The Hessian knows each column's.
-        linear = slice(self.layout.coef.stop)
-        sizes = 1 if curvature is None else xp.sqrt(xp.abs(curvature.hessian.diagonal()[linear]) / curvature.mean)
-        rounding, terms = (4 * epsilon(x), xp.sum(xp.abs(x[linear]) * xp.where(xp.isfinite(sizes), sizes, 1)))
-        linear_part = rest.value + xp.sum(rest.gradient * x) if self.rest else 0
-        noise = rounding * (mean["size"] + abs(rest.value) + xp.sqrt(mean["spread"]) * terms + penalty)
-        gradient = self._mean(sums, "slope") + pull + rest.gradient
-        if self.smoothing:  # between two kinks there is no curvature, so mere rounding would seem to promise much
-            gradient = xp.where(xp.abs(gradient) <= rounding * xp.sqrt(mean["spread"]), 0, gradient)
-        evaluation = Evaluation(mean["value"] + linear_part + penalty, gradient, noise, inexact=mean.get("error", 0.0))
-        if curvature is None:
-            return evaluation, None
-        details = Details(
-            dispersion=xp.where(curvature.mean > 0, mean["spread"] / curvature.mean, 0),
-            resolution=rounding * xp.maximum(terms, xp.sqrt(mean.get("reach", 0))),
-            curvature=curvature.mean,
-            bias=mean.get("bias"),
-            drift=self._mean(sums, "drift") if self.smoothing else None,
-        )
-        hessian = self.with_quadratic(curvature.hessian)
-        return evaluation._replace(hessian=hessian, details=details), curvature
-
-    def finish_curve(self, direction: Array, sums: Sums) -> Array:
-        return self._mean(sums, "slope") + self.quadratic(direction)[1]
+    @property
+    def _custom(self) -> "_Remainder":
+        assert self.custom is not None
+        return _Remainder(self.custom, self.scaling, self.layout)
 
 
 @pytree
-class Derivatives:
-    """The kernel of an evaluation."""
+class _Remainder:
+    """A custom penalty's remainder, as a function of the flat parameters."""
+
+    penalty: CustomPenalty
+    scaling: Scaling
+    layout: Layout = static()
+
+    def __call__(self, x: Array) -> Array:
+        intercept, coef, _ = self.layout.split(x)
+        return self.penalty.remainder(self.scaling.restore(intercept, coef)[1])
+
+    def concavity_on_kinks(self, x: Array, diagonal: Array) -> Scalar:
+        """Return what lifts the diagonal to zero for the coefficients that are on a kink.
+
+        That makes the model there the tangent, an upper bound, as in Zou and Li's local linear approximation.
+        Otherwise each of the many columns that are not in use would make the Hessian indefinite.
+        """
+        if not self.penalty.has_kinks:
+            return 0.0
+        is_on_kink = self.layout.split(x)[1] * self.scaling.inv_scale[:, None] == self.penalty.l1_centre
+        return jnp.where(self.layout.per_coefficient(is_on_kink), jnp.maximum(-diagonal, 0), 0)
+
+
+@jit
+def _custom_gradient(remainder: _Remainder, x: Array) -> tuple[Array, Array]:
+    return jax.value_and_grad(remainder)(x)
+
+
+@jit
+def _custom_hvp(remainder: _Remainder, x: Array, direction: Array) -> Array:
+    return jax.jvp(jax.grad(remainder), (x,), (direction,))[1]
+
+
+@jit
+def _custom_hessian(remainder: _Remainder, x: Array) -> Array:
+    hessian = jax.hessian(remainder)(x)
+    return plus_diagonal(hessian, remainder.concavity_on_kinks(x, hessian.diagonal()))
+
+
+@jit
+def _custom_diagonal(remainder: _Remainder, x: Array) -> Array:
+    """Hutchinson's estimate, which is exact for a sum over the coefficients. It serves only to precondition."""
+    signs = np.sign(probe_vector(len(x))).astype(x.dtype)
+    return jnp.maximum(signs * _custom_hvp(remainder, x, signs), 0)
+
+
+@pytree
+class EvaluationKernel:
+    """The function of a block whose sum over the blocks gives an evaluation."""
 
     model: LinearModel
     x: Array
-    width: Array
-    forms_gram: bool = static()
+    bandwidth: Scalar
+    form: Form = static()
     single_precision: bool = static(default=False)
+
+    @property
+    def forms_gram(self) -> bool:
+        return self.form is Form.MATRIX
 
     @property
     def is_light(self) -> bool:
         """Whether it keeps just one number for each row and sum."""
         layout = self.model.layout
-        return not self.forms_gram and layout.n_outputs + layout.n_extras == 1
+        return self.form is Form.NONE and layout.n_outputs + layout.n_extras == 1
 
     def __call__(self, block: Block) -> Sums:
-        return self.model.block_sums(self.x, self.width, block, self.forms_gram, self.single_precision)
+        return self.model.block_sums(self.x, self.bandwidth, block, self.form, self.single_precision)

@@ -1,16 +1,24 @@
-"""One row's loss and its derivatives, exact or smoothed over the kinks."""
+"""One row's loss and its derivatives, exact or smoothed over the kinks.
+
+The arguments of a row's loss are its outputs, eta, and then the extra parameters. Its slope and its
+curvature are its first and second derivatives in those.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, PyTree, Scalar
 from jaxgd._core.jit import jit
+
+_BANDWIDTHS = 4.0 ** np.arange(-40, 41)  # that are tried, to cover any units of y
+_FINEST_ULPS = 1e4  # a narrower first bandwidth would leave too few digits in its differences
+_ADDITIVE = 1e-5  # outputs whose effects add up to within this share do not interact
 
 
 class Extra(NamedTuple):
@@ -21,135 +29,152 @@ class Extra(NamedTuple):
     positive: bool
 
 
+class Smoothed(NamedTuple):
+    """The further terms of a smoothed loss."""
+
+    error: Array  # of the value, which is a quadrature
+    bias: Array  # this row's share of the duality gap that smoothing leaves
+    drift: Array  # the derivative of the slope in the bandwidth
+
+
 class Terms(NamedTuple):
+    """A loss's value and derivatives, at one row or at many."""
+
     value: Array
     slope: Array
-    curvature: Array = None  # if asked for
-    # With smoothing only:
-    error: Array | None = None  # of `value`, which is a quadrature
-    bias: Array | None = None  # this row's share of the duality gap that smoothing leaves
-    drift: Array | None = None  # the derivative of `slope` in the width
+    curvature: PyTree = None  # a matrix for each row, if asked for
+    smoothed: Smoothed | None = None
 
 
-def name_extras(extras: tuple[Extra, ...], free: Array, exp: Callable[[Array], Array]) -> dict[str, Array]:
-    named, start = {}, 0
+def name_extras(extras: tuple[Extra, ...], flat: Array, exp: Callable[[Array], Array]) -> dict[str, Array]:
+    """Return the extra parameters by name, with `exp` applied to the positive ones."""
+    named = {}
+    start = 0
     for extra in extras:
         stop = start + math.prod(extra.shape)
-        value = free[..., start:stop].reshape((*free.shape[:-1], *extra.shape))[()]
-        named[extra.name], start = exp(value) if extra.positive else value, stop
+        value = flat[..., start:stop].reshape((*flat.shape[:-1], *extra.shape))[()]
+        named[extra.name] = exp(value) if extra.positive else value
+        start = stop
     return named
 
 
 @pytree
 class RowLoss:
-    """A loss as a function of `local`: the row's outputs, then the extra parameters."""
+    """A loss as a function of one row's arguments."""
 
     function: Callable[..., Array]
     outputs: int | None = static()  # None for a scalar eta
     extras: tuple[Extra, ...] = static(default=())
     smooth: bool = static(default=False)  # it is known to have no kink
 
-    def __call__(self, local: Array, y: Any) -> Array:
-        count = self.outputs or 1
-        eta = local[0] if self.outputs is None else local[:count]
-        named = name_extras(self.extras, local[count:], jnp.exp)
-        return self.function(eta, y, **named).reshape(()).astype(local.dtype)
+    @property
+    def n_outputs(self) -> int:
+        return self.outputs or 1
 
-    def terms(self, local: Array, y: Any, curvature: bool, width: Array | None = None) -> Terms:
-        """The terms of many rows. Every array has the rows along its last axis."""
+    def __call__(self, arguments: Array, y: PyTree) -> Array:
+        eta = arguments[0] if self.outputs is None else arguments[: self.outputs]
+        named = name_extras(self.extras, arguments[self.n_outputs :], jnp.exp)
+        return self.function(eta, y, **named).reshape(()).astype(arguments.dtype)
 
-        def first_order(local: Array, y: Any) -> tuple[Array, Terms]:
-            terms = self._exact(local, y) if width is None else self._smoothed(local, y, width)
+    def terms(self, arguments: Array, y: PyTree, curvature: bool, bandwidth: Scalar | None = None) -> Terms:
+        """Return the terms of many rows. Every array has the rows along its last axis."""
+
+        def first_order(arguments: Array, y: PyTree) -> tuple[Array, Terms]:
+            if bandwidth is None:
+                terms = Terms(*jax.value_and_grad(self)(arguments, y))
+            else:
+                terms = self._smoothed(arguments, y, bandwidth)
             return terms.slope, terms
 
-        def one_row(local: Array, y: Any) -> Terms:
+        def one_row(arguments: Array, y: PyTree) -> Terms:
             if not curvature:
-                return first_order(local, y)[1]
-            matrix, terms = jax.jacfwd(first_order, has_aux=True)(local, y)
+                return first_order(arguments, y)[1]
+            matrix, terms = jax.jacfwd(first_order, has_aux=True)(arguments, y)
             return terms._replace(curvature=matrix)
 
         # Fits start at exactly 0, where autodiff gives max(x, 0) + abs(x) a slope of neither side.
-        return jax.vmap(one_row, -1, -1)(local + float(jnp.finfo(local.dtype).tiny) ** 0.5, y)
+        return jax.vmap(one_row, -1, -1)(arguments + float(jnp.finfo(arguments.dtype).tiny) ** 0.5, y)
 
-    def _exact(self, local: Array, y: Any) -> Terms:
-        return Terms(*jax.value_and_grad(self)(local, y))
+    def _smoothed(self, arguments: Array, y: PyTree, bandwidth: Scalar) -> Terms:
+        """Return the terms of the loss averaged over eta +- bandwidth, for each output in turn."""
 
-    def _smoothed(self, local: Array, y: Any, width: Array) -> Terms:
-        """The loss averaged over eta +- width, for each output in turn."""
-        count = self.outputs or 1
-
-        def averaged(local: Array) -> tuple[Array, Terms]:
-            centre = self(local, y)
-            axes = jnp.eye(count, len(local), dtype=local.dtype)
-            each = jax.vmap(lambda axis: _average(lambda at: self(at, y), local, axis, width, centre))(axes)
-            return centre + (each.value - centre).sum(), each
+        def averaged(arguments: Array) -> tuple[Array, tuple[Array, Smoothed]]:
+            centre = self(arguments, y)
+            axes = jnp.eye(self.n_outputs, len(arguments), dtype=arguments.dtype)
+            values, slopes, smoothed = jax.vmap(
+                lambda axis: _average(lambda at: self(at, y), arguments, axis, bandwidth, centre)
+            )(axes)
+            return centre + (values - centre).sum(), (slopes, smoothed)
 
         if self.extras:
-            (value, each), gradient = jax.value_and_grad(averaged, has_aux=True)(local)
-            slope = jnp.concatenate([each.slope, gradient[count:]])
+            (value, (slope, each)), gradient = jax.value_and_grad(averaged, has_aux=True)(arguments)
+            slope = jnp.concatenate([slope, gradient[self.n_outputs :]])
         else:
-            value, each = averaged(local)
-            slope = each.slope
-        drift = jnp.pad(each.drift, (0, len(local) - count))
-        return Terms(value, slope, None, jnp.sum(each.error), jnp.sum(each.bias), drift)
+            value, (slope, each) = averaged(arguments)
+        drift = jnp.pad(each.drift, (0, len(arguments) - self.n_outputs))
+        return Terms(value, slope, None, Smoothed(jnp.sum(each.error), jnp.sum(each.bias), drift))
 
 
-def _average(loss: Callable[[Array], Array], local: Array, axis: Array, width: Array, centre: Array) -> Terms:
-    """The mean of `loss` over local +- width * axis, from its tangents at the two ends.
+def _average(
+    loss: Callable[[Array], Array], arguments: Array, axis: Array, bandwidth: Scalar, centre: Array
+) -> tuple[Array, Array, Smoothed]:
+    """Return the mean of `loss` over arguments +- bandwidth * axis, and its slope, from the tangents at the two ends.
 
     The slope of that mean is a plain difference. Its value is exact for two straight pieces and
-    for a parabola; `error` allows for anything else.
+    for a parabola; the error allows for anything else.
     """
-    low, high = local - width * axis, local + width * axis
-    half = jnp.sum((high - low) * axis) / 2  # the width after rounding
-    (at_low, left), (at_high, right) = (jax.jvp(loss, (end,), (axis,)) for end in (low, high))
-    turn = right - left
+    low = arguments - bandwidth * axis
+    high = arguments + bandwidth * axis
+    half = jnp.sum((high - low) * axis) / 2  # the bandwidth after rounding
+    (at_low, left_slope), (at_high, right_slope) = (jax.jvp(loss, (end,), (axis,)) for end in (low, high))
+    jump = right_slope - left_slope
     # Where the tangents cross, from -1 at the high end to 1 at the low end. A straight stretch
     # has no crossing, and takes its slope from autodiff because the difference would cancel.
-    tilt = ((at_high - at_low) / half - (left + right)) / jnp.where(turn == 0, jnp.inf, turn)
-    tilt = _clipped(tilt)
-    share = (1 + tilt) / 2
-    slope = left + share * turn
-    from_low, from_high = at_low + left * half, at_high - right * half
-    bulge = jnp.where(turn == 0, 0, centre - jnp.where(tilt < 0, from_low, from_high))
-    value = centre - 2 * bulge / 3 + turn * half * (1 - jnp.abs(tilt)) ** 2 / 4
-    bias = jnp.where(turn == 0, 0, centre - (1 - share) * from_low - share * from_high)
-    return Terms(value, slope, None, jnp.abs(bulge) / 3, jnp.abs(bias), -tilt * turn / (2 * half))
+    crossing = _clipped(((at_high - at_low) / half - (left_slope + right_slope)) / jnp.where(jump == 0, jnp.inf, jump))
+    right_share = (1 + crossing) / 2
+    slope = left_slope + right_share * jump
+    left_tangent = at_low + left_slope * half
+    right_tangent = at_high - right_slope * half
+    above_tangents = jnp.where(jump == 0, 0, centre - jnp.where(crossing < 0, left_tangent, right_tangent))
+    value = centre - 2 * above_tangents / 3 + jump * half * ((1 - jnp.abs(crossing)) / 2) ** 2
+    bias = jnp.where(jump == 0, 0, centre - (1 - right_share) * left_tangent - right_share * right_tangent)
+    return value, slope, Smoothed(jnp.abs(above_tangents) / 3, jnp.abs(bias), -crossing * jump / (2 * half))
 
 
-def _clipped(tilt: Array) -> Array:
-    """Rounding can carry the crossing past an end. The curvature must survive being clipped."""
-    fixed = jax.lax.stop_gradient(tilt)
-    return jnp.clip(fixed, -1, 1) + (tilt - fixed)
+def _clipped(crossing: Array) -> Array:
+    """Rounding can carry the crossing past an end. The curvature must survive its being clipped."""
+    fixed = jax.lax.stop_gradient(crossing)
+    return jnp.clip(fixed, -1, 1) + (crossing - fixed)
 
 
 @jit
-def kink_width(loss: RowLoss, local: Array, y: Any, fallback: Array) -> Array:
-    """How far a row is from its kink, on average; `fallback` if these rows all sit on theirs.
+def first_bandwidth(loss: RowLoss, arguments: Array, y: PyTree, fallback: Scalar) -> Array:
+    """Return how far a row is from its kink, on average; `fallback` if these rows all sit on theirs.
 
-    Zero if the loss never turns, or if its outputs interact, because each is smoothed on its own.
+    It is zero if the slope never changes, or if the outputs interact, because each is smoothed on its own.
     """
-    axes = jnp.eye(loss.outputs or 1, len(local), dtype=local.dtype)[:, :, None]
+    axes = jnp.eye(loss.n_outputs, len(arguments), dtype=arguments.dtype)[:, :, None]
     every = axes.sum(0)
-    here = loss.terms(local, y, curvature=False)
+    here = loss.terms(arguments, y, curvature=False)
 
-    def turn(width: Array) -> Array:
-        low, high = (loss.terms(local + side * width * every, y, curvature=False).slope for side in (-1, 1))
+    def jump_within(distance: Array) -> Array:
+        low, high = (loss.terms(arguments + side * distance * every, y, curvature=False).slope for side in (-1, 1))
         return jnp.nan_to_num(jnp.abs((high - low) * every).sum(0), nan=0, posinf=0)
 
-    ladder = jnp.asarray(4.0 ** np.arange(-40, 41), local.dtype)
-    turns = jax.vmap(turn)(ladder)
-    enough = jnp.minimum(jnp.abs(here.slope * every).sum(0), turns.max(0) / 2)
-    width = jnp.where((turns >= enough) & (turns > 0), ladder[:, None], jnp.inf).min(0)
-    width = jnp.where(jnp.isfinite(width), width, 0).mean() / 2
-    finest = jnp.maximum(1e4 * jnp.finfo(local.dtype).eps * jnp.abs(local * every).max(), ladder[1])
-    width = jnp.where(width > finest, width, jnp.maximum(fallback, finest))
-    width = jnp.where(turns.max() > 0, width, 0)
+    ladder = jnp.asarray(_BANDWIDTHS, arguments.dtype)
+    jumps = jax.vmap(jump_within)(ladder)
+    enough = jnp.minimum(jnp.abs(here.slope * every).sum(0), jumps.max(0) / 2)
+    distances = jnp.where((jumps >= enough) & (jumps > 0), ladder[:, None], jnp.inf).min(0)
+    bandwidth = jnp.where(jnp.isfinite(distances), distances, 0).mean() / 2
+    finest = jnp.maximum(_FINEST_ULPS * jnp.finfo(arguments.dtype).eps * jnp.abs(arguments * every).max(), ladder[1])
+    bandwidth = jnp.where(bandwidth > finest, bandwidth, jnp.maximum(fallback, finest))
+    bandwidth = jnp.where(jumps.max() > 0, bandwidth, 0)
     if len(axes) == 1:
-        return width
+        return bandwidth
 
     def rise(axis: Array) -> Array:
-        return loss.terms(local + width * axis, y, curvature=False).value - here.value
+        return loss.terms(arguments + bandwidth * axis, y, curvature=False).value - here.value
 
-    apart = jax.vmap(rise)(axes)
-    return jnp.where(jnp.abs(rise(every) - apart.sum(0)).sum() <= 1e-5 * jnp.abs(apart).sum(), width, 0)
+    separately = jax.vmap(rise)(axes)
+    is_additive = jnp.abs(rise(every) - separately.sum(0)).sum() <= _ADDITIVE * jnp.abs(separately).sum()
+    return jnp.where(is_additive, bandwidth, 0)

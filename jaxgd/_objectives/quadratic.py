@@ -3,41 +3,54 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.arrays import epsilon, pytree
-from jaxgd._core.backend import Array, matmul
-from jaxgd._core.protocols import Evaluation, Goal, Objective, Query, evaluate
+from jaxgd._core import tolerances
+from jaxgd._core.arrays import pytree
+from jaxgd._core.backend import Array, all_finite, matmul
+from jaxgd._core.protocols import Evaluation, Objective, Query, Traits, evaluate
 
 
 @pytree
-class Quadratic:
-    goal: Goal
+class Quadratic(Objective):
+    """f(c) + g'(x - c) + (x - c)' H (x - c) / 2 about a centre c, plus the nonsmooth penalty."""
+
+    own_traits: Traits
     centre: Array
     at_centre: Evaluation
     compiled = True
 
     @classmethod
-    def of(cls, objective: Objective, start: Array) -> "Objective":
+    def of(cls, objective: Objective, start: Array) -> Objective:
         """Expand about the minimum: about a far start, the values near the end would cancel."""
         first = evaluate(objective, start, hessian=True)
         assert first.hessian is not None
-        if not np.isfinite(first.value + first.hessian.sum()):
+        if not all_finite(first.value, first.hessian):
             return objective
-        inv_scale = np.abs(np.diag(first.hessian)) ** 0.5
-        inv_scale[inv_scale == 0] = 1
-        centre = (
-            start
-            - np.linalg.lstsq(first.hessian / np.outer(inv_scale, inv_scale), first.gradient / inv_scale)[0] / inv_scale
+        scale = np.abs(np.diag(first.hessian)) ** 0.5
+        scale[scale == 0] = 1
+        centre = start - np.linalg.lstsq(first.hessian / np.outer(scale, scale), first.gradient / scale)[0] / scale
+        return cls(
+            objective.traits,
+            centre,
+            evaluate(objective, centre, hessian=True)._replace(is_fresh=None, hessian_point=None),
         )
-        at_centre = evaluate(objective, centre, hessian=True)._replace(fresh=None, coverage=None)
-        return cls(objective.goal, centre, at_centre)
 
-    def curve(self, params: Array, direction: Array) -> Array:
+    @property
+    def traits(self) -> Traits:
+        return self.own_traits
+
+    def hvp(self, params: Array, direction: Array) -> Array:
+        assert self.at_centre.hessian is not None
         return matmul(self.at_centre.hessian, direction)
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
-        known, step = self.at_centre, query.params - self.centre
-        turn = self.curve(query.params, step)
-        change = jnp.sum(step * (known.gradient + turn / 2)) + self.goal.penalty.change(self.centre, query.params)
-        noise = known.noise + 4 * epsilon(step) * jnp.abs(change)
-        found = known._replace(value=known.value + change, gradient=known.gradient + turn, noise=noise)
-        return found if hessian else Evaluation(*found[:3])
+        known = self.at_centre
+        step = query.params - self.centre
+        gradient_change = self.hvp(query.params, step)
+        change = jnp.sum(step * (known.gradient + gradient_change / 2))
+        change += self.traits.penalty.difference(self.centre, query.params)
+        value = known.value + change
+        gradient = known.gradient + gradient_change
+        rounding = known.rounding + tolerances.rounding(step) * jnp.abs(change)
+        if not hessian:
+            return Evaluation(value, gradient, rounding)
+        return known._replace(value=value, gradient=gradient, rounding=rounding)

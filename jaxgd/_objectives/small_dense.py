@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgd._core.arrays import padded_size
+from jaxgd._core.backend import Array
 from jaxgd._design.blocks import Data, Dense, gram
 from jaxgd._design.numpy_rows import FEWEST_ROWS
 from jaxgd._design.storage import aligned_zeros, densified, padded
@@ -12,63 +13,69 @@ from jaxgd._objectives.linear import LinearModel
 from jaxgd._objectives.pointwise import Terms
 from jaxgd._objectives.row_sums import row_terms
 
+_SIZES_PER_DOUBLING = 4  # as in `NumpyRows`, so that both use the same compiled loss
+
 
 class SmallDenseObjective:
-    """The columns lie as rows, in the model's frame, under a row of ones for the intercept."""
+    """The scaled columns lie as rows, under a row of ones for the intercept."""
 
     def __init__(self, model: LinearModel, data: Data) -> None:
-        (X, y, weights, offset), layout, scaling = data, model.layout, model.scaling
-        count, first = X.shape[0], int(layout.intercept)
-        size = padded_size(count, FEWEST_ROWS, per_doubling=4)
-        self._model, self._layout = model, replace(layout, n_features=first + layout.n_features, intercept=False)
-        self._columns = np.empty((first + layout.n_features, size))
-        self._columns[:first], self._columns[first:, count:] = 1, 0
-        cells = self._columns[first:, :count]
-        np.subtract(densified(X).T, scaling.centre[:, None], out=cells)
-        if (scaling.inv_scale != 1).any():
-            cells *= scaling.inv_scale[:, None]
-        self._shares = aligned_zeros((size,))
-        self._shares[:count] = 1 / count if weights is None else weights / weights.sum(dtype=float)
-        self._y, self._offset = padded(y, size), padded(offset, size)
+        X, y, weights, offset = data
+        layout = model.layout
+        n_samples = X.shape[0]
+        n_ones = int(layout.intercept)
+        size = padded_size(n_samples, FEWEST_ROWS, _SIZES_PER_DOUBLING)
+        self.model = model
+        self._layout = replace(layout, n_features=n_ones + layout.n_features, intercept=False)
+        self._columns = np.empty((self._layout.n_features, size))
+        self._columns[:n_ones] = 1
+        self._columns[n_ones:, n_samples:] = 0
+        cells = self._columns[n_ones:, :n_samples]
+        np.subtract(densified(X).T, model.scaling.centre[:, None], out=cells)
+        if (model.scaling.inv_scale != 1).any():
+            cells *= model.scaling.inv_scale[:, None]
         if weights is not None and not weights.all():
             cells[:, weights == 0] = 0
-        self._shrinks = model.gauge is not None or model.ridge.any()
-        self._local = aligned_zeros((layout.n_outputs + layout.n_extras, size))
+        self._weights = aligned_zeros((size,))  # they sum to 1
+        self._weights[:n_samples] = 1 / n_samples if weights is None else weights / weights.sum(dtype=float)
+        self._y = padded(y, size)
+        self._offset = padded(offset, size)
+        self._arguments = aligned_zeros((layout.n_outputs + layout.n_extras, size))
 
-    def evaluate(self, x: np.ndarray) -> tuple[Terms, float, np.ndarray]:
-        """The rows' terms, the value and the gradient."""
-        model, layout, outputs = self._model, self._layout, self._layout.n_outputs
-        eta = np.matmul(x[layout.coef].reshape(-1, outputs).T, self._columns, out=self._local[:outputs])
+    def evaluate(self, x: Array) -> tuple[Terms, float, Array]:
+        """Return the rows' terms, the value and the gradient."""
+        layout = self._layout
+        outputs = layout.n_outputs
+        eta = np.matmul(x[layout.coef].reshape(-1, outputs).T, self._columns, out=self._arguments[:outputs])
         if self._offset is not None:
             eta += self._offset
-        if layout.n_extras:
-            self._local[outputs:] = x[layout.coef.stop :, None]
-        terms = row_terms(model.loss, self._local, self._y, self._shares, curvature=True)
-        slopes = terms.slope * self._shares
-        value, gradient = terms.value @ self._shares, (self._columns @ slopes[:outputs].T).ravel()
-        if layout.n_extras:
-            gradient = np.append(gradient, slopes[outputs:].sum(1))
-        if self._shrinks:
-            more, pull = model.quadratic(x)
-            value, gradient = value + more, gradient + pull
-        return terms, value + model.goal.penalty.value(x), gradient
+        self._arguments[outputs:] = x[layout.coef.stop :, None]
+        terms = row_terms(self.model.loss, self._arguments, self._y, self._weights, curvature=True)
+        slopes = terms.slope * self._weights
+        gradient = np.concatenate([(self._columns @ slopes[:outputs].T).ravel(), slopes[outputs:].sum(1)])
+        penalty, penalty_gradient = self.model.smooth_penalty(x)
+        value = terms.value @ self._weights + penalty + self.model.traits.penalty.value(x)
+        return terms, float(value), gradient + penalty_gradient
 
-    def hessian(self, terms: Terms) -> np.ndarray:
-        curvature = terms.curvature * self._shares
+    def hessian(self, x: Array, terms: Terms) -> Array:
+        curvature = terms.curvature * self._weights
+        hessian: Array
         if len(curvature) == 1:
             hessian = gram(self._columns, curvature[0, 0])
         else:
             hessian = self._layout.matrix(self._layout.products(Dense(self._columns, 1), curvature), curvature.sum(-1))
-        return self._model.with_quadratic(hessian) if self._shrinks else hessian
+        return self.model.with_penalty_hessian(hessian, x)
+
+    def mean_curvature(self, terms: Terms) -> float:
+        outputs = self._layout.n_outputs
+        return (terms.curvature[:outputs, :outputs] @ self._weights).trace()
 
     def dispersion(self, terms: Terms) -> float:
-        """The objective's own unit of noise: the mean squared residual, for least squares."""
-        outputs, shares = self._layout.n_outputs, self._shares
-        bends = (terms.curvature[:outputs, :outputs] @ shares).trace()
-        return np.vdot(terms.slope[:outputs] * shares, terms.slope[:outputs]) / bends
+        """Return the objective's own unit of noise: the mean squared residual, for least squares."""
+        slope = terms.slope[: self._layout.n_outputs]
+        return np.vdot(slope * self._weights, slope) / self.mean_curvature(terms)
 
-    def has_faded(self, terms: Terms, hessian: np.ndarray, share: float) -> bool:
-        """Whether some coefficient has less than this share of the curvature that a typical row would give it."""
-        bends = (terms.curvature @ self._shares).diagonal()[: self._layout.n_outputs]
-        typical = np.outer(self._columns**2 @ self._shares, bends)
-        return bool((hessian.diagonal()[: typical.size] < share * typical.ravel()).any())
+    def column_sizes(self) -> np.ndarray:
+        """Return, for each flat parameter, half the range of its column; 1 for an intercept or an extra."""
+        largest = np.maximum(self._columns.max(axis=1), -self._columns.min(axis=1))
+        return self._layout.per_column(largest, 1)

@@ -1,106 +1,153 @@
-"""The exact minimum of a convex quadratic plus L1, group and bound terms."""
+"""The exact minimum of a convex quadratic plus L1, group and bound terms, by a primal active-set method.
+
+Each round takes a Newton step on the entries that are not active, projects it on the face, and keeps the
+best point along that path. See Nocedal and Wright, Numerical Optimization, sections 16.5 and 16.7.
+Many entries can enter or leave in one round. New ones are admitted only once the face is solved,
+which rules out zigzags however ill-conditioned the matrix is.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon
-from jaxgd._core.backend import Array, matmul, namespace, while_loop
-from jaxgd._core.nonsmooth import Penalty
-from jaxgd._solvers.cholesky import Factor, cholesky, solver
+from jaxgd._core.backend import Array, Flag, Scalar, matmul, namespace, while_loop
+from jaxgd._core.nonsmooth import Nonsmooth
+from jaxgd._solvers.cholesky import Cholesky, cholesky, linear_solver
+
+_LENGTHS = 0.5 ** np.arange(10)  # the multiples of a step that are tried
+_TO_THE_EDGE = np.array([1, 1 / 32, 1 / 1024])  # and those of the step to the edge of the face
+_OVERSHOOT_ULPS = 16  # so that rounding cannot leave an entry just short of its edge
+_VALUE_ROUNDING_SHARE = 0.01  # a smaller gain is not pursued
+_MATCHES_MODEL = 1e-6  # a whole step whose gain is this near the expected one has met no edge
+_NEGLIGIBLE_GAIN = 1e-10  # of the gain so far
+_SPARE_ROUNDS = 100  # beyond two for each entry, one to enter and one to leave
+# Damping, for a face with more entries than rank. It rises after a step that was cut below _SHORT_STEP.
+_SHORT_STEP = 0.25
+_SHORTEST_STEP = 0.01
+_RAISE = 10
+_LOWER = 4
+_LOWER_WHEN_SOLVED = 16
+_RAYLEIGH_SHARE = 0.3  # the first damping, as a share of the curvature along the step over its length
+_LEAST_DAMPING = 1e-9
+_MOST_FULL_STEPS = 16  # after which the method with no search is taken to cycle
 
 
-class _Search(NamedTuple):
+class _Round(NamedTuple):
     point: Array
     gradient: Array  # of the quadratic, there
-    gain: Array
-    admitted: Array  # the pinned entries that may leave their kink or bound in this round
-    complete: Array  # all were admitted
-    damping: Array
-    rounds: Array
-    done: Array
-    factor: Factor  # of the last face
+    gain: Scalar  # the decrease so far
+    admitted: Array  # the active entries that may be released in this round
+    admitted_all: Flag
+    damping: Scalar
+    number: Array | np.int32
+    is_done: Flag
+    factor: Cholesky  # of the last face
 
 
-def minimise_on_faces(
-    x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Penalty, noise: Array
-) -> tuple[Array, Array, Factor]:
-    """An active-set method: a Newton step within a face, cut back to the best point on its path.
+def solve_by_active_sets(
+    x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth, value_rounding: Scalar
+) -> tuple[Array, Scalar, Cholesky]:
+    """Return the minimum, how much lower it is than x, and the factor of its face.
 
-    Many entries can enter or leave in one round. New ones are admitted only once the face is
-    solved, which rules out zigzags however ill-conditioned the matrix is. `scaled` is the
-    matrix times `unit` on both sides. A gain well below `noise`, the rounding in the value, is not pursued.
+    `scaled` is the matrix times `inv_scale` on both sides. The decrease is infinite if a factorisation failed.
     """
     xp = namespace(gradient)
-    lengths = (0.5 ** np.arange(10)).astype(x.dtype)
-    rounding = (4 * epsilon(x)) ** 2 * xp.sum((x / inv_scale) ** 2 + (gradient * inv_scale) ** 2) + 0.01 * noise
+    size = ((x / inv_scale) ** 2 + (gradient * inv_scale) ** 2).sum()
+    rounding = tolerances.rounding(x) ** 2 * size + _VALUE_ROUNDING_SHARE * value_rounding
 
-    def times(vectors: Array) -> Array:
+    def matvec(vectors: Array) -> Array:
         return matmul(vectors / inv_scale, scaled) / inv_scale
 
-    def improve(search: _Search) -> _Search:
-        z, smooth = search.point, search.gradient
-        slope, pinned = penalty.slope(z, smooth), penalty.pinned(z)
-        entering = pinned & search.admitted & (slope != 0)
-        free = ~pinned | entering
-        slope = xp.where(free, slope, 0)
-        bend = penalty.hessian(z)
-        factor = cholesky(
-            scaled + bend * inv_scale * inv_scale[:, None] if np.ndim(bend) else scaled, search.damping, free
-        )
-        step = -inv_scale * factor.solve(inv_scale * slope)
+    def improve(last: _Round) -> _Round:
+        z = last.point
+        subgradient = penalty.subgradient(z, last.gradient)
+        active = penalty.active(z)
+        released = active & last.admitted & (subgradient != 0)
+        free = ~active | released
+        subgradient = xp.where(free, subgradient, 0)
+        own_hessian = penalty.hessian(z)
+        matrix = scaled + own_hessian * inv_scale * inv_scale[:, None] if np.ndim(own_hessian) else scaled
+        factor = cholesky(matrix, last.damping, free)
+        step = -inv_scale * factor.solve(inv_scale * subgradient)
 
-        to_edge = xp.minimum(penalty.reach(z, step) * (1 + 16 * epsilon(x)), 1)
-        tried = xp.concatenate([lengths, xp.array([to_edge, to_edge / 32, to_edge / 1024])])
-        points = penalty.move(z, tried[:, None] * step, slope)
+        # The projected search.
+        to_edge = xp.minimum(penalty.max_step(z, step) * (1 + _OVERSHOOT_ULPS * epsilon(x)), 1)
+        lengths = xp.concatenate([_LENGTHS.astype(x.dtype), to_edge * _TO_THE_EDGE.astype(x.dtype)])
+        points = penalty.move(z, lengths[:, None] * step, subgradient)
         moves = points - z
-        costs = xp.sum(moves * (smooth + times(moves) / 2), axis=1) + penalty.change(z, points)
-        lowest = costs.min()
-        best = xp.min(xp.where(costs == lowest, xp.arange(len(costs)), len(costs) - 1))
-        point = xp.where(lowest < 0, points[best], z)
-        gain = search.gain - xp.where(lowest < 0, lowest, 0)
+        changes = (moves * (last.gradient + matvec(moves) / 2)).sum(1) + penalty.difference(z, points)
+        lowest = changes.min()
+        # Not argmin, which fails in a float64 block under a caller's float32 `jit`.
+        best = xp.where(changes == lowest, xp.arange(len(changes)), len(changes) - 1).min()
+        improved = lowest < 0
+        point = xp.where(improved, points[best], z)
+        gain = last.gain - xp.where(improved, lowest, 0)
 
-        refused = entering & (points[0] == z)
-        expected, squared = -xp.sum(slope * step) / 2, xp.sum((step / inv_scale) ** 2)
-        exact = (xp.abs(lowest + expected + search.damping * squared / 2) <= 1e-6 * expected) & (best == 0)
-        solved = exact | ~(expected > 1e-10 * gain + rounding) | (~(lowest < 0) & ~refused.any())
-        after = gradient + times(point - x)
-        waiting = (penalty.pinned(point) & (penalty.slope(point, after) != 0)).any()
-        stale = search.complete & ~(gain > search.gain * (1 + 1e-10) + rounding)
-        done = solved & (search.damping == 0) & (~waiting | stale)
+        # Whether this face is solved, and whether any active entry violates the KKT conditions.
+        refused = released & (points[0] == z)
+        expected = -(subgradient * step).sum() / 2
+        squared_length = ((step / inv_scale) ** 2).sum()
+        mismatch = abs(lowest + expected + last.damping * squared_length / 2)
+        was_whole_step = (mismatch <= _MATCHES_MODEL * expected) & (best == 0)
+        solved = was_whole_step | ~(expected > _NEGLIGIBLE_GAIN * gain + rounding) | (~improved & ~refused.any())
+        gradient_after = gradient + matvec(point - x)
+        violated = (penalty.active(point) & (penalty.subgradient(point, gradient_after) != 0)).any()
+        fruitless = last.admitted_all & ~(gain > last.gain * (1 + _NEGLIGIBLE_GAIN) + rounding)
+        has_more = violated & ~fruitless
 
-        # On a face with more entries than rank, an undamped step meets an edge at once and sheds just one.
-        raised = xp.maximum(
-            10 * search.damping, xp.minimum(0.3 * expected / squared / xp.maximum(tried[best], 0.01), 1)
-        )
-        damping = xp.where(best == 0, search.damping / 4, xp.where(tried[best] < 0.25, raised, search.damping))
-        damping = xp.where(
-            solved, xp.where(waiting & ~stale & (search.damping > 1e-9), search.damping / 16, 0), damping
-        )
-        return _Search(
-            point, after, gain, solved | (entering & ~refused), solved, damping, search.rounds + 1, done, factor
+        if_solved = xp.where(has_more & (last.damping > _LEAST_DAMPING), last.damping / _LOWER_WHEN_SOLVED, 0)
+        if_unsolved = _next_damping(last.damping, expected / squared_length, lengths[best], best == 0)
+        return _Round(
+            point=point,
+            gradient=gradient_after,
+            gain=gain,
+            admitted=solved | (released & ~refused),
+            admitted_all=solved,
+            damping=xp.where(solved, if_solved, if_unsolved),
+            number=last.number + 1,
+            is_done=solved & (last.damping == 0) & ~has_more,
+            factor=factor,
         )
 
-    zero, every = x.dtype.type(0), xp.ones(x.shape, bool)
-    start = _Search(x, gradient, zero, every, np.True_, zero, np.int32(0), np.False_, Factor(scaled, every))
-    found = while_loop(xp, lambda search: ~search.done & (search.rounds < 100 + 2 * len(x)), improve, start)
+    zero = x.dtype.type(0)
+    every = xp.ones(x.shape, bool)
+    start = _Round(x, gradient, zero, every, np.True_, zero, np.int32(0), np.False_, Cholesky(scaled, every))
+    found = while_loop(xp, lambda last: ~last.is_done & (last.number < _SPARE_ROUNDS + 2 * len(x)), improve, start)
     return found.point, xp.where(xp.isnan(found.factor.lower).any(), xp.inf, found.gain), found.factor
 
 
-def by_whole_steps(
-    x: np.ndarray, gradient: np.ndarray, scaled: np.ndarray, inv_scale: np.ndarray, penalty: Penalty
-) -> tuple[np.ndarray, float] | None:
-    """The same with no search, in NumPy. That usually finds the face in a round or two, but may cycle; then None."""
+def _next_damping(damping: Scalar, curvature: Array, length: Array, was_whole: Flag) -> Array:
+    """On a face with more entries than rank, an undamped step meets an edge at once and sheds just one."""
+    xp = namespace(curvature)
+    suggested = xp.minimum(_RAYLEIGH_SHARE * curvature / xp.maximum(length, _SHORTEST_STEP), 1)
+    raised = xp.maximum(_RAISE * damping, suggested)
+    return xp.where(was_whole, damping / _LOWER, xp.where(length < _SHORT_STEP, raised, damping))
+
+
+def solve_by_full_steps(
+    x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth
+) -> tuple[Array, Scalar] | None:
+    """Solve the same problem with no search, in NumPy. That usually takes a round or two; if it cycles, return None."""
     if np.ndim(penalty.hessian(x)):
         return None
-    z, slope, pinned, solved = x, penalty.slope(x, gradient), penalty.pinned(x), True
-    for _ in range(16):
-        free, step = (~pinned | (slope != 0) & solved).nonzero()[0], np.zeros(len(x))
-        step[free] = solver(scaled.take(free, 0).take(free, 1))((inv_scale * slope)[free])
+    z = x
+    subgradient = penalty.subgradient(x, gradient)
+    active = penalty.active(x)
+    solved = True
+    for _ in range(_MOST_FULL_STEPS):
+        free = np.flatnonzero(~active | ((subgradient != 0) & solved))
+        step = np.zeros(len(x))
+        step[free] = linear_solver(scaled.take(free, 0).take(free, 1))((inv_scale * subgradient)[free])
         step *= -inv_scale
-        ahead, z = z + step, penalty.move(z, step, slope)
-        smooth = gradient + (z - x) / inv_scale @ scaled / inv_scale
-        slope, pinned = penalty.slope(z, smooth), penalty.pinned(z)
-        if (solved := (z == ahead).all()) and not slope[pinned].any():
-            return z, max(-((z - x) @ (gradient + smooth)) / 2 - penalty.change(x, z), 0.0)
+        unprojected = z + step
+        z = penalty.move(z, step, subgradient)
+        gradient_after = gradient + (z - x) / inv_scale @ scaled / inv_scale
+        subgradient = penalty.subgradient(z, gradient_after)
+        active = penalty.active(z)
+        solved = bool((z == unprojected).all())
+        if solved and not subgradient[active].any():
+            gain = -((z - x) @ (gradient + gradient_after)) / 2 - penalty.difference(x, z)
+            return z, max(float(gain), 0.0)
     return None

@@ -1,4 +1,6 @@
-"""The driver's loop from many starts at once."""
+"""The solver loop from many starts at once, under `vmap`."""
+
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,52 +11,63 @@ from jaxgd._core.jit import jit
 from jaxgd._core.parallel import in_parallel, on_accelerator
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import Evaluable
-from jaxgd._solvers.base import Solver, State
-from jaxgd._solvers.loop import NEVER, scan_chunk
+from jaxgd._solvers.base import Solver, SolverState
+from jaxgd._solvers.loop import NEVER, Chunk, scan_chunk
+from jaxgd._solvers.run import Settings
 
-BATCH = 32  # starts that a core takes at once
+_CPU_BATCH = 32  # starts that a core takes at once; a batch runs as long as its slowest member
+_DEVICE_BATCH = 4096  # an accelerator needs far more to be busy
 
 
-def drive_many(
-    solver: Solver, objective: Evaluable, starts: np.ndarray, limit: int, tol: float, to_the_end: bool, bar: ProgressBar
-) -> tuple[State, list[np.ndarray], np.ndarray]:
-    """`drive` from each start, as vectorised batches. Finished starts give up their places between chunks.
+class Batch(NamedTuple):
+    """Where each start ended."""
 
-    Also returns which reached `tol`. A solver that does not measure its gap does so when its gradient
-    has fallen by the square root of that.
+    states: SolverState  # with a row per start
+    records: list[np.ndarray]
+    thresholds: np.ndarray  # the optimality that each aimed for
+
+
+def run_many(
+    solver: Solver, objective: Evaluable, starts: np.ndarray, limit: int, settings: Settings, bar: ProgressBar
+) -> Batch:
+    """Run the solver from each start. Finished starts give up their places between chunks.
+
+    A solver that does not measure its gap stops when its gradient has fallen by the square root of `tol`.
     """
-    state = jax.tree.map(np.array, _init_many(solver, starts))
-    size = min(padded_size(len(starts)), 4096 if on_accelerator(starts) else BATCH)
-    goals = np.full(len(starts), tol if solver.uses_hessian else 0.0)
+    states = jax.tree.map(np.array, _init_many(solver, starts))
+    size = min(padded_size(len(starts)), _DEVICE_BATCH if on_accelerator(starts) else _CPU_BATCH)
+    thresholds = np.full(len(starts), settings.tol if solver.uses_hessian else 0.0)
     records: list[list[np.ndarray]] = [[] for _ in starts]
 
     def advance(members: np.ndarray) -> np.ndarray:
-        lanes = np.resize(members, size)
-        before = jax.tree.map(lambda leaf: leaf[lanes], state)
-        thresholds = np.full(size, NEVER) if to_the_end else goals[lanes]
-        after, rows, summary = jax.tree.map(
-            np.asarray, _scan_many(solver, objective, before, np.int32(limit), thresholds)
-        )
-        for whole, part in zip(jax.tree.leaves(state), jax.tree.leaves(after), strict=True):
+        """Run one chunk for these starts, and return those that are unfinished."""
+        padded = np.resize(members, size)
+        before = jax.tree.map(lambda leaf: leaf[padded], states)
+        aims = np.full(size, NEVER) if settings.takes_every_step else thresholds[padded]
+        chunk = jax.tree.map(np.asarray, _scan_many(solver, objective, before, np.int32(limit), aims))
+        for whole, part in zip(jax.tree.leaves(states), jax.tree.leaves(chunk.state), strict=True):
             whole[members] = part[: len(members)]
-        for lane, member in enumerate(members):
-            records[member].append(rows[lane, : summary[lane, 0] - before.query.count[lane]])
+        taken = chunk.state.query.number - before.query.number
+        for place, member in enumerate(members):
+            records[member].append(chunk.records[place, : taken[place]])
             if not solver.uses_hessian:
-                goals[member] = tol**0.5 * records[member][0][0, 1]
-        return members[((summary[:, 1] > 0) & (summary[:, 0] <= limit))[: len(members)]]
+                first_gradient = records[member][0][0, 1]
+                thresholds[member] = settings.tol**0.5 * first_gradient
+        unfinished = chunk.goes_on & (chunk.state.query.number <= limit)
+        return members[unfinished[: len(members)]]
 
-    active = np.arange(len(starts))
-    while len(active):
-        active = np.concatenate(in_parallel(advance, np.array_split(active, -(-len(active) // size))))
-        bar.update(len(starts) - len(active), np.nanmin(state.value))
-    return state, [np.concatenate(pieces) for pieces in records], state.optimality <= goals
+    running = np.arange(len(starts))
+    while len(running):
+        running = np.concatenate(in_parallel(advance, np.array_split(running, -(-len(running) // size))))
+        bar.update(len(starts) - len(running), np.nanmin(states.value))
+    return Batch(states, [np.concatenate(pieces) for pieces in records], thresholds)
 
 
 @jit
-def _init_many(solver: Solver, starts: Array) -> State:
+def _init_many(solver: Solver, starts: Array) -> SolverState:
     return jax.vmap(solver.init)(starts)
 
 
 @jit
-def _scan_many(solver: Solver, objective: Evaluable, states: State, last: Array, thresholds: Array) -> tuple:
+def _scan_many(solver: Solver, objective: Evaluable, states: SolverState, last: np.int32, thresholds: Array) -> Chunk:
     return jax.vmap(scan_chunk, (None, None, 0, None, 0))(solver, objective, states, last, thresholds)

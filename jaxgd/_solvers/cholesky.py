@@ -1,27 +1,30 @@
-"""Cholesky factors without the checks and copies of the usual wrappers. A failed one is all NaN."""
+"""Cholesky factors, H = L L', without the checks and copies of the usual wrappers. A failed one is all NaN."""
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxgd._core.arrays import epsilon
-from jaxgd._core.backend import Array, namespace, plus_diagonal
+from jaxgd._core.backend import Array, Scalar, namespace, plus_diagonal
 
 NUMPY_SIZE = 64  # NumPy factors matrices up to this size. SciPy is a little quicker, but takes 0.1 s to import
+_ENTRY_ULPS = 8  # the rounding of the matrix's own entries, before that of the factorisation
 
 
-class Factor(NamedTuple):
-    """Of a matrix's `free` rows and columns. Vectors are zero elsewhere, going in and coming out."""
+class Cholesky(NamedTuple):
+    """The factor of a matrix's `free` rows and columns. Vectors are zero elsewhere, going in and coming out."""
 
     lower: Array  # NumPy leaves the other rows out; compiled code, whose shapes are fixed, makes them the identity's
     free: Array | None = None
 
     def half_solve(self, vectors: Array, transposed: bool = False) -> Array:
-        """`vectors` is one, or several as rows."""
+        """Return L^-1 v, or L'^-1 v, for one vector or for several as rows."""
         lower, free = self
         if namespace(lower, vectors) is not np:
             rows = jnp.atleast_2d(vectors if free is None else jnp.where(free, vectors, 0))
@@ -29,7 +32,7 @@ class Factor(NamedTuple):
             return found.T.reshape(vectors.shape)
         if free is not None:
             solved = np.zeros(vectors.shape)
-            solved[..., free] = Factor(lower).half_solve(vectors[..., free], transposed)
+            solved[..., free] = Cholesky(lower).half_solve(vectors[..., free], transposed)
             return solved
         if len(lower) > NUMPY_SIZE:
             each = [_linalg().blas.dtrsv(lower, row, lower=1, trans=transposed) for row in np.atleast_2d(vectors)]
@@ -39,41 +42,44 @@ class Factor(NamedTuple):
         return np.linalg.solve(lower[::-1, ::-1], vectors.T[::-1])[::-1].T
 
     def solve(self, vectors: Array) -> Array:
+        """Return H^-1 v."""
         return self.half_solve(self.half_solve(vectors), transposed=True)
 
 
-def cholesky(matrix: Array, ridge: Array = None, free: Array | None = None) -> Factor:
-    """Of `matrix` with `ridge` added to its diagonal."""
-    xp = namespace(matrix, ridge, free)
-    if xp is np and free is not None:
+def cholesky(matrix: Array, ridge: Scalar | None = None, free: Array | None = None) -> Cholesky:
+    """Factorise `matrix` with `ridge` added to its diagonal."""
+    on_host = namespace(matrix, ridge, free) is np
+    if on_host and free is not None:
         matrix = matrix.compress(free, 0).compress(free, 1)
     if ridge is not None:
         matrix = plus_diagonal(matrix, ridge)
-    if xp is not np:
-        if free is not None:
-            matrix = jnp.where(free & free[:, None], matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
-        return Factor(lax.linalg.cholesky(matrix, symmetrize_input=False), free)
+    if on_host:
+        return Cholesky(_host_factor(matrix), free)
+    if free is not None:
+        matrix = jnp.where(free & free[:, None], matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+    return Cholesky(lax.linalg.cholesky(jnp.asarray(matrix), symmetrize_input=False), free)
+
+
+def _host_factor(matrix: Array) -> np.ndarray:
     if len(matrix) > NUMPY_SIZE:
         lower, failed = _linalg().lapack.dpotrf(matrix.T, lower=1, clean=0)
-        return Factor(np.full_like(lower, np.nan) if failed else lower, free)
+        return np.full_like(lower, np.nan) if failed else lower
     try:
-        return Factor(np.linalg.cholesky(matrix.T), free)
+        return np.linalg.cholesky(matrix.T)
     except np.linalg.LinAlgError:
-        return Factor(np.full_like(matrix, np.nan), free)
+        return np.full(matrix.shape, np.nan)
 
 
 def rounding_floor(x: Array) -> float:
-    """The rounding in a singular matrix of unit diagonal, for these parameters."""
-    return epsilon(x) * (8 + len(x))
+    """Return the size of the eigenvalues that rounding gives a singular matrix of unit diagonal, with a row per x."""
+    return epsilon(x) * (_ENTRY_ULPS + len(x))
 
 
-def solver(matrix: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """The quickest way to solve with a positive definite matrix. With any other it may raise `LinAlgError`."""
+def linear_solver(matrix: Array) -> Callable[[Array], Array]:
+    """Return the quickest way to solve with a positive definite matrix. With any other it may raise `LinAlgError`."""
     return cholesky(matrix).solve if len(matrix) > NUMPY_SIZE else partial(np.linalg.solve, matrix)
 
 
 @cache
-def _linalg() -> Any:
-    from scipy import linalg
-
-    return linalg
+def _linalg() -> ModuleType:
+    return import_module("scipy.linalg")

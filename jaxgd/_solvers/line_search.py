@@ -1,60 +1,89 @@
-"""Whether to accept a trial point, and how far to back off if not."""
+"""Armijo's backtracking line search, one trial at a time.
+
+A step s from x is accepted if f(x) - f(x + s) >= c1 * (-g's). A rejected one is shortened to the
+minimum of the parabola through f(x), g's and f(x + s). See Nocedal and Wright, Numerical
+Optimization, sections 3.1 and 3.5.
+"""
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import limits
-from jaxgd._core.backend import Array, namespace, select
-from jaxgd._core.nonsmooth import Penalty
+from jaxgd._core.backend import Array, Flag, Scalar, absolute, namespace, select
+from jaxgd._core.nonsmooth import Nonsmooth
 from jaxgd._core.protocols import Evaluation
 from jaxgd._core.result import Status
-from jaxgd._solvers.base import State
+from jaxgd._solvers.base import SolverState, norm
 
-SUFFICIENT = 1e-4  # the share of the promised decrease that a step must deliver
+_ARMIJO = 1e-4  # c1, at its textbook value
+# Multiples of a rejected step; the last is for a value of NaN.
+_SHORTEST = 0.05
+_LONGEST = 0.5
+_BLIND = 0.1
+# The rounding of a value is only an estimate. A rise of up to this many times it is overruled by gradients that
+# show nearly the decrease of a Newton step, which is half the linear prediction.
+_ROUNDING_MARGIN = 1e3
+_NEWTON_LIKE = 0.4
+_AGREEMENT = 0.1  # between the decrease by values and that by gradients, for progress to count as real
+_MOST_REJECTIONS = 60  # each at least halves the step, which is then below rounding
+# Powers of the largest float. A value below minus the first, or a step beyond the second, is about to overflow.
+_DIVERGENT_VALUE = 0.9
+_DIVERGENT_STEP = 0.35
+_FIRST_MOVE = 0.1  # of the parameters' size, for a solver that has seen no curvature yet
 
 
 class Trial(NamedTuple):
-    first: Array
-    accepted: Array
+    """The result of one trial step. `params`, `value` and `gradient` are of the point to go on from."""
+
+    is_first: Flag
+    accepted: Flag
     step: Array
-    promised: Array  # the decrease to first order
-    delivered: Array
-    confirmed: Array  # the values and the gradients agree on that
-    shorter: Array  # the multiple of a rejected step to try next
-    # The point to go on from:
+    linear_decrease: Scalar  # -g's, with the change in the penalty
+    actual_decrease: Scalar
+    confirmed: Flag  # the values and the gradients agree on the decrease
+    backtrack: Scalar  # the multiple of a rejected step to try next
     params: Array
-    value: Array
+    value: Scalar
     gradient: Array
 
 
-def judge(state: State, gradient: Array, evaluation: Evaluation, penalty: Penalty, first: Array) -> Trial:
+def armijo(state: SolverState, gradient: Array, evaluation: Evaluation, penalty: Nonsmooth, is_first: Flag) -> Trial:
     """Compare the point just evaluated with the current iterate, whose gradient is given."""
     xp = namespace(evaluation.gradient)
     step = state.query.params - state.params
-    penalty_change = penalty.change(state.params, state.query.params)
-    promised = -xp.sum(gradient * step) - penalty_change
+    penalty_change = penalty.difference(state.params, state.query.params)
+    linear = -(gradient * step).sum() - penalty_change
     by_values = state.value - evaluation.value
-    # Gradients stay informative long after the change in value is lost in rounding.
-    by_gradients = -xp.sum((gradient + evaluation.gradient) * step) / 2 - penalty_change
-    convincing = (by_gradients >= 0.4 * promised) & (by_values < 0) & (-by_values <= 1e3 * evaluation.noise)
-    unclear = xp.abs(by_values) <= evaluation.noise + evaluation.inexact
-    delivered = xp.where(unclear | convincing, by_gradients, by_values)
+    # The trapezoid rule on the gradients stays informative long after the change in value is lost in rounding.
+    by_gradients = -((gradient + evaluation.gradient) * step).sum() / 2 - penalty_change
+    is_lost = absolute(by_values) <= evaluation.rounding + evaluation.quadrature_error
+    is_slight_rise = (by_values < 0) & (-by_values <= _ROUNDING_MARGIN * evaluation.rounding)
+    actual = xp.where(is_lost | (is_slight_rise & (by_gradients >= _NEWTON_LIKE * linear)), by_gradients, by_values)
+
     finite = xp.isfinite(evaluation.value) & xp.isfinite(evaluation.gradient).all()
-    accepted = finite & (first | (delivered > SUFFICIENT * xp.maximum(promised, 0)))
-    confirmed = xp.abs(by_values - by_gradients) < 0.1 * xp.abs(by_gradients)
-    parabola = promised / (2 * (promised - delivered))
-    shorter = xp.where(finite & (parabola > 0), xp.clip(parabola, 0.05, 0.5), 0.1)
+    accepted = finite & (is_first | (actual > _ARMIJO * xp.maximum(linear, 0)))
+    confirmed = abs(by_values - by_gradients) < _AGREEMENT * abs(by_gradients)
+    vertex = linear / (2 * (linear - actual))
+    backtrack = xp.where(finite & (vertex > 0), xp.minimum(xp.maximum(vertex, _SHORTEST), _LONGEST), _BLIND)
     reached = (state.query.params, evaluation.value, evaluation.gradient)
     kept = select(accepted, reached, (state.params, state.value, gradient))
-    return Trial(first, accepted, step, promised, delivered, confirmed, shorter, *kept)
+    return Trial(is_first, accepted, step, linear, actual, confirmed, backtrack, *kept)
 
 
-def status_after(trial: Trial, evaluation: Evaluation, following: Array, rejections: Array) -> Array:
-    """RUNNING, unless the search can go no further from here."""
+def status_after(trial: Trial, evaluation: Evaluation, following: Array, rejections: Scalar) -> Array:
+    """Return RUNNING, unless the search can go no further from here."""
     xp = namespace(following)
     largest = float(limits(following.dtype).max)
-    plunging = (evaluation.value < -(largest**0.9)) | (trial.accepted & (xp.abs(trial.step).max() > largest**0.35))
-    stuck = (following == trial.params).all() | (rejections > 60) | ~xp.isfinite(following).all()
-    status = xp.where(plunging, Status.UNBOUNDED, xp.where(stuck, Status.STALLED, Status.RUNNING))
-    return xp.where(trial.first & ~trial.accepted, Status.BAD_START, status).astype(np.int32)
+    is_vast_step = trial.accepted & (absolute(trial.step).max() > largest**_DIVERGENT_STEP)
+    unbounded = is_vast_step | (evaluation.value < -(largest**_DIVERGENT_VALUE))
+    stalled = (following == trial.params).all() | (rejections > _MOST_REJECTIONS) | ~xp.isfinite(following).all()
+    status = xp.where(unbounded, Status.UNBOUNDED, xp.where(stalled, Status.STALLED, Status.RUNNING))
+    return xp.where(trial.is_first & ~trial.accepted, Status.BAD_START, status).astype(np.int32)
+
+
+def first_rate(x: Array, subgradient: Array) -> Array:
+    """Return the multiple of the gradient to try first."""
+    rate = _FIRST_MOVE * jnp.maximum(norm(x), 1) / norm(subgradient)
+    return jnp.where(jnp.isfinite(rate), rate, 1)

@@ -2,132 +2,143 @@
 
 import time
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd._core.backend import Array, namespace, to_host
+from jaxgd._core.backend import Array, Flag, Scalar, namespace, to_host
 from jaxgd._core.jit import jit
 from jaxgd._core.progress import ProgressBar
-from jaxgd._core.protocols import Evaluable, Evaluation, Goal, Query
-from jaxgd._core.result import Status
-from jaxgd._solvers.base import Solver, State, Task
+from jaxgd._core.protocols import Evaluable, Evaluation, Query, Traits
+from jaxgd._core.result import Status, has_failed
+from jaxgd._solvers.base import Solver, SolverState, Task
 
-CHUNK_SECONDS = 0.1  # nothing can stop a compiled loop, so Ctrl-C waits about this long
-FIRST_CHUNK = 16
+_CHUNK_SECONDS = 0.1  # nothing can stop a compiled loop, so Ctrl-C waits about this long
+_FIRST_CHUNK = 16  # steps, before their pace is known
 RECORDED_PARAMS = 100  # with more parameters than this, the history leaves them out
 NEVER = -1e-12  # a threshold that runs to the limit, through convergence and stalls alike
 
 
-def drive(
-    solver: Solver, objective: Evaluable, state: State, limit: int, threshold: float, bar: ProgressBar
-) -> tuple[State, list[np.ndarray]]:
+class Chunk(NamedTuple):
+    """Some steps of a solver."""
+
+    state: SolverState
+    records: Array  # a row per step: the value, the optimality, and the parameters if they are few
+    goes_on: Flag
+
+
+def run_steps(
+    solver: Solver, objective: Evaluable, state: SolverState, limit: int, threshold: float, bar: ProgressBar
+) -> tuple[SolverState, list[np.ndarray]]:
     """Step until the optimality is at most `threshold`, the solver stops, or step `limit` is evaluated.
 
-    Returns the state, from which a later call can go on, and a record per evaluation in pieces:
-    rows of value, optimality and parameters.
+    Returns the state, from which a later call can go on, and the records in pieces.
     """
-    records, count, allowed = [], int(state.query.count), FIRST_CHUNK
-    threshold = np.float64(threshold)
+    records = []
+    done = int(np.asarray(state.query.number))
+    allowed = _FIRST_CHUNK
     if solver.runs_on_host and not objective.compiled and namespace(state.params) is not np:
         state = to_host(state)
-    while count <= limit:
+    while done <= limit:
         began = time.perf_counter()
-        if objective.compiled:
-            last = np.int32(min(limit, count + allowed - 1))
-            state, rows, summary = scan_chunk(solver, objective, state, last, threshold)
-        elif solver.runs_on_host:
-            with np.errstate(all="ignore"):
-                evaluation = objective.evaluate(state.query, solver.uses_hessian)
-                state, rows, summary = _single_step(solver, objective.goal, state, evaluation, threshold)
-        else:
-            evaluation = objective.evaluate(to_host(state.query), solver.uses_hessian)
-            state, rows, summary = _compiled_step(solver, objective.goal, state, evaluation, threshold)
-        reached, going = np.asarray(summary).tolist()
-        records.append(np.asarray(rows)[: reached - count])
-        pace = (reached - count) / (time.perf_counter() - began)
-        count, allowed = reached, int(max(1, min(pace * CHUNK_SECONDS, solver.chunk)))
-        bar.update(count - 1, records[-1][-1, 0])
-        if not going:
+        last = np.int32(min(limit, done + allowed - 1))
+        state, rows, goes_on = _next_chunk(solver, objective, state, last, np.float64(threshold))
+        taken = int(np.asarray(state.query.number)) - done
+        records.append(np.asarray(rows)[:taken])
+        done += taken
+        pace = taken / (time.perf_counter() - began)
+        allowed = int(max(1, min(pace * _CHUNK_SECONDS, solver.chunk)))
+        bar.update(done - 1, records[-1][-1, 0])
+        if not np.asarray(goes_on):
             break
     return state, records
 
 
-def drive_traced(solver: Solver, objective: Evaluable, state: State, limit: Array, threshold: Array) -> State:
-    """`drive` for compiled code to call. It keeps no records."""
+def _next_chunk(solver: Solver, objective: Evaluable, state: SolverState, last: np.int32, threshold: float) -> Chunk:
+    if objective.compiled:
+        return scan_chunk(solver, objective, state, last, threshold)
+    if not solver.runs_on_host:
+        evaluation = objective.evaluate(to_host(state.query), solver.uses_hessian)
+        return _compiled_step(solver, objective.traits, state, evaluation, threshold)
+    with np.errstate(all="ignore"):
+        evaluation = objective.evaluate(state.query, solver.uses_hessian)
+        task = Task(objective.traits, threshold, hvp=getattr(objective, "hvp", None))
+        return _step(solver, state, evaluation, task)
 
-    def chunk(carry: tuple[State, Array]) -> tuple[State, Array]:
-        state, _, summary = scan_chunk(solver, objective, carry[0], limit, threshold)
-        return state, summary[1] > 0
 
-    return lax.while_loop(lambda carry: carry[1] & (carry[0].query.count <= limit), chunk, (state, np.True_))[0]
+def run_steps_traced(
+    solver: Solver, objective: Evaluable, state: SolverState, limit: Array | np.int32, threshold: Scalar
+) -> SolverState:
+    """Do as `run_steps` does, inside compiled code, and with no records."""
+
+    def unfinished(carry: tuple[SolverState, Flag]) -> Flag:
+        state, goes_on = carry
+        return goes_on & (state.query.number <= limit)
+
+    def next_chunk(carry: tuple[SolverState, Flag]) -> tuple[SolverState, Flag]:
+        chunk = scan_chunk(solver, objective, carry[0], limit, threshold)
+        return chunk.state, chunk.goes_on
+
+    first: tuple[SolverState, Flag] = (state, np.True_)
+    return lax.while_loop(unfinished, next_chunk, first)[0]
 
 
-def _advance(solver: Solver, state: State, evaluation: Evaluation, task: Task) -> tuple[State, Array]:
-    count, xp = state.query.count + 1, namespace(evaluation.gradient)
+def _step(solver: Solver, state: SolverState, evaluation: Evaluation, task: Task) -> Chunk:
+    xp = namespace(evaluation.gradient)
+    number = state.query.number + 1
     state = solver.step(state, evaluation, task)
-    state = state._replace(query=state.query._replace(count=count))
-    kept = state.params if len(state.params) <= RECORDED_PARAMS else state.params[:0]
-    return state, xp.concatenate([xp.array([state.value, state.optimality]), kept])
+    state = state._replace(query=state.query._replace(number=number))
+    recorded = state.params if len(state.params) <= RECORDED_PARAMS else state.params[:0]
+    record = xp.concatenate([xp.array([state.value, state.optimality]), recorded])
+    unfinished = (state.status == Status.RUNNING) & xp.logical_not(state.optimality <= task.threshold)
+    return Chunk(state, record[None], unfinished | ((task.threshold < 0) & ~has_failed(state.status)))
 
 
-def _going(state: State, threshold: Array) -> Array:
-    unfinished = (state.status == Status.RUNNING) & ~(state.optimality <= threshold)
-    return unfinished | ((threshold < 0) & (state.status <= Status.STALLED))
-
-
-def _summary(state: State, going: Array) -> Array:
-    return namespace(going).array([state.query.count, going], np.int32)
-
-
-def _single_step(
-    solver: Solver, goal: Goal, state: State, evaluation: Evaluation, threshold: Array
-) -> tuple[State, Array, Array]:
-    state, record = _advance(solver, state, evaluation, Task(goal, threshold))
-    return state, record[None], _summary(state, _going(state, threshold))
-
-
-_compiled_step = jit(_single_step)
+@jit
+def _compiled_step(
+    solver: Solver, traits: Traits, state: SolverState, evaluation: Evaluation, threshold: Scalar
+) -> Chunk:
+    return _step(solver, state, evaluation, Task(traits, threshold))
 
 
 @jit
 def scan_chunk(
-    solver: Solver, objective: Evaluable, state: State, last: Array, threshold: Array
-) -> tuple[State, Array, Array]:
-    objective = objective.hoisted() if hasattr(objective, "hoisted") else objective
-    task = Task(objective.goal, threshold, partial(_value_at, objective, state.query))
-    size = len(state.params)
-    blank = jnp.zeros(2 + size * (size <= RECORDED_PARAMS), state.params.dtype)
+    solver: Solver, objective: Evaluable, state: SolverState, last: Array | np.int32, threshold: Scalar
+) -> Chunk:
+    """Take up to `solver.chunk` steps, ending at step `last` at the latest. The other records are zero."""
+    objective = objective.hoisted()
+    task = Task(objective.traits, threshold, partial(_value_at, objective, state.query))
+    recorded = len(state.params) if len(state.params) <= RECORDED_PARAMS else 0
+    blank = jnp.zeros((1, 2 + recorded), state.params.dtype)
 
-    def advance(state: State) -> tuple[State, Array, Array]:
-        evaluation = objective.evaluate(state.query, solver.uses_hessian)
-        state, record = _advance(solver, state, evaluation, task)
-        return state, _going(state, threshold), record
+    def advance(state: SolverState) -> Chunk:
+        return _step(solver, state, objective.evaluate(state.query, solver.uses_hessian), task)
 
-    def body(carry: tuple[State, Array], _: None) -> tuple[tuple[State, Array], Array]:
-        state, going = carry
-        state, going, record = lax.cond(
-            going & (state.query.count <= last), advance, lambda state: (state, going, blank), state
-        )
-        return (state, going), record
+    def body(carry: tuple[SolverState, Flag], _: None) -> tuple[tuple[SolverState, Flag], Array]:
+        state, goes_on = carry
+        is_due = goes_on & (state.query.number <= last)
+        chunk = lax.cond(is_due, advance, lambda state: Chunk(state, blank, goes_on), state)
+        return (chunk.state, chunk.goes_on), chunk.records[0]
 
-    (state, going), records = lax.scan(body, (state, np.True_), length=solver.chunk)
-    return state, records, _summary(state, going)
+    first: tuple[SolverState, Flag] = (state, np.True_)
+    (state, goes_on), records = lax.scan(body, first, length=solver.chunk)
+    return Chunk(state, records, goes_on)
 
 
-def _value_at(objective: Evaluable, query: Query, params: Array) -> Array:
-    """The value, with the objective's own gradient as its derivative, for line searches that want both."""
+def _value_at(objective: Evaluable, query: Query, params: Array) -> Scalar:
+    """Return the value, with the objective's own gradient as its derivative, for line searches that want both."""
 
     @jax.custom_jvp
-    def value(params: Array) -> Array:
+    def value(params: Array) -> Scalar:
         return objective.evaluate(query._replace(params=params), False).value
 
     @value.defjvp
-    def tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    def tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Scalar, Scalar]:
         evaluation = objective.evaluate(query._replace(params=primals[0]), False)
-        slope = objective.goal.penalty.slope(primals[0], evaluation.gradient)
-        return evaluation.value, jnp.sum(slope * tangents[0])
+        subgradient = objective.traits.penalty.subgradient(primals[0], evaluation.gradient)
+        return evaluation.value, jnp.sum(subgradient * tangents[0])
 
     return value(params)

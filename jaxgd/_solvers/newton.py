@@ -1,54 +1,82 @@
-"""Newton's method, with a trust region, and updated by BFGS when Hessians are dear."""
+"""Newton's method with a trust region.
+
+Each step minimises the quadratic model g's + s'Hs / 2, plus any nonsmooth penalty, over |D s| <= radius.
+With a penalty this is the proximal Newton method. The radius follows the ratio of the actual decrease
+to the predicted one (Nocedal and Wright, Numerical Optimization, algorithm 4.1). While an expensive
+Hessian still gives fast progress, it is updated by the BFGS formula and not computed again.
+"""
 
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from jaxgd._core.arrays import pytree
-from jaxgd._core.backend import Array, cond, contract, matmul, namespace, select
-from jaxgd._core.jax_internals import is_traced
-from jaxgd._core.nonsmooth import Penalty
-from jaxgd._core.protocols import Evaluation
-from jaxgd._core.result import Status
-from jaxgd._solvers.base import Solver, State, Task
-from jaxgd._solvers.line_search import Trial, judge, status_after
-from jaxgd._solvers.subproblem import Proposal, Region, propose
+from jaxgd._core.backend import Array, Flag, Scalar, absolute, cond, contract, matmul, namespace, select, to_host
+from jaxgd._core.nonsmooth import Nonsmooth
+from jaxgd._core.protocols import Evaluation, Traits
+from jaxgd._solvers.base import Diagnostics, Solver, SolverState, Task
+from jaxgd._solvers.convergence import Progress, at_rounding_limit, relative_gap
+from jaxgd._solvers.line_search import Trial, armijo, status_after
+from jaxgd._solvers.subproblem import Proposal, Region, solve_subproblem
+
+# The trust region shrinks after a step that gave under _POOR of its predicted decrease, and grows above _GOOD.
+_POOR = 0.25
+_GOOD = 0.7
+# Multiples of the last step's length.
+_SHRINK = 0.5
+_GROW = 2.5
+_SCALING_DECAY = 4  # the most that an entry of D^2 falls in one step, so that fading curvature cannot free a parameter
+_HOPELESS_DAMPING = 1e30  # on a unit diagonal; it leaves no step that rounding would not swallow
+# A BFGS update needs this share of the curvature that the model expected along the step, and a step
+# whose decrease is at least this share of the value's rounding, below which the gradients are noise too.
+_LEAST_SECANT = 1e-3
+_LEAST_DECREASE = 1e-6
+_LAG_SAFETY = 8  # how far the gap that an older Hessian predicts may fall short; the iterate has hardly moved since
+_SLOWEST_RATE = 0.99  # keeps the estimate of the steps left finite
+# A move off a saddle is a quarter of the step, if that is well above rounding; else a tenth of the parameters' size.
+_ESCAPE_OF_STEP = 0.25
+_ESCAPE_OF_SIZE = 0.1
+_CLEAR_OF_ROUNDING = 1e3
 
 
-class Gauges(NamedTuple):
-    """The scalars of the memory. They travel as one array, which makes each call cheaper."""
+class _Scalars(NamedTuple):
+    """The numbers in the memory. They travel as one array, since each array costs a compiled loop a step."""
 
-    damping: Array = 0.0
-    radius: Array = np.inf  # the longest step allowed, in the metric
-    rejections: Array = 0.0
-    noise: Array = 0.0
-    room: Array = 0.0
-    doubt: Array = 1.0  # the true gap may be this many times the model's
-    gap: Array = np.inf
-    rate: Array = 0.0  # the last gap over the one before
-    mark: Array = np.inf  # the gap when it last halved
-    idle: Array = 0.0  # steps since then
-    bent: Array = 0.0  # 1 once negative curvature has been met
-    started: Array = 0.0
+    damping: Scalar = 0.0
+    radius: Scalar = np.inf
+    rejections: Scalar = 0.0  # in a row
+    rounding: Scalar = 0.0
+    tolerance_scale: Scalar = 0.0
+    safety: Scalar = 1.0  # the true gap may be this many times the model's
+    gap: Scalar = np.inf
+    rate: Scalar = 0.0
+    marked_gap: Scalar = np.inf  # this and the next are a `Progress`
+    idle_steps: Scalar = 0.0
+    saw_negative_curvature: Scalar = 0.0
+    has_started: Scalar = 0.0
 
 
-class Memory(NamedTuple):
+class NewtonMemory(NamedTuple):
+    """The quadratic model at the iterate, and what the trust region has learnt."""
+
     gradient: Array
     hessian: Array
-    recent: Array  # the Hessian's diagonal, slow to fall
-    metric: Array  # the same with no zeros; it makes damping free of units
-    peak: Array  # the largest that the diagonal has been
+    hessian_point: Array  # where it was last computed
+    recent_diagonal: Array  # the Hessian's, slow to fall
+    metric: Array  # D^2: the same with no zeros. It makes damping free of units
+    peak: Array
     pivots: Array
     packed: Array
 
     @property
-    def gauges(self) -> Gauges:
-        return Gauges(*(self.packed if is_traced(self.packed) else np.asarray(self.packed)))
+    def scalars(self) -> _Scalars:
+        return _Scalars(*self.packed)
 
-    def owns(self, share: float) -> Array:
-        """Which parameters still have this share of their greatest curvature to themselves."""
-        pivots, peak = (each if is_traced(each) else np.asarray(each) for each in (self.pivots, self.peak))
-        return (pivots > share * peak) & (peak > 0)
+    def restarted(self) -> "NewtonMemory":
+        """Return the memory for a changed objective, with the same scaling and radius."""
+        old = self.scalars
+        scalars = _Scalars(radius=old.radius, saw_negative_curvature=old.saw_negative_curvature)
+        return self._replace(packed=namespace(self.packed).array(scalars, self.packed.dtype))
 
 
 @pytree
@@ -70,125 +98,188 @@ class Newton(Solver):
     chunk: ClassVar[int] = 8
     default_steps: ClassVar[int] = 2000
 
-    def init(self, params: Array) -> State:
+    @property
+    def name(self) -> str:
+        return "trust-region Newton"
+
+    def init(self, params: Array) -> SolverState:
         zero = np.zeros(params.shape, params.dtype)
         square = np.zeros(params.shape * 2, params.dtype)
-        return State.first(params, Memory(zero, square, zero, zero, zero, zero, np.array(Gauges(), params.dtype)))
+        scalars = np.array(_Scalars(), params.dtype)
+        return SolverState.first(params, NewtonMemory(zero, square, zero, zero, zero, zero, zero, scalars))
 
-    def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
+    def step(self, state: SolverState, evaluation: Evaluation, task: Task) -> SolverState:
         xp = namespace(evaluation.gradient)
-        memory, goal = state.memory, task.goal
-        old = memory.gauges
-        trial = judge(state, memory.gradient, evaluation, goal.penalty, old.started == 0)
-        x, accepted = trial.params, trial.accepted
+        before: NewtonMemory = state.memory
+        old = before.scalars
+        penalty = task.traits.penalty
+        trial = armijo(state, before.gradient, evaluation, penalty, xp.equal(old.has_started, 0))
+        x = trial.params
 
-        hessian, doubt = _next_hessian(memory, trial, evaluation)
-        room = goal.room(x, evaluation, lambda vector: matmul(hessian, vector))
-        noise, room, doubt = select(accepted, (evaluation.noise, room, doubt), (old.noise, old.room, old.doubt))
-        diagonal = xp.abs(hessian.diagonal())
-        recent = xp.where(accepted, xp.maximum(diagonal, memory.recent / 4), memory.recent)
-        metric = _without_zeros(recent, x, trial.gradient)
-        peak = xp.maximum(memory.peak, diagonal)
-        # A wary region remembers a parameter's past effect, so that it cannot slip off to where it has none.
-        region = Region(xp.maximum(metric, peak) if goal.wary else metric, old.radius)
-        length = Region(xp.maximum(memory.metric, memory.peak) if goal.wary else memory.metric, 0).length(trial.step)
-        size = region.length(x) if goal.wary else 0
-        radius = _next_radius(old.radius, trial, length, memory.hessian)
-        radius = xp.where(trial.first, xp.minimum(old.radius, xp.where(size > 0, size, xp.inf)), radius)
-        region = region._replace(radius=radius)
-        proposal = propose(x, trial.gradient, hessian, metric, region, goal.penalty, noise)
+        # The quadratic model at the new iterate, or the old one again after a rejection.
+        memory, safety = _updated_model(before, trial, evaluation)
+        scale = task.traits.tolerance_scale(x, evaluation, lambda vector: matmul(memory.hessian, vector))
+        rounding, scale, safety = select(
+            trial.accepted, (evaluation.rounding, scale, safety), (old.rounding, old.tolerance_scale, old.safety)
+        )
 
-        # Where curvature is slight, a small gap can go with a long step. Ask for both to be small.
-        gap = proposal.gap
-        distance = xp.maximum(doubt * gap, 1e-3 * xp.sum(metric * proposal.full_step**2))
-        saddle = (proposal.escape != 0).any()
-        optimality = xp.where(saddle, xp.inf, xp.where(distance == 0, 0, distance / room))
-        following = _within(proposal, trial, region, metric, noise, goal.penalty)
+        # Its minimum within the trust region.
+        region = _next_region(before, memory, trial, task.traits)
+        proposal = solve_subproblem(x, trial.gradient, memory.hessian, memory.metric, region, penalty, rounding)
+        following = _next_point(proposal, trial, region, memory.metric, rounding, penalty)
 
-        rejections = xp.where(accepted, 0, old.rejections + 1)
-        halved = gap < old.mark / 2
+        # How near the optimum that shows the iterate to be.
+        gap_bound = safety * proposal.gap
+        at_saddle = (proposal.negative_curvature != 0).any()
+        optimality = xp.where(at_saddle, xp.inf, relative_gap(gap_bound, proposal.full_step, memory.metric, scale))
+        allowed = task.threshold * scale
         # Slow progress that the values bear out is a long valley, not rounding.
-        real = trial.confirmed & (doubt * gap > task.threshold * room)
-        idle = xp.where(halved | real, 0, old.idle + 1)
-        status = status_after(trial, evaluation, following, xp.where(proposal.damping > 1e30, xp.inf, rejections))
-        negligible = doubt * gap <= xp.maximum(noise, task.threshold * room)
-        at_limit = negligible & ((status == Status.STALLED) | ((status == Status.RUNNING) & (idle >= 5) & ~saddle))
-        status = xp.where(at_limit, Status.CONVERGED, status).astype(np.int32)
+        progress = Progress(old.marked_gap, old.idle_steps).after(proposal.gap, trial.confirmed & (gap_bound > allowed))
+        rejections = xp.where(trial.accepted, 0, old.rejections + 1)
+        is_hopeless = proposal.damping > _HOPELESS_DAMPING
+        status = status_after(trial, evaluation, following, xp.where(is_hopeless, xp.inf, rejections))
+        status = at_rounding_limit(status, gap_bound <= xp.maximum(rounding, allowed), progress.is_idle & ~at_saddle)
 
-        rate = xp.where(accepted, gap / old.gap, old.rate)
-        steps_left = xp.log(optimality / xp.abs(task.threshold)) / -xp.log(xp.minimum(rate, 0.99))
-        slow = (steps_left > goal.hessian_cost + 2) | (old.rejections > 0) | saddle
-        refresh = xp.where(accepted, slow, state.query.refresh)  # one taken at a rejected point is no use
-        gauges = Gauges(
-            proposal.damping, radius, rejections, noise, room, doubt, gap, rate,
-            xp.where(halved, gap, old.mark), idle, xp.maximum(old.bent, saddle), 1,
-        )  # fmt: skip
-        packed = xp.array(gauges, x.dtype)
-        memory = Memory(trial.gradient, hessian, recent, metric, peak, proposal.pivots, packed)
+        # A new Hessian pays if the old one would need more further steps than it costs.
+        rate = xp.where(trial.accepted, proposal.gap / old.gap, old.rate)
+        steps_left = xp.log(optimality / abs(task.threshold)) / -xp.log(xp.minimum(rate, _SLOWEST_RATE))
+        is_slow = (steps_left > task.traits.hessian_cost + 2) | (old.rejections > 0) | at_saddle
+        refresh = xp.where(trial.accepted, is_slow, state.query.refresh)  # one taken at a rejected point is no use
+
+        scalars = _Scalars(
+            damping=proposal.damping,
+            radius=region.radius,
+            rejections=rejections,
+            rounding=rounding,
+            tolerance_scale=scale,
+            safety=safety,
+            gap=proposal.gap,
+            rate=rate,
+            marked_gap=progress.marked_gap,
+            idle_steps=progress.idle_steps,
+            saw_negative_curvature=xp.maximum(old.saw_negative_curvature, at_saddle),
+            has_started=1,
+        )
+        memory = memory._replace(pivots=proposal.pivots, packed=xp.array(scalars, x.dtype))
         query = state.query._replace(params=following, refresh=refresh)
-        return State(query, x, trial.value, optimality, status, memory)
+        return SolverState(query, x, trial.value, optimality, status, memory)
+
+    def diagnostics(self, state: SolverState) -> Diagnostics:
+        state = to_host(state)
+        memory: NewtonMemory = state.memory
+        xp = namespace(memory.packed)
+        scalars = memory.scalars
+        return Diagnostics(
+            gap=scalars.gap,
+            tolerance_scale=scalars.tolerance_scale,
+            rounding=scalars.rounding,
+            step=state.query.params - state.params,
+            diagonal=absolute(memory.hessian.diagonal()),
+            peak=memory.peak,
+            pivots=memory.pivots,
+            rate=scalars.rate,
+            is_damped=xp.greater(scalars.damping, 0),
+            saw_negative_curvature=xp.greater(scalars.saw_negative_curvature, 0),
+            hessian_distance=absolute(state.params - memory.hessian_point),
+            bandwidth=state.query.bandwidth,
+        )
+
+
+def _updated_model(memory: NewtonMemory, trial: Trial, evaluation: Evaluation) -> tuple[NewtonMemory, Scalar]:
+    """Return the memory with the model to go on with, and how far the gap that it predicts may fall short."""
+    xp = namespace(evaluation.hessian)
+
+    def computed() -> Array:
+        return xp.where(xp.isfinite(evaluation.hessian), evaluation.hessian, 0)
+
+    is_computed: Flag = np.True_
+    safety: Scalar = 1.0
+    if evaluation.is_fresh is None:
+        hessian = computed()
+    else:
+        is_computed = evaluation.is_fresh | trial.is_first
+        hessian = cond(is_computed, computed, lambda: _bfgs_update(memory, trial, evaluation.rounding))
+        # Each row of a convex loss adds curvature, so H >= s H_s for the Hessian H_s of a fraction s of the rows.
+        safety = xp.where(evaluation.is_fresh, 1, xp.maximum(1 / evaluation.sample_fraction, _LAG_SAFETY))
+    hessian = select(trial.accepted, hessian, memory.hessian)
+    diagonal = abs(hessian.diagonal())
+    recent = xp.maximum(diagonal, memory.recent_diagonal / _SCALING_DECAY)
+    recent = select(trial.accepted, recent, memory.recent_diagonal)
+    is_new = trial.accepted & is_computed
+    point = trial.params if evaluation.hessian_point is None else evaluation.hessian_point
+    updated = memory._replace(
+        gradient=trial.gradient,
+        hessian=hessian,
+        hessian_point=select(is_new, point, memory.hessian_point),
+        recent_diagonal=recent,
+        metric=_without_zeros(recent, trial.params, trial.gradient),
+        peak=xp.maximum(memory.peak, diagonal),
+    )
+    return updated, safety
+
+
+def _bfgs_update(memory: NewtonMemory, trial: Trial, rounding: Scalar) -> Array:
+    """Return H + y y' / y's - H s s' H / s'Hs for the step s and the change y in the gradient, if that is safe."""
+    xp = namespace(trial.gradient)
+    change = trial.gradient - memory.gradient
+    expected = matmul(memory.hessian, trial.step)
+    seen = (change * trial.step).sum()
+    modelled = (expected * trial.step).sum()
+    update = contract(xp.stack([change / seen, -expected / modelled]), xp.stack([change, expected]), 0, 0)
+    is_safe = (modelled > 0) & (seen > _LEAST_SECANT * modelled) & (trial.linear_decrease > _LEAST_DECREASE * rounding)
+    return select(is_safe, memory.hessian + update, memory.hessian)
 
 
 def _without_zeros(diagonal: Array, x: Array, gradient: Array) -> Array:
     """Where no curvature has been seen, take one that would move a parameter by its own size."""
     xp = namespace(diagonal)
-    guess = xp.where(diagonal > 0, diagonal, xp.abs(gradient) / xp.maximum(xp.abs(x), 1))
+    guess = xp.where(diagonal > 0, diagonal, abs(gradient) / xp.maximum(abs(x), 1))
     largest = guess.max()
     return xp.where(guess > 0, guess, xp.where(largest > 0, largest, 1))
 
 
-def _next_radius(radius: Array, trial: Trial, length: Array, hessian: Array) -> Array:
-    """Given how the last step, of this length, went."""
-    xp = namespace(length)
-    predicted = trial.promised - xp.sum(trial.step * matmul(hessian, trial.step)) / 2
-    after_success = xp.where(
-        trial.delivered < 0.25 * predicted,
-        0.5 * length,
-        xp.where(trial.delivered > 0.7 * predicted, xp.maximum(radius, 2.5 * length), radius),
-    )
-    return xp.where(length > 0, xp.where(trial.accepted, after_success, trial.shorter * length), radius)
+def _next_region(before: NewtonMemory, after: NewtonMemory, trial: Trial, traits: Traits) -> Region:
+    """Return the trust region, given how the last step went."""
+    xp = namespace(trial.gradient)
+
+    def metric_of(memory: NewtonMemory) -> Array:
+        # As in MINPACK, a scale that never falls keeps a parameter from slipping off to where it has no effect.
+        return xp.maximum(memory.metric, memory.peak) if traits.may_have_plateaus else memory.metric
+
+    last = Region(metric_of(before), before.scalars.radius)
+    length = last.length(trial.step)
+    predicted = trial.linear_decrease - (trial.step * matmul(before.hessian, trial.step)).sum() / 2
+    radius = xp.where(trial.actual_decrease > _GOOD * predicted, xp.maximum(last.radius, _GROW * length), last.radius)
+    radius = xp.where(trial.actual_decrease < _POOR * predicted, _SHRINK * length, radius)
+    radius = xp.where(trial.accepted, radius, trial.backtrack * length)
+    region = Region(metric_of(after), xp.where((length > 0) & ~trial.is_first, radius, last.radius))
+    if not traits.may_have_plateaus:
+        return region
+    size = region.length(trial.params)  # the first step is no longer than the parameters themselves
+    return region._replace(radius=xp.where(trial.is_first & (size > 0), xp.minimum(last.radius, size), region.radius))
 
 
-def _next_hessian(memory: Memory, trial: Trial, evaluation: Evaluation) -> tuple[Array, Array]:
-    """The matrix to go on with, and how far the gap that it predicts may fall short."""
-    xp = namespace(evaluation.hessian)
-    assert evaluation.hessian is not None
-
-    def finite() -> Array:
-        return xp.where(xp.isfinite(evaluation.hessian), evaluation.hessian, 0)
-
-    def updated() -> Array:
-        change = trial.gradient - memory.gradient
-        expected = matmul(memory.hessian, trial.step)
-        seen, modelled = xp.sum(change * trial.step), xp.sum(expected * trial.step)
-        update = contract(xp.stack([change / seen, -expected / modelled]), xp.stack([change, expected]), 0, 0)
-        trusted = (modelled > 0) & (seen > 1e-3 * modelled) & (trial.promised > 1e-6 * evaluation.noise)
-        return xp.where(trusted, memory.hessian + update, memory.hessian)
-
-    if evaluation.fresh is None:
-        hessian, doubt = finite(), 1.0
-    else:
-        hessian = cond(evaluation.fresh | trial.first, finite, updated)
-        # Rows add curvature, so the whole has at least `coverage` times a sample's. The rest is for age.
-        doubt = xp.where(evaluation.fresh, 1, xp.maximum(1 / evaluation.coverage, 8))  # type: ignore
-    return xp.where(trial.accepted, hessian, memory.hessian), doubt
-
-
-def _within(proposal: Proposal, trial: Trial, region: Region, metric: Array, noise: Array, penalty: Penalty) -> Array:
-    """The next point: the target, moved off any saddle, and no further than the region allows."""
+def _next_point(
+    proposal: Proposal, trial: Trial, region: Region, metric: Array, rounding: Scalar, penalty: Nonsmooth
+) -> Array:
+    """Return the proposal's target, moved off any saddle, and no further than the region allows."""
     xp = namespace(metric)
-    x, escape = trial.params, proposal.escape
+    x = trial.params
+    direction = proposal.negative_curvature
 
     def off_the_saddle() -> Array:
-        slope = penalty.slope(x, trial.gradient)
         # On a ridge the gradient gives no hint of the way down, and at a saddle none of how far.
-        blocked = xp.sum(metric * xp.where(penalty.pinned(x) & (penalty.feasible(x + escape) == x), escape**2, 0))
-        side = xp.where((blocked > 0.5) | (xp.sum(escape * slope) > 0), -1, 1)
-        reach = xp.sqrt(xp.sum(metric * (proposal.target - x) ** 2))
-        guess = 0.1 * xp.sqrt(xp.maximum(xp.sum(metric * (x * (escape != 0)) ** 2), xp.abs(trial.value)))
-        kick = side * escape * xp.where(reach**2 > 1e3 * noise, reach / 4, xp.where(guess > 0, guess, 1))
-        return penalty.move(proposal.target, kick, -kick)
+        is_blocked = penalty.active(x) & (penalty.project_on_domain(x + direction) == x)
+        blocked_share = (metric * xp.where(is_blocked, direction**2, 0)).sum()
+        is_uphill = (direction * penalty.subgradient(x, trial.gradient)).sum() > 0
+        side = xp.where((2 * blocked_share > 1) | is_uphill, -1, 1)
+        step_squared = (metric * (proposal.target - x) ** 2).sum()
+        size_squared = xp.maximum((metric * xp.where(direction != 0, x, 0) ** 2).sum(), abs(trial.value))
+        by_size = xp.where(size_squared > 0, _ESCAPE_OF_SIZE * xp.sqrt(size_squared), 1)
+        by_step = _ESCAPE_OF_STEP * xp.sqrt(step_squared)
+        move = side * direction * xp.where(step_squared > _CLEAR_OF_ROUNDING * rounding, by_step, by_size)
+        return penalty.move(proposal.target, move, -move)
 
-    target = cond((escape != 0).any(), off_the_saddle, lambda: proposal.target)
+    target = cond((direction != 0).any(), off_the_saddle, lambda: proposal.target)
     length = region.length(target - x)
-    return xp.where(length > 1.2 * region.radius, x + region.radius / length * (target - x), target)
+    return xp.where(region.is_exceeded_by(length), x + region.radius / length * (target - x), target)

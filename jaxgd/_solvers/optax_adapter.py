@@ -1,55 +1,68 @@
 """Any optax optimiser as a solver."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.packing import Packing
 from jaxgd._core.protocols import Evaluation
-from jaxgd._solvers.base import Solver, State, Task, take_blindly
+from jaxgd._solvers.base import Solver, SolverState, Task
 
 
-def is_optax(solver: Any) -> bool:
+class Optimiser(Protocol):
+    """An optax `GradientTransformation`, which is a pair of functions."""
+
+    @property
+    def init(self) -> Callable[..., PyTree]: ...
+
+    @property
+    def update(self) -> Callable[..., PyTree]: ...
+
+
+def is_optax(solver: object) -> bool:
+    """Return whether this is an `Optimiser`, without importing optax."""
     return isinstance(solver, tuple) and hasattr(solver, "init") and hasattr(solver, "update")
 
 
-def as_solver(solver: Any, packing: Packing) -> Solver:
-    return Optax(solver, packing) if is_optax(solver) else solver
+def as_solver(solver: Solver | Optimiser, packing: Packing) -> Solver:
+    """Return the solver itself, or the one that runs an optax optimiser on parameters of this structure."""
+    return solver if isinstance(solver, Solver) else Optax(solver, packing)
 
 
 @pytree
 class Optax(Solver):
     """The optimiser sees the user's own pytree, so that masks and per-leaf settings work."""
 
-    optimiser: Any = static()
+    optimiser: PyTree = static()
     packing: Packing = static()
     chunk: ClassVar[int] = 512
-    default_steps: ClassVar[int] = 100_000
+
+    @property
+    def name(self) -> str:
+        return "optax"
 
     @property
     def rescalable(self) -> bool:
         return False
 
-    def init(self, params: Array) -> State:
+    def init(self, params: Array) -> SolverState:
         memory = self.optimiser.init(self.packing.unpack(jnp.asarray(params)))
         # A weak type would change after one step, and the loop would compile again.
-        return State.first(params, jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), memory))
+        return SolverState.first(params, jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), memory))
 
-    def step(self, state: State, evaluation: Evaluation, task: Task) -> State:
+    def step(self, state: SolverState, evaluation: Evaluation, task: Task) -> SolverState:
         import optax
 
-        x, penalty, packing, value_at = (
-            state.query.params,
-            task.goal.penalty,
-            self.packing,
-            task.value_at or _no_line_search,
-        )
-        slope = penalty.slope(x, evaluation.gradient)
-        gradient = packing.unpack(slope)
+        x = state.query.params
+        packing = self.packing
+        value_at = task.value_at or _no_line_search
+        subgradient = task.traits.penalty.subgradient(x, evaluation.gradient)
+        gradient = packing.unpack(subgradient)
         updates, memory = optax.with_extra_args_support(self.optimiser).update(
             gradient,
             state.memory,
@@ -59,7 +72,8 @@ class Optax(Solver):
             value_fn=lambda params: value_at(packing.pack(params)),
         )
         memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, state.memory)
-        return take_blindly(state, evaluation, slope, penalty.move(x, packing.pack(updates), slope), memory)
+        following = task.traits.penalty.move(x, packing.pack(updates), subgradient)
+        return state.accept(evaluation, subgradient, following, memory)
 
 
 def _no_line_search(params: Array) -> Array:

@@ -1,225 +1,234 @@
-"""Running a solver to a verdict, and putting that verdict into words."""
+"""One run of a solver, from its start to a status."""
 
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd._core.errors import ConvergenceError, InputError, NoOptimumError
+from jaxgd._core.backend import PyTree
+from jaxgd._core.errors import InputError
 from jaxgd._core.forks import require_working_jax
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import Evaluable, Objective
-from jaxgd._core.result import History, Result, Status
-from jaxgd._solvers.base import Solver, State
-from jaxgd._solvers.convergence import Verdict, certify, equilibrate, stiffest
-from jaxgd._solvers.gradient_descent import GradientDescent
-from jaxgd._solvers.loop import NEVER, drive
-from jaxgd._solvers.optax_adapter import is_optax
+from jaxgd._core.result import History, Status, has_converged, has_failed
+from jaxgd._solvers.base import Diagnostics, Solver, SolverState
+from jaxgd._solvers.convergence import is_optimal
+from jaxgd._solvers.curvature_check import CurvatureCheck, check_curvature
+from jaxgd._solvers.gradient_descent import batch_size_of
+from jaxgd._solvers.hessian import equilibrate
+from jaxgd._solvers.loop import NEVER, run_steps
+from jaxgd._solvers.optax_adapter import Optimiser, is_optax
+
+_MOST_STEPS = 2**31 - 2  # steps are counted in int32
+# A first-order solver pauses for a check of its gap when its gradient has fallen as far as the last check asked for,
+# and in any case after this many steps, and again each time that their count has grown by this factor.
+_FIRST_PAUSE = 150
+_PAUSE_GROWTH = 4
+_FIRST_FALL = 1e-6  # of the gradient, at most, before the first check
+# The gap goes as the gradient squared, but only roughly.
+_FALL_MARGIN = 0.3
+_LARGEST_FALL = 1e-4
+_RECENT_STEPS = 200  # a stall after progress in these may be due to a stale memory, so it gets a restart
 
 
 @dataclass(frozen=True)
 class Settings:
     """The options that every call which runs a solver shares."""
 
-    solver: Any
+    solver: Solver | Optimiser | None
     max_steps: int | None
     tol: float
     progress: bool | None
-    to_the_end: bool = False  # the user's tol was 0: take every step, then judge by the default
+    takes_every_step: bool = False  # the user's tol was 0: run to `max_steps`, then judge by the default
 
     @classmethod
-    def of(cls, solver: Any, max_steps: Any, tol: Any, progress: bool | None, default_tol: float) -> "Settings":
+    def of(
+        cls,
+        solver: Solver | Optimiser | None,
+        max_steps: int | None,
+        tol: float | None,
+        progress: bool | None,
+        default_tol: float,
+    ) -> "Settings":
+        """Check the user's options."""
         require_working_jax()
         if not (solver is None or isinstance(solver, Solver) or is_optax(solver)):
             raise InputError(
                 f"solver must be None, GradientDescent(), Newton(), LBFGS() or an optax optimiser, not {solver!r}"
             )
-        if max_steps is not None:
-            if not isinstance(max_steps, numbers.Real) or not 0 <= float(max_steps) < 2**31 - 1 or max_steps % 1:
-                raise InputError(f"max_steps must be a whole number from 0 to 2 billion, not {max_steps!r}")
-            max_steps = int(max_steps)  # type: ignore
-        if tol is not None and not (isinstance(tol, numbers.Real) and 0 <= float(tol) < np.inf):
+        if tol is not None and not (isinstance(tol, numbers.Real) and 0 <= tol < np.inf):
             raise InputError(f"tol must be a number that is 0 or more, not {tol!r}")
         if tol == 0 and max_steps is None:
             raise InputError("tol=0 runs exactly max_steps steps, so give max_steps too")
-        return cls(solver, max_steps, float(tol or default_tol), progress, tol == 0)
+        return cls(solver, _read_steps(max_steps), float(tol or default_tol), progress, tol == 0)
+
+    @property
+    def are_defaults(self) -> bool:
+        """Whether the user has left the solver and the number of steps to the library."""
+        return self.solver is None and self.max_steps is None
 
     def budget(self, solver: Solver) -> int:
         return solver.default_steps if self.max_steps is None else self.max_steps
 
+    def as_defaults(self) -> "Settings":
+        """Return the settings for a solve of our own on the way, which the user's limits do not bind."""
+        return replace(self, solver=None, max_steps=None, takes_every_step=False)
 
-class Outcome(NamedTuple):
+
+def _read_steps(max_steps: int | None) -> int | None:
+    if max_steps is None:
+        return None
+    if not isinstance(max_steps, numbers.Real) or not 0 <= max_steps <= _MOST_STEPS or max_steps % 1:
+        raise InputError(f"max_steps must be a whole number from 0 to 2 billion, not {max_steps!r}")
+    return int(max_steps)
+
+
+class Run(NamedTuple):
+    """Where a solver ended, and what it saw there."""
+
     params: np.ndarray
     value: float
     status: Status
-    records: np.ndarray  # per evaluation: value, optimality, and the parameters if they are few
-    state: Any  # the last `State`, if any. That of a converged run is Newton's, or Smoothing's
-    cause: str = ""
+    records: np.ndarray  # a row per evaluation: the value, the optimality, and the parameters if they are few
+    method: str = ""
+    diagnostics: Diagnostics | None = None
+    state: SolverState | None = None  # to go on from
+    cause: str = ""  # of a failure
 
     @property
     def path(self) -> np.ndarray | None:
         """The parameters at each evaluation, if they were recorded."""
-        return self.records[:, 2:] if self.records.shape[1] > 2 else None
-
-    def history(self, unpack: Callable[[np.ndarray], Any]) -> History:
-        return History(self.records[:, 0], self.records[:, 1], None if self.path is None else unpack(self.path))
+        path = self.records[:, 2:]
+        return path if path.shape[1] else None
 
     @property
     def converged(self) -> bool:
-        return Status.CONVERGED <= self.status <= Status.LIMIT
+        return bool(has_converged(self.status))
+
+    def history(self, unpack: Callable[[np.ndarray], PyTree]) -> History:
+        return History(self.records[:, 0], self.records[:, 1], None if self.path is None else unpack(self.path))
 
 
-def run_newton(
-    objective: Evaluable, solver: Solver, state: State, limit: int, settings: Settings, bar: ProgressBar
-) -> Outcome:
-    """Run a solver that measures its own gap, from `state` to step `limit` at most."""
-    state, pieces = drive(solver, objective, state, limit, NEVER if settings.to_the_end else settings.tol, bar)
+def run_second_order(
+    objective: Evaluable,
+    solver: Solver,
+    state: SolverState,
+    limit: int,
+    settings: Settings,
+    bar: ProgressBar,
+    aim: float | None = None,
+) -> Run:
+    """Run a solver that measures its own gap, from `state` to step `limit` at most.
+
+    It stops at a relative gap of `aim`, if that is given, but the status is always for the settings' `tol`.
+    """
+    aim = settings.tol if aim is None else aim
+    state, pieces = run_steps(solver, objective, state, limit, NEVER if settings.takes_every_step else aim, bar)
     records = np.concatenate(pieces)
     value, optimality = records[-1, :2].tolist()
-    status, params = Status(int(state.status)), np.asarray(state.params)
-    if optimality <= settings.tol and status <= Status.STALLED:
+    status = Status(int(np.asarray(state.status)))
+    params = np.asarray(state.params)
+    diagnostics = solver.diagnostics(state)
+    may_step = solver.last_step_is_safe and not settings.takes_every_step and len(records) <= limit
+    if may_step and optimality <= aim and not has_failed(status):
+        # The step is short and all but exact, so it is worth taking unseen.
+        params = np.asarray(state.query.params)
+        value -= float(diagnostics.gap)
+        records[-1, 0] = value
+        records[-1, 2:] = params[: records.shape[1] - 2]
+    if is_optimal(optimality, status, settings.tol):
         status = Status.CONVERGED
-        if solver.last_step_is_safe and not settings.to_the_end and len(records) <= limit:
-            # The step is short and all but exact, so it is worth taking unseen.
-            params, value = np.asarray(state.query.params), value - state.memory.gauges.gap
-            records[-1, 0], records[-1, 2:] = value, params[: records.shape[1] - 2]
-    return Outcome(params, value, Status.MAX_STEPS if status == Status.RUNNING else status, records, state)
+    elif status == Status.RUNNING:
+        status = Status.MAX_STEPS
+    return Run(params, value, status, records, solver.name, diagnostics, state)
 
 
-def run_first_order(
-    objective: Objective,
-    solver: Solver,
-    start: np.ndarray,
-    settings: Settings,
-    dense: bool,
-    view: Evaluable | None = None,
-) -> Outcome:
-    """Run a solver that sees only gradients. It pauses when they are small, for a certificate.
+@dataclass(frozen=True)
+class FirstOrder:
+    """A solver that sees only gradients, on an objective. It pauses when they are small, for a check of the gap."""
 
-    `view` is what the solver evaluates, if not the objective itself: mini-batches of it, say.
-    """
-    budget, tol = settings.budget(solver), settings.tol
-    steady = getattr(solver, "batch_size", None) is None  # one batch's gradient says little
-    state, threshold, pieces, steps, bent = solver.init(start), np.inf, [], 0, False
-    with ProgressBar(settings.progress, budget) as bar:
-        while True:
-            limit = budget if settings.to_the_end else min(budget, max(4 * steps, 150))
-            state, more = drive(
-                solver, view or objective, state, limit, NEVER if settings.to_the_end else threshold, bar
-            )
-            pieces += more
-            status, steps = Status(int(state.status)), int(state.query.count) - 1
-            params, (value, gradient) = np.asarray(state.params), more[-1][-1, :2].tolist()
-            if status > Status.STALLED:
-                return Outcome(params, value, status, np.concatenate(pieces), state)
-            if steps == 0 < budget and gradient > 0 and status == Status.RUNNING:
-                threshold = gradient * max(tol**0.5, 1e-6) if steady else 0
-                continue
+    objective: Objective
+    solver: Solver
+    settings: Settings
+    is_dense: bool  # whether the check may form the Hessian
+    estimate: Evaluable | None = None  # what the solver evaluates, if not the objective itself: mini-batches, say
 
-            verdict = certify(objective, params, tol, dense, solver.scales(state))
-            stuck = status == Status.STALLED or gradient == 0
-            flat = verdict.optimality <= tol or (stuck and verdict.within_noise)
-            bent |= verdict.escape is not None
-            if flat and verdict.escape is None:
-                status = Status.LOCAL_MINIMUM if bent else Status.CONVERGED
-            elif steps >= budget:
-                status = Status.MAX_STEPS
-            elif (flat or stuck) and not (restart := _restart(solver, state, verdict, flat, pieces)):
-                status = Status.STALLED
-            else:
-                if flat or stuck:
-                    state = restart  # type: ignore
-                elif steps == limit:
-                    state = solver.rescaled(state, partial(equilibrate, objective, params))
-                if steady:
-                    threshold = gradient * float(np.clip(0.3 * (tol / max(verdict.optimality, tol)) ** 0.5, 1e-4, 0.3))
-                continue
-            cause = "The point is a saddle, not a minimum." if flat and verdict.escape is not None else ""
-            records = np.concatenate(pieces)
-            records[-1, 0] = verdict.value
-            return Outcome(params, verdict.value, status, records, verdict.newton, cause)
+    def run(self, start: np.ndarray) -> Run:
+        budget = self.settings.budget(self.solver)
+        state = self.solver.init(start)
+        threshold = np.inf  # the first pause is at the start, to learn the gradient's size
+        records = list[np.ndarray]()
+        steps = 0
+        saw_saddle = False
+        with ProgressBar(self.settings.progress, budget) as bar:
+            while True:
+                limit = min(budget, max(_PAUSE_GROWTH * steps, _FIRST_PAUSE))
+                state, pieces = self._steps(state, limit, threshold, bar)
+                records += pieces
+                steps = int(np.asarray(state.query.number)) - 1
+                status = Status(int(np.asarray(state.status)))
+                x = np.asarray(state.params)
+                value, gradient = records[-1][-1, :2].tolist()
+                if has_failed(status):
+                    return Run(x, value, status, np.concatenate(records), self.solver.name)
+                if steps == 0 < budget and gradient > 0 and status == Status.RUNNING:
+                    threshold = self._pause_at(gradient * max(self.settings.tol**0.5, _FIRST_FALL))
+                    continue
 
+                preconditioner = self.solver.preconditioner(state)
+                check = check_curvature(self.objective, x, self.settings.tol, self.is_dense, preconditioner)
+                saw_saddle |= bool(check.is_saddle)
+                is_stuck = status == Status.STALLED or gradient == 0
+                following = self._after_check(state, check, is_stuck, records, steps == limit)
+                if isinstance(following, Status):
+                    return self._ended(x, following, check, saw_saddle, np.concatenate(records))
+                state = following
+                needed = (self.settings.tol / max(float(check.optimality), self.settings.tol)) ** 0.5
+                threshold = self._pause_at(gradient * max(_FALL_MARGIN * needed, _LARGEST_FALL))
 
-def _restart(solver: Solver, state: State, verdict: Verdict, flat: bool, pieces: list[np.ndarray]) -> State | None:
-    """A fresh start off a saddle, or after a stall that followed real progress."""
-    recent = np.concatenate(pieces)[-200:, 0]
-    if not solver.rescalable or not (flat or recent[-1] < recent[0]):
-        return None
-    return solver.restart(state, verdict.escape if flat else np.asarray(state.params))
+    def _steps(
+        self, state: SolverState, limit: int, threshold: float, bar: ProgressBar
+    ) -> tuple[SolverState, list[np.ndarray]]:
+        evaluated = self.estimate or self.objective
+        if self.settings.takes_every_step:
+            return run_steps(self.solver, evaluated, state, self.settings.budget(self.solver), NEVER, bar)
+        return run_steps(self.solver, evaluated, state, limit, threshold, bar)
 
+    def _pause_at(self, gradient: float) -> float:
+        return gradient if batch_size_of(self.solver) is None else 0.0  # one batch's gradient says little
 
-def explain_rate(
-    outcome: Outcome, objective: Objective, solver: Solver, start: np.ndarray, name: Callable[[int], str], rescale: str
-) -> Outcome:
-    """Say how a fixed learning rate kept a run from converging. `rescale` is the caller's remedy."""
-    if outcome.converged or outcome.status == Status.BAD_START:
-        return outcome
-    if not isinstance(solver, GradientDescent) or solver.learning_rate is None:
-        lower = "Lower the optimiser's learning rate, or leave solver=None."
-        return outcome._replace(cause=lower) if outcome.status == Status.DIVERGED else outcome
-    curvature, index = stiffest(objective, start)
-    rate, limit = solver.learning_rate, 2 * (1 + solver.momentum) / curvature if curvature > 0 else np.inf
-    remedy = f"{rescale}, or let GradientDescent() choose the rate."
-    if rate >= limit:
-        cause = (
-            f"The learning rate {rate:g} is above the stable limit of {limit:.2g}, which {name(index)} sets. "
-            f"Use a rate below that, {remedy}"
-        )
-        rising = outcome.value > outcome.records[0, 0]
-        return outcome._replace(status=Status.DIVERGED if rising else outcome.status, cause=cause)
-    if outcome.status == Status.DIVERGED:
-        cause = f"The learning rate {rate:g} suits the start, but not where the steps led. Lower it, {remedy}"
-    elif limit < np.inf:
-        cause = f"The rate is limited to {limit:.2g} by {name(index)}. To go faster, {remedy}"
-    else:
-        return outcome
-    return outcome._replace(cause=f"{outcome.cause} {cause}".strip())
+    def _is_stationary(self, check: CurvatureCheck, is_stuck: bool) -> bool:
+        status = Status.CONVERGED if is_stuck and check.is_within_rounding else Status.RUNNING
+        return bool(is_optimal(check.optimality, status, self.settings.tol))
 
+    def _after_check(
+        self, state: SolverState, check: CurvatureCheck, is_stuck: bool, records: list[np.ndarray], is_slow: bool
+    ) -> SolverState | Status:
+        """Return the state to go on from, or the status to end with."""
+        x = np.asarray(state.params)
+        is_stationary = self._is_stationary(check, is_stuck)
+        if is_stationary and not check.is_saddle:
+            return Status.CONVERGED
+        if int(np.asarray(state.query.number)) > self.settings.budget(self.solver):
+            return Status.MAX_STEPS
+        if not is_stationary | is_stuck:
+            estimate = partial(equilibrate, self.objective, x)
+            return self.solver.repreconditioned(state, estimate) if is_slow else state
+        if not self.solver.rescalable:
+            return Status.STALLED
+        if is_stationary:
+            return self.solver.restart(state, x + check.diagnostics.step)
+        recent = np.concatenate(records)[-_RECENT_STEPS:, 0]
+        return self.solver.restart(state, x) if recent[-1] < recent[0] else Status.STALLED
 
-_MESSAGES = {
-    Status.CONVERGED: "Converged after {steps}.",
-    Status.LOCAL_MINIMUM: (
-        "Reached a local minimum after {steps}. The objective is not convex, so another start may find a lower one."
-    ),
-    Status.LIMIT: "Converged to a limit after {steps}.",
-    Status.MAX_STEPS: "Not converged after {steps}.",
-    Status.STALLED: "Stalled after {steps}: no step lowers the objective, yet no minimum is proven.",
-    Status.BAD_START: "The objective or its gradient is not finite at the start.",
-    Status.DIVERGED: "Diverged after {steps}.",
-    Status.UNBOUNDED: (
-        "The objective has no minimum: it keeps falling as the parameters move off. "
-        "Check its sign, or add a penalty or bounds."
-    ),
-}
-_REMEDIES = {
-    Status.MAX_STEPS: "More steps may help, unless there is a kink or a valley with no end.",
-    Status.STALLED: "There may be a kink or a jump there, or a gradient that does not match the value.",
-}
-
-
-def describe(outcome: Outcome) -> str:
-    steps = len(outcome.records) - 1
-    message = _MESSAGES[outcome.status].format(steps=f"{steps:,} step{'s' * (steps != 1)}")
-    message = message if steps or not outcome.converged else message.replace(" after 0 steps", "")
-    return f"{message} {outcome.cause or _REMEDIES.get(outcome.status, '')}".strip()
-
-
-def result_of(outcome: Outcome, unpack: Callable[[np.ndarray], Any]) -> Result:
-    params, steps = unpack(outcome.params.copy()), len(outcome.records) - 1
-    return Result(params, outcome.value, outcome.status, describe(outcome), steps, outcome.history(unpack))
-
-
-def require_success(result: Result, settings: Settings) -> None:
-    """Raise unless the run converged or ended at the user's own `max_steps`."""
-    if result.status == Status.UNBOUNDED:
-        raise NoOptimumError(result.message)
-    if not result.converged and not (result.status == Status.MAX_STEPS and settings.max_steps is not None):
-        raise ConvergenceError(result.message, result)
-
-
-def defaults(settings: Settings) -> Settings:
-    """The settings for a solve of our own on the way, which the user's limits do not bind."""
-    return replace(settings, solver=None, max_steps=None, to_the_end=False)
+    def _ended(
+        self, x: np.ndarray, status: Status, check: CurvatureCheck, saw_saddle: bool, records: np.ndarray
+    ) -> Run:
+        records[-1, 0] = check.value
+        at_saddle = check.is_saddle and self._is_stationary(check, is_stuck=True)
+        cause = "The point is a saddle, not a minimum." if at_saddle else ""
+        diagnostics = check.diagnostics._replace(saw_negative_curvature=np.bool_(saw_saddle))
+        return Run(x, float(check.value), status, records, self.solver.name, diagnostics, cause=cause)

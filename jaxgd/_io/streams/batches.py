@@ -152,11 +152,11 @@ class Batches:
         counts = None
         for batch in self._each(batches, lambda complete: complete):
             assert self._reader is not None
-            if self._reader.plan is None:
+            if self._reader.spec is None:
                 break
             if counts is None:
-                _require_stateless(self._reader.plan)
-                counts = self._reader.census()
+                _require_stateless(self._reader.spec)
+                counts = self._reader.level_counts()
             if batch.mask is None or batch.mask.any():
                 counts.add(batch.data.X, batch.mask)
                 if not counts.has_factors:
@@ -218,10 +218,10 @@ class Batches:
                 if not rows:
                     continue
                 self._reader = self._reader or Reader.of(given, **self._reading)
-                expects_table = self._reader.plan is not None
+                expects_table = self._reader.spec is not None
                 if isinstance(given.X, Table) != expects_table:
                     raise InputError("tables and arrays are mixed")
-                result = work(self._reader.complete(given))
+                result = work(self._reader.complete_cases(given))
             except InputError as error:
                 where = f"In batch {index}, which starts at row {first_row:,}: " if index else ""
                 raise InputError(f"{where}{error}") from None

@@ -12,6 +12,7 @@ from jaxgd._core.jax_internals import is_traced
 from jaxgd._io.tables.encoding import Encoding, Source
 from jaxgd._io.tables.model_spec import LevelCounts
 from jaxgd._io.types import UserData
+from jaxgd.penalties import Penalty
 
 _BOUNDS_USAGE = "bounds must be (lower, upper), or a dict from a column's name to its (lower, upper)"
 
@@ -24,7 +25,8 @@ def by_column(options: dict[str, Any], counts: LevelCounts, offset: Source | Non
     groups = _by_term("groups", options["groups"], names, own_groups)
     sides = [_by_term("bounds", side, names, [None] * len(names)) for side in _sides(options["bounds"])]
 
-    encoding = counts.encoding(_penalised_terms(strengths, len(names)), offset)
+    keeps_all_levels = isinstance(options["penalty"], Penalty) and options["penalty"].keeps_all_levels
+    encoding = counts.encoding(_penalised_terms({"l1": 1} if keeps_all_levels else strengths, len(names)), offset)
     owners = np.repeat([term.owner for term in encoding.terms], encoding.widths).astype(int)
 
     def repeated(option: str, value: UserData) -> object:

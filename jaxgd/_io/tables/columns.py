@@ -384,6 +384,3 @@ def missing_mask(values: Column) -> np.ndarray | None:
     if values.dtype.kind != "f" or not np.isnan(values.min(initial=0)):
         return None
     return np.isnan(values.min(axis=1) if values.ndim == MATRIX_NDIM else values)
-
-
-gaps = missing_mask  # the name by which `jaxgd.model` imports it

@@ -179,7 +179,10 @@ class Expression:
                     raise InputError(f"in {self.text}, C takes only levels=[...] and contr.treatment(reference)")
 
         def run(scope: Scope) -> Labels:
-            labels = as_labels(inner(scope))  # type: ignore[arg-type]  # C takes one column
+            column = inner(scope)
+            if not isinstance(column, Labels | np.ndarray):
+                raise InputError(f"in {self.text}, C takes one column")
+            labels = as_labels(column)
             if not scope.learning:
                 return labels
             if listed is not None:

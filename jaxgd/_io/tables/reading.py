@@ -86,7 +86,7 @@ class CompleteCases(NamedTuple):
 class Reader:
     """How to read rows. It is made from the first of them, and serves for any that follow."""
 
-    plan: ModelSpec | None  # None for arrays
+    spec: ModelSpec | None  # None for arrays
     named: dict[str, list[Source]]  # y, weights and offset, where they are in the table
     categorical: Sequence
     missing: str | None
@@ -116,15 +116,15 @@ class Reader:
     def offset(self) -> Source | None:
         return self.named["offset"][0] if "offset" in self.named else None
 
-    def census(self) -> LevelCounts:
+    def level_counts(self) -> LevelCounts:
         """Return level counts for the table's terms, with no rows in them yet."""
-        assert self.plan is not None
-        return LevelCounts(self.plan, self.categorical)
+        assert self.spec is not None
+        return LevelCounts(self.spec, self.categorical)
 
-    def complete(self, given: Data) -> CompleteCases:
+    def complete_cases(self, given: Data) -> CompleteCases:
         """Return the rows with y, weights and offset as arrays, and a weight of zero wherever a value is missing."""
         class_order = category_order(given.y)
-        if self.plan is None and self.missing != "drop":
+        if self.spec is None and self.missing != "drop":
             return CompleteCases(given, None, Dropped(), class_order)
         X, rows, masks = self._read_features(given)
         values = self._read_arrays(given, rows, masks)
@@ -144,16 +144,16 @@ class Reader:
         """Return X, its number of rows, and its missing values."""
         X = given.X
         masks: _MissingMasks
-        if self.plan is None:
+        if self.spec is None:
             X, mask = _with_missing_mask(X)
             rows = X.shape[0] if X.ndim else 0
             masks = {} if mask is None else {"X": mask}
         else:
             rows = X.rows
-            masks = missing_masks(X, self.plan.inputs)
+            masks = missing_masks(X, self.spec.inputs)
         if not rows:
             raise InputError("there are no rows to fit")
-        if self.plan is not None:
+        if self.spec is not None:
             same_order(given._asdict(), X.index)
         return X, rows, masks
 

@@ -1,13 +1,15 @@
-"""Targets, weights and the loss of one row, checked the same way for every kind of fit."""
+"""The loss of one row, checked and traced in the same way for every kind of fit."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxgd._core.arrays import real_array, reject
+from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.tracing import Traced, mismatch, trace
@@ -21,7 +23,7 @@ def outputs_are_alike(loss: Loss, outputs: int | None) -> bool:
     return loss.is_built_in or (outputs or 1) == 1
 
 
-def require_offset_per_output(offset: Any, outputs: int | None) -> None:
+def require_offset_per_output(offset: Array, outputs: int | None) -> None:
     """Refuse a single offset, unless it is zero."""
     if np.shape(offset)[1:] != (outputs,) and (is_traced(offset) or np.any(offset)):
         raise InputError(
@@ -31,45 +33,56 @@ def require_offset_per_output(offset: Any, outputs: int | None) -> None:
 
 
 def read_loss(
-    loss: Loss, targets: Any, outputs: int | None, extra: Mapping[str, Any] | None
+    loss: Loss, targets: PyTree, outputs: int | None, extra: Mapping[str, PyTree] | None
 ) -> tuple[RowLoss, np.ndarray]:
     """The loss as the objective calls it, and the starting values of its extra parameters."""
     if extra is not None and not isinstance(extra, Mapping):
         raise InputError('extra must map names to starting values, as in {"sigma": jaxgd.positive(1.0)}')
-    extras, starts = [], [np.zeros(0)]
+    extras = []
+    starts = [np.zeros(0)]
     for name, given in {**loss.extra, **(extra or {})}.items():
-        if loss.pure and name not in loss.extra:
-            raise InputError(f"extra has {name!r}, which this loss does not take")
-        positive = isinstance(given, Positive) or isinstance(loss.extra.get(name), Positive)
-        value = real_array(f"extra[{name!r}]", given.start if isinstance(given, Positive) else given).astype(float)
-        valid = np.isfinite(value) & ((value > 0) | (not positive))
-        reject(f"extra[{name!r}]", value, ~valid, "it must be finite" + " and above 0" * positive)
-        extras.append(Extra(name, value.shape, positive))
-        starts.append(np.ravel(np.log(value) if positive else value))
-    row_loss, start = RowLoss(loss.function, outputs, tuple(extras), loss.smooth), np.concatenate(starts)
+        described, start = _read_extra(loss, name, given)
+        extras.append(described)
+        starts.append(start)
+    row_loss = RowLoss(loss.function, outputs, tuple(extras), loss.smooth)
+    start = np.concatenate(starts)
     return row_loss if loss.pure else replace(row_loss, function=traced(row_loss, targets, start)), start
 
 
-class Form(NamedTuple):
-    quadratic: bool
-    piecewise: bool
+def _read_extra(loss: Loss, name: str, given: PyTree) -> tuple[Extra, np.ndarray]:
+    if loss.pure and name not in loss.extra:
+        raise InputError(f"extra has {name!r}, which this loss does not take")
+    label = f"extra[{name!r}]"
+    value = real_array(label, given.start if isinstance(given, Positive) else given).astype(float)
+    if isinstance(given, Positive) or isinstance(loss.extra.get(name), Positive):
+        reject(label, value, ~(np.isfinite(value) & (value > 0)), "it must be finite and above 0")
+        return Extra(name, value.shape, positive=True), np.log(value).ravel()
+    reject(label, value, ~np.isfinite(value), "it must be finite")
+    return Extra(name, value.shape, positive=False), value.ravel()
 
 
-_FORMS: dict[Any, Form] = {}
+class LossForm(NamedTuple):
+    """What the loss's code shows."""
+
+    is_quadratic: bool
+    is_piecewise: bool
 
 
-def form_of(loss: RowLoss, targets: Any, extras: np.ndarray) -> Form:
-    """What the loss's code shows. Tracing takes longer than a small fit, so a pure loss is traced once."""
-    key = jax.tree.structure((loss, targets))
-    if key not in _FORMS:
-        if len(_FORMS) >= 256:
-            _FORMS.clear()
+def form_of(loss: RowLoss, targets: PyTree, extras: np.ndarray) -> LossForm:
+    """Return the form of the loss. Tracing takes longer than a small fit, so a pure loss is traced once."""
+    known = _known_form(jax.tree.structure((loss, targets)))
+    if not known:
         function = traced(loss, targets, extras)
-        _FORMS[key] = Form(not loss.extras and function.is_quadratic(), not loss.smooth and function.is_piecewise())
-    return _FORMS[key]
+        known.append(LossForm(not loss.extras and function.is_quadratic(), not loss.smooth and function.is_piecewise()))
+    return known[0]
 
 
-def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
+@lru_cache(maxsize=256)
+def _known_form(code: object) -> list[LossForm]:
+    return []
+
+
+def traced(loss: RowLoss, targets: PyTree, extras: np.ndarray) -> Traced:
     """The loss traced on one row, which is also a check that it can be."""
     if isinstance(loss.function, Traced):
         return loss.function
@@ -77,7 +90,7 @@ def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
     y = jax.tree.map(lambda array: np.zeros(array.shape[1:]), targets)
     named = name_extras(loss.extras, extras, np.exp)
 
-    def with_given_types(eta: Any, y: Any, **named: Any) -> Any:
+    def with_given_types(eta: PyTree, y: PyTree, **named: PyTree) -> PyTree:
         kinds = jax.tree.map(lambda array: {"i": int, "u": int, "b": bool}.get(array.dtype.kind, float), targets)
         return loss.function(eta, jax.tree.map(lambda value, kind: value.astype(kind), y, kinds), **named)
 
@@ -103,18 +116,15 @@ def traced(loss: RowLoss, targets: Any, extras: np.ndarray) -> Traced:
     return function
 
 
-def read_x(x: Any) -> Any:
+def read_x(x: PyTree) -> PyTree:
     """A curve's input: any pytree of arrays, or a data frame as a dict. Floats are widened to float64."""
 
-    def widened(leaf: Any) -> np.ndarray:
+    def widened(leaf: PyTree) -> np.ndarray:
         array = real_array("x", leaf)
         if array.dtype.kind == "f":
             reject("x", array, np.isnan(array), "drop the point or fill it in")
-        return (
-            array
-            if array.dtype.kind == "b"
-            else array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
-        )
+            return array.astype(np.float64, copy=False)
+        return array if array.dtype.kind == "b" else array.astype(np.int64, copy=False)
 
     if hasattr(x, "columns"):
         x = {name: x[name] for name in x.columns}
