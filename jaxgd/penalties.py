@@ -22,7 +22,8 @@ class Penalty:
 
     Attributes:
         kinks: where they lie; a number, or an array shaped like `coef`.
-        strength: optional. If a subclass has it, `fit_path` fits at each value of its grid in place of it.
+        strength: optional. If a subclass has it, `fit_path` fits at each value of its grid in place of it;
+            or times it, if it has an entry for each column.
         keeps_all_levels: whether a factor keeps a column for its first level, as it does under `l1`.
 
     >>> import jax.numpy as jnp, jaxgd
@@ -42,9 +43,11 @@ class Penalty:
         raise InputError(f"{type(self).__name__} must define value(self, coef)")
 
     def with_strength(self, strength: float) -> Self:
-        """Return a copy with another `strength`, for one place in a path."""
+        """Return a copy for one place in a path. A single `strength` is replaced, and several are multiplied."""
+        own = np.asarray(self.strength, float)  # type: ignore[attr-defined]
+        factors = own if own.size > 1 else np.ones(own.shape)
         changed = copy.copy(self)
-        object.__setattr__(changed, "strength", strength)  # a subclass may be a frozen dataclass
+        object.__setattr__(changed, "strength", strength * factors)  # a subclass may be a frozen dataclass
         return changed
 
 

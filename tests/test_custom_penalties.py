@@ -205,3 +205,47 @@ def test_a_new_strength_compiles_nothing(compilations):
     compilations.clear()
     jaxgd.fit(X, Y, "logistic", penalty=MCP(0.03, gamma=4), solver=jaxgd.Newton())
     assert not compilations
+
+
+def mcp_slope(size, strength):
+    return np.maximum(strength - size / 3, 0)
+
+
+def scad_slope(size, strength):
+    return np.minimum(strength, np.maximum(3.7 * strength - size, 0) / 2.7)
+
+
+@pytest.mark.parametrize(("name", "slope"), [("mcp", mcp_slope), ("scad", scad_slope)])
+def test_a_path_with_more_columns_than_rows_is_stationary_throughout(name, slope):
+    rng = np.random.default_rng(0)
+    wide = rng.normal(size=(100, 300))
+    y = wide[:, :4] @ [2, -2, 1.5, 1] + rng.normal(size=100)
+    path = jaxgd.fit_path(wide, y, penalty=name, standardize=True)
+    assert len(path.l1) == 100
+    coef = path.coef * wide.std(axis=0)
+    gradient = (path.coef @ wide.T + path.intercept[:, None] - y) @ wide / len(y) / wide.std(axis=0)
+    slopes = slope(np.abs(coef), path.l1[:, None])
+    assert np.where(coef != 0, np.abs(gradient + slopes * np.sign(coef)), np.abs(gradient) - slopes).max() < 1e-5
+
+
+@pytest.mark.parametrize("cv", [None, 3])
+def test_a_path_ends_where_the_classes_are_separated(cv):
+    rng = np.random.default_rng(1)
+    wide = rng.normal(size=(60, 40))
+    y = 2 * wide[:, 0] + rng.logistic(size=60) > 0
+    with pytest.warns(jaxgd.FitWarning, match="The path ends after"):
+        path = jaxgd.fit_path(wide, y, "logistic", penalty="mcp", standardize=True, count=20, cv=cv)
+    assert 1 < len(path.l1) == len(path.coef) < 20
+    assert path.coef[-1, 0] > 0
+    assert cv is None or len(path.cv_loss) == len(path.l1)
+
+
+def test_strengths_by_column_multiply_the_grid():
+    path = jaxgd.fit_path(X, Y, penalty=MCP([0, 1, 1, 1]), count=3)
+    assert_allclose(path.coef[0], [np.polyfit(X[:, 0], Y, 1)[0], 0, 0, 0], atol=1e-9)
+
+
+def test_a_penalty_that_holds_an_array_is_not_taken_for_a_quadratic():
+    strengths = np.full(X.shape[1], 3.0)
+    model = jaxgd.fit(X, Y, penalty=lambda coef: jnp.sum(strengths * coef**4))
+    assert_allclose(X.T @ (model.predict(X) - Y) / len(Y), -4 * strengths * model.coef**3, atol=1e-9)

@@ -1,5 +1,6 @@
 """Every built-in loss: optimal by an independent check, and indifferent to what should not matter."""
 
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -106,3 +107,12 @@ def test_a_minimum_that_is_a_flat_stretch(name):
         X, y = oracle.problem(name, seed)
         model = jaxgd.fit(X, y, oracle.LOSSES[name], l1=10)
         assert model.value == pytest.approx(oracle.linear_program(name, X, y, l1=10), rel=1e-12)
+
+
+def test_a_loss_that_holds_an_array_is_not_taken_for_a_quadratic():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 3))
+    y = X @ [2, -1, 0.5] + rng.normal(size=200)
+    scale = np.ones(1)
+    model = jaxgd.fit(X, y, lambda eta, y: (scale * jnp.logaddexp(eta - y, y - eta)).sum())
+    assert np.abs(X.T @ np.tanh(X @ model.coef + model.intercept - y)).max() < 1e-6

@@ -34,6 +34,7 @@ from jaxgd._solvers.run import Settings
 from jaxgd.model import Model
 
 LONGEST_GRID = 10_000
+_ENDS_EARLY = "The path ends after {} of {} strengths: at the next, the rows or those of a fold are fitted perfectly."
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,7 @@ def fit_path(
             or pairs of row indices to train and test on.
         clusters: a label per row, or a column's name. Rows with one label stay in one fold.
         penalty: "mcp", "scad", or a `jaxgd.Penalty` that has a `strength`: the grid is then its strength, and there
-            is no lasso. PyTree other is added to the lasso at every strength.
+            is no lasso. Any other is added to the lasso at every strength.
 
     >>> import jaxgd
     >>> X, y, _ = jaxgd.datasets.boston()
@@ -177,7 +178,10 @@ def _on_default_grid(
         problem.entry_strengths(), problem.column_scales(), count, spec.layout.n_features > spec.n_samples
     )
     found = run(grid.strengths)
-    while found.scores is not None and (deeper := grid.deeper(found.scores)) is not None:
+    while found.scores is not None and len(found.path.l1) == len(grid.strengths):
+        deeper = grid.deeper(found.scores)
+        if deeper is None:
+            break
         grid = deeper
         found = run(grid.strengths)
     return found
@@ -201,18 +205,21 @@ def _run(
             if not solution.run.converged:
                 require_success(model(len(fits) - 1), problem.settings)
             bar.update(len(fits))
-        scores = _cross_validate(problem, grid, bar) if problem.folds else None
+        scores = _cross_validate(problem, grid[: len(fits)], bar) if problem.folds else None
+    if scores is not None:
+        del fits[len(scores.loss) :]
+    ending = "" if len(fits) == len(grid) else _ENDS_EARLY.format(len(fits), len(grid))
 
     intercepts, coefs, _ = spec.layout.split(np.array([solution.run.params for solution in fits]))
     if spec.loss.outputs is None:
         intercepts = intercepts[..., 0]
         coefs = coefs[..., 0]
-    path = Path(grid, coefs, intercepts, model)
+    path = Path(grid[: len(fits)], coefs, intercepts, model)
     if scores is None:
-        return _Found(path, None, notes(spec, fits[-1]))
+        return _Found(path, None, f"{ending} {notes(spec, fits[-1])}".strip())
     best = scores.best
     path = replace(path, best=model(best), best_l1=strengths[best], cv_loss=scores.loss, cv_stderr=scores.stderr)
-    return _Found(path, scores, notes(spec, fits[best]))
+    return _Found(path, scores, f"{ending} {notes(spec, fits[best])}".strip())
 
 
 def _cross_validate(problem: PathProblem, grid: np.ndarray, bar: ProgressBar) -> Scores:
@@ -224,7 +231,9 @@ def _cross_validate(problem: PathProblem, grid: np.ndarray, bar: ProgressBar) ->
             error.args = (f"In fold {number + 1} of the cross-validation: {error}",)
             raise
         bar.update(len(grid) * (number + 2))
-    means, weights = map(np.array, zip(*by_fold, strict=True))
+    losses_by_fold, weights = zip(*by_fold, strict=True)
+    shortest = min(map(len, losses_by_fold))
+    means = np.array([each[:shortest] for each in losses_by_fold])
     pooled = np.average(means, axis=0, weights=weights)
     variance = np.average((means - pooled) ** 2, axis=0, weights=weights)
     return Scores(pooled, np.sqrt(variance / (len(by_fold) - 1)))

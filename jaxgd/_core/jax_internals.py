@@ -93,9 +93,10 @@ def _chooses(equation: JaxprEqn) -> bool:
     return name in _CHOICES or any(map(is_piecewise, _core().jaxprs_in_params(equation.params)))
 
 
-def is_quadratic(jaxpr: Jaxpr) -> bool:
-    """Return whether the code is a polynomial of degree two or less in its first input."""
-    return _degrees(jaxpr, [1.0] + [0.0] * (len(jaxpr.invars) - 1))[0] <= _QUADRATIC
+def is_quadratic(jaxpr: Jaxpr, n_constants: int) -> bool:
+    """Return whether the code is a polynomial of degree two or less in the first input after its constants."""
+    first = n_constants - len(jaxpr.constvars)  # some versions of JAX count the constants among the inputs
+    return _degrees(jaxpr, [float(index == first) for index in range(len(jaxpr.invars))])[0] <= _QUADRATIC
 
 
 def _degrees(jaxpr: Jaxpr, inputs: list[float]) -> list[float]:

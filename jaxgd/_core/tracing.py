@@ -89,7 +89,7 @@ class Traced:
 
     def is_quadratic(self) -> bool:
         """Return whether the code is a polynomial of degree two or less in its first argument."""
-        return jax_internals.is_quadratic(self.program.jaxpr)
+        return jax_internals.is_quadratic(self.program.jaxpr, len(self.constants))
 
     def is_piecewise(self) -> bool:
         """Return whether the code chooses between branches, so that it may have a kink."""

@@ -100,9 +100,9 @@ def _find(problem: Problem, columns: Array, first: Sequence[int], form: Form) ->
 
 def _by_gram(problem: Problem, order: np.ndarray) -> _Dependence:
     """Orthogonalise the columns at these positions in turn."""
-    penalty = _penalty_matrix(problem)
-    mix = np.eye(len(penalty))
-    gram = _gram(problem, mix, penalty)
+    penalty_rows = _penalty_rows(problem)
+    mix = np.eye(penalty_rows.shape[1])
+    gram = _gram(problem, mix, penalty_rows)
     found = _Dependence({}, gram.diagonal(), mix)
     if not np.isfinite(gram).all():
         require_finite_cells(problem)
@@ -119,7 +119,7 @@ def _by_gram(problem: Problem, order: np.ndarray) -> _Dependence:
         least_pivots = np.minimum(least_pivots, result.pivots)
         if (result.pivots > _RESOLVED).all():
             break
-        gram = _gram(problem, mix, penalty)
+        gram = _gram(problem, mix, penalty_rows)
     least_pivots[[column + 1 for column in found.dependent]] = 1
     return found._replace(mix=mix, least_pivot=least_pivots.min())
 
@@ -167,30 +167,30 @@ def _basis(mix: np.ndarray) -> Basis | None:
     return Basis(changed - 1, mix[1:, changed], mix[0, changed]) if len(changed) else None
 
 
-def _ridge(problem: Problem) -> np.ndarray:
-    """Return what the ridge adds to the Gram matrix's diagonal."""
-    l2 = problem.spec.penalties.l2
-    ridge = np.zeros(problem.spec.layout.n_features) if l2 is None else l2 * problem.scaling.inv_scale**2
-    return np.r_[0, ridge] / problem.properties.curvature
+def _penalty_rows(problem: Problem) -> np.ndarray:
+    """Return rows R for which R'R is what the quadratic penalties add to the Gram matrix, on average over the outputs.
 
-
-def _penalty_matrix(problem: Problem) -> np.ndarray:
-    """Return what the quadratic penalties add to the Gram matrix, on average over the outputs."""
-    matrix = np.diag(_ridge(problem))
+    R times a combination of columns cancels to twice as many digits as R'R does.
+    """
     layout = problem.spec.layout
     model = problem.model
+    l2 = problem.spec.penalties.l2
+    rows = np.zeros((0, layout.n_features)) if l2 is None else np.diag(np.sqrt(l2) * problem.scaling.inv_scale)
     if model.custom is not None and model.custom.is_quadratic and model.custom.is_convex:
         own = np.asarray(model.custom_hessian(np.zeros(layout.n_params)))[layout.coef, layout.coef]
-        by_column = np.einsum("ikjk->ij", own.reshape((layout.n_features, layout.n_outputs) * 2))
-        matrix[1:, 1:] += by_column / (layout.n_outputs * problem.properties.curvature)
-    return matrix
+        by_column = np.einsum("ikjk->ij", own.reshape((layout.n_features, layout.n_outputs) * 2)) / layout.n_outputs
+        scale = np.sqrt(np.where(by_column.diagonal() > 0, by_column.diagonal(), 1))
+        values, vectors = np.linalg.eigh(by_column / scale / scale[:, None])
+        is_clear = values > _GRAM_ROUNDING * values[-1]
+        rows = np.r_[rows, (vectors[:, is_clear] * np.sqrt(values[is_clear])).T * scale]
+    return np.c_[np.zeros(len(rows)), rows] / np.sqrt(problem.properties.curvature)
 
 
-def _gram(problem: Problem, mix: np.ndarray, penalty: np.ndarray) -> np.ndarray:
+def _gram(problem: Problem, mix: np.ndarray, penalty_rows: np.ndarray) -> np.ndarray:
     scaling = problem.scaling._replace(basis=_basis(mix))
     (products, sums), weight = problem.rows.sum_blocks(_GramKernel(), scaling)
-    gram = np.block([[weight, sums], [sums.T, products[0]]]) / weight
-    return gram + mix.T @ penalty @ mix if penalty.any() else gram
+    mixed = penalty_rows @ mix
+    return np.block([[weight, sums], [sums.T, products[0]]]) / weight + mixed.T @ mixed
 
 
 @pytree

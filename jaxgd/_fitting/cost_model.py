@@ -140,7 +140,7 @@ def row_space_in_gradients(spec: Spec, n_spanned: int) -> int:
 
 
 def sample_strides(spec: Spec, costs: PassCosts, n_blocks: int) -> list[int]:
-    """Return one block in how many to sample: for a first answer, then for the Hessian. None if it would not pay."""
+    """Return the strides of the samples that pay, if any: for a first answer, and then for the Hessian."""
     n_samples = spec.n_samples
     n_params = spec.layout.n_params
     if spec.data.X.shape[0] < _ROWS_PER_PARAM * n_params or n_blocks < _FEWEST_BLOCKS:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxgd._core import tolerances
-from jaxgd._core.errors import InputError
+from jaxgd._core.errors import InputError, NoOptimumError
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._core.protocols import evaluate
 from jaxgd._design.blocks import Rows, Sums, add_up
@@ -106,7 +106,10 @@ class PathProblem:
         return deviation if layout.intercept else np.hypot(mean, deviation)
 
     def solutions(self, grid: np.ndarray) -> Iterator[Solution]:
-        """Yield the fit at each strength: by homotopy for as long as that works, and then by warm starts."""
+        """Yield the fit at each strength: by homotopy for as long as that works, and then by warm starts.
+
+        A penalty that levels off cannot hold back a separation, so its path ends before the first such strength.
+        """
         by_homotopy = self._by_homotopy(grid)
         yield from by_homotopy
         recent = [solution.run.params for solution in by_homotopy[-2:]]
@@ -116,9 +119,13 @@ class PathProblem:
             if not spec.penalties.is_convex:  # its path may jump, and a line through the jump leads astray
                 recent = recent[-1:]
             start = _extrapolated(recent, grid[index - len(recent) : index + 1]) if recent else None
-            solution = solve(
-                replace(self._at_one, spec=replace(spec, init=start), warm_hessian=warm_hessian), self.settings
-            )
+            problem = replace(self._at_one, spec=replace(spec, init=start), warm_hessian=warm_hessian)
+            try:
+                solution = solve(problem, self.settings)
+            except NoOptimumError:
+                if spec.penalties.is_convex or not index:
+                    raise
+                return
             warm_hessian = solution.warm_hessian
             is_usable = solution.run.converged and not solution.unbounded
             recent = [*recent[-1:], solution.run.params] if is_usable else []
@@ -131,7 +138,7 @@ class PathProblem:
             return lasso_path.Homotopy(self._at_one, self._least_squares).path(grid[grid > 0], self.settings.tol)
 
     def score(self, number: int, grid: np.ndarray) -> tuple[np.ndarray, float]:
-        """Return one fold's held-out loss at each strength, and the weight of those rows."""
+        """Return one fold's held-out loss at each strength that its path reaches, and the weight of those rows."""
         spec = self.data.spec
         fold = self.folds[number]
         held_out = NumpyRows(spec.data.take(fold.held_out))

@@ -1,4 +1,4 @@
-"""PyTree function of a pytree, as an objective of one flat vector."""
+"""Any function of a pytree, as an objective of one flat vector."""
 
 import math
 from collections.abc import Callable

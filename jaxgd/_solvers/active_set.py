@@ -143,7 +143,10 @@ def solve_by_full_steps(
         step *= -inv_scale
         unprojected = z + step
         z = penalty.move(z, step, subgradient)
-        gradient_after = gradient + (z - x) / inv_scale @ scaled / inv_scale
+        change = (z - x) / inv_scale @ scaled / inv_scale
+        if (z - x) @ change < 0:  # the model is not convex, so this may be a saddle
+            return None
+        gradient_after = gradient + change
         subgradient = penalty.subgradient(z, gradient_after)
         active = penalty.active(z)
         solved = bool((z == unprojected).all())

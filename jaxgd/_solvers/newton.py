@@ -36,6 +36,7 @@ _SLOWEST_RATE = 0.99  # keeps the estimate of the steps left finite
 # A move off a saddle is a quarter of the step, if that is well above rounding; else a tenth of the parameters' size.
 _ESCAPE_OF_STEP = 0.25
 _ESCAPE_OF_SIZE = 0.1
+_KEPT_DECREASE = 0.9  # the share of the step's linear decrease that such a move must leave
 _CLEAR_OF_ROUNDING = 1e3
 
 
@@ -267,6 +268,9 @@ def _next_point(
     x = trial.params
     direction = proposal.negative_curvature
 
+    def linear_decrease(point: Array) -> Scalar:
+        return -(trial.gradient * (point - x)).sum() - penalty.difference(x, point)
+
     def off_the_saddle() -> Array:
         # On a ridge the gradient gives no hint of the way down, and at a saddle none of how far.
         is_blocked = penalty.active(x) & (penalty.project_on_domain(x + direction) == x)
@@ -278,7 +282,10 @@ def _next_point(
         by_size = xp.where(size_squared > 0, _ESCAPE_OF_SIZE * xp.sqrt(size_squared), 1)
         by_step = _ESCAPE_OF_STEP * xp.sqrt(step_squared)
         move = side * direction * xp.where(step_squared > _CLEAR_OF_ROUNDING * rounding, by_step, by_size)
-        return penalty.move(proposal.target, move, -move)
+        moved = penalty.move(proposal.target, move, -move)
+        # A kink or a bound can turn the move uphill, and then no shorter step would be accepted either.
+        is_spoilt = linear_decrease(moved) < _KEPT_DECREASE * linear_decrease(proposal.target)
+        return xp.where(is_spoilt & (step_squared > _CLEAR_OF_ROUNDING * rounding), proposal.target, moved)
 
     target = cond((direction != 0).any(), off_the_saddle, lambda: proposal.target)
     length = region.length(target - x)
