@@ -44,7 +44,7 @@ class Penalty:
 
     def with_strength(self, strength: float) -> Self:
         """Return a copy for one place in a path. A single `strength` is replaced, and several are multiplied."""
-        own = np.asarray(self.strength, float)  # type: ignore[attr-defined]
+        own = np.asarray(self.strength, np.float64)  # type: ignore[attr-defined]
         factors = own if own.size > 1 else np.ones(own.shape)
         changed = copy.copy(self)
         object.__setattr__(changed, "strength", strength * factors)  # a subclass may be a frozen dataclass

@@ -112,7 +112,7 @@ def test_a_minimum_that_is_a_flat_stretch(name):
 def test_a_loss_that_holds_an_array_is_not_taken_for_a_quadratic():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(200, 3))
-    y = X @ [2, -1, 0.5] + rng.normal(size=200)
+    y = X @ [1, -0.5, 0.2] + rng.normal(size=200)
     scale = np.ones(1)
     model = jaxgd.fit(X, y, lambda eta, y: (scale * jnp.logaddexp(eta - y, y - eta)).sum())
     assert np.abs(X.T @ np.tanh(X @ model.coef + model.intercept - y)).max() < 1e-6

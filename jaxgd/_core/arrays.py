@@ -63,7 +63,7 @@ def padded_size(size: float, smallest: int = 1, per_doubling: int = 1) -> int:
 def real_array(name: str, value: object) -> np.ndarray:
     """Return `value` as an array of real numbers, not copied if it is one already. Masked cells become NaN."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        value = value.astype(np.float64).filled(np.nan)
+        value = np.ma.filled(value.astype(np.float64), np.nan)
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -47,4 +47,4 @@ def _of_array(array: np.ndarray) -> int:
     stride = max(1, len(array) // n_sampled)
     sample = np.ascontiguousarray(array[::stride])
     total = array.view(f"u{array.itemsize}").sum(dtype=np.uint64) if array.size <= _SUMMED_CELLS else 0
-    return zlib.crc32(sample.view(np.uint8)) + int(total)
+    return zlib.crc32(sample.view(np.uint8).data) + int(total)

@@ -177,7 +177,7 @@ class _Profiles(NamedTuple):
     def along(cls, objective: Objective, candidate: Candidate, directions: Array, margin: Scalar) -> "_Profiles":
         xp = namespace(candidate.x)
         values, slopes = (like(candidate.x, each) for each in _values_along(objective, candidate.x, directions))
-        is_direction = directions.any(1)
+        is_direction = xp.any(directions, axis=1)
         rises = xp.where(is_direction[:, None, None], values - candidate.value, xp.nan)
         has_climbed = xp.cumsum(~(rises <= margin), axis=2) > 0
         return cls(

@@ -200,7 +200,7 @@ class Problem:
             deviation = np.sqrt(deviation**2 + penalties.l2 / self.properties.curvature)
         inv_scale = 1 / np.where(deviation > 0, deviation, 1)
         if penalties.bounds is not None or penalties.custom is not None:
-            inv_scale = 2.0 ** np.round(np.log2(inv_scale))  # or a bound or a kink would not map back exactly
+            inv_scale = np.exp2(np.round(np.log2(inv_scale)))  # or a bound or a kink would not map back exactly
         return replace(self, own_scaling=Scaling(mean, inv_scale), warm_hessian=None)
 
     def first_bandwidth(self, x: Array) -> float:

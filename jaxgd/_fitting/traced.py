@@ -105,7 +105,7 @@ def fit_traced(spec: Spec, standardize: bool, settings: Settings) -> TracedRun:
     intercept, coef, extras = layout.split(x)
     params = layout.join(*objective.model.scaling.restore(intercept, coef), extras)
     value = objective.evaluate(Query.first(x), False).value
-    unbounded = layout.split(found.unbounded)[1].any(axis=1)
+    unbounded = jnp.any(layout.split(found.unbounded)[1], axis=1)
     return TracedRun(params, value, status, steps, solver.name, unbounded, prepared.rank.dependent)
 
 

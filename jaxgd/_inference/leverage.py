@@ -146,7 +146,7 @@ def _design_inverse(estimation: Estimation) -> tuple[np.ndarray, np.ndarray]:
     if layout.n_params == size:  # one output and no extra parameter, so this is the Hessian itself
         return over_outputs(information), estimation.inverse.matrix / estimation.totals["weight"]
     penalised = replace(estimation.problem.model, sum_to_zero=None).with_penalty_hessian(information, estimation.x)
-    free = estimation.inverted[: layout.coef.stop].reshape(size, layout.n_outputs).any(axis=1)
+    free = np.any(estimation.inverted[: layout.coef.stop].reshape(size, layout.n_outputs), axis=1)
     return over_outputs(information), invert(over_outputs(penalised), free, estimation.singular).matrix
 
 

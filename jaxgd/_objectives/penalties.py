@@ -68,7 +68,7 @@ class Penalties:
     def untouched_by_custom(self, n_features: int) -> Array:
         if self.custom is None:
             return np.ones(n_features, bool)
-        return ~self.custom.of_model(self.custom.is_affected).any(axis=1)
+        return self.custom.of_model(self.custom.is_affected).sum(axis=1) == 0
 
     def unshrunk_columns(self, n_features: int) -> Array:
         """Mark the columns whose coefficients nothing but the data and their bounds determine."""
