@@ -208,18 +208,18 @@ def _run(
         scores = _cross_validate(problem, grid[: len(fits)], bar) if problem.folds else None
     if scores is not None:
         del fits[len(scores.loss) :]
-    ending = "" if len(fits) == len(grid) else _ENDS_EARLY.format(len(fits), len(grid))
 
     intercepts, coefs, _ = spec.layout.split(np.array([solution.run.params for solution in fits]))
     if spec.loss.outputs is None:
         intercepts = intercepts[..., 0]
         coefs = coefs[..., 0]
     path = Path(grid[: len(fits)], coefs, intercepts, model)
-    if scores is None:
-        return _Found(path, None, f"{ending} {notes(spec, fits[-1])}".strip())
-    best = scores.best
-    path = replace(path, best=model(best), best_l1=strengths[best], cv_loss=scores.loss, cv_stderr=scores.stderr)
-    return _Found(path, scores, f"{ending} {notes(spec, fits[best])}".strip())
+    if scores is not None:
+        best = scores.best
+        path = replace(path, best=model(best), best_l1=strengths[best], cv_loss=scores.loss, cv_stderr=scores.stderr)
+    ending = "" if len(fits) == len(grid) else _ENDS_EARLY.format(len(fits), len(grid))
+    noted = fits[-1 if scores is None else scores.best]
+    return _Found(path, scores, f"{ending} {notes(spec, noted)}".strip())
 
 
 def _cross_validate(problem: PathProblem, grid: np.ndarray, bar: ProgressBar) -> Scores:

@@ -281,11 +281,12 @@ def _next_point(
         size_squared = xp.maximum((metric * xp.where(direction != 0, x, 0) ** 2).sum(), abs(trial.value))
         by_size = xp.where(size_squared > 0, _ESCAPE_OF_SIZE * xp.sqrt(size_squared), 1)
         by_step = _ESCAPE_OF_STEP * xp.sqrt(step_squared)
-        move = side * direction * xp.where(step_squared > _CLEAR_OF_ROUNDING * rounding, by_step, by_size)
+        has_step = step_squared > _CLEAR_OF_ROUNDING * rounding
+        move = side * direction * xp.where(has_step, by_step, by_size)
         moved = penalty.move(proposal.target, move, -move)
         # A kink or a bound can turn the move uphill, and then no shorter step would be accepted either.
         is_spoilt = linear_decrease(moved) < _KEPT_DECREASE * linear_decrease(proposal.target)
-        return xp.where(is_spoilt & (step_squared > _CLEAR_OF_ROUNDING * rounding), proposal.target, moved)
+        return xp.where(is_spoilt & has_step, proposal.target, moved)
 
     target = cond((direction != 0).any(), off_the_saddle, lambda: proposal.target)
     length = region.length(target - x)
