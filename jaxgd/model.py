@@ -9,16 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core import devices
 from jaxgd._core.arrays import real_array, reject
 from jaxgd._core.backend import Array, PyTree, matmul
 from jaxgd._core.errors import InputError
 from jaxgd._core.fitted_function import FittedFunction
 from jaxgd._core.forks import require_working_jax
-from jaxgd._core.jax_internals import is_traced
+from jaxgd._core.jax_internals import inside_transformation, is_traced
 from jaxgd._core.jit import double_precision, jit
 from jaxgd._core.result import Result, register
 from jaxgd._core.summary import Summary
 from jaxgd._core.tracing import trace
+from jaxgd._design.blocks import Block, Data
+from jaxgd._design.placement import arrange
+from jaxgd._design.resident import fetch_rows
+from jaxgd._design.scaling import Scaling
 from jaxgd._design.storage import is_sparse
 from jaxgd._io import model_file
 from jaxgd._io.tables.columns import missing_mask
@@ -138,7 +143,8 @@ class Model(_Fitted):
             raise InputError("the model was fitted with an offset, so give one here too (offset=0 for none)")
         if offset is not None and not self.shares_offset:
             require_offset_per_output(offset, len(self.intercept))
-        if is_traced(self.coef) or is_traced(X) or is_traced(offset):
+        is_in_program = devices.is_resident(X) and inside_transformation()
+        if is_in_program or is_traced(self.coef) or is_traced(X) or is_traced(offset):
             return self._traced_predictor(X, offset)  # type: ignore[return-value]
         with np.errstate(invalid="ignore", over="ignore"):
             eta = self._times(X, blank)
@@ -158,7 +164,9 @@ class Model(_Fitted):
     def _times(self, X: UserData, blank: np.ndarray) -> np.ndarray:
         """Return X @ coef, with 0 at the `blank` rows."""
         coef = np.ascontiguousarray(self.coef, np.float64)
-        if is_sparse(X) or X.dtype == np.float64:
+        if devices.is_resident(X):
+            eta = _resident_product(X, coef)
+        elif is_sparse(X) or X.dtype == np.float64:
             eta = X @ coef
         else:  # a batch at a time, or NumPy would convert the whole of X
             starts = range(0, max(len(X), 1), _BATCH)
@@ -170,7 +178,7 @@ class Model(_Fitted):
         return eta
 
     def _require_finite_row(self, X: UserData, row: int) -> None:
-        cells = X.tocsr()[[row]].toarray()[0] if is_sparse(X) else X[row]
+        cells = X.tocsr()[[row]].toarray()[0] if is_sparse(X) else fetch_rows(X, np.array([row]))[0]
         bad_columns = np.flatnonzero(~np.isfinite(cells))
         if len(bad_columns) == 0:
             return
@@ -253,6 +261,18 @@ class CurveFit(_Fitted):
         return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta.ravel()).reshape(eta.shape)
 
 
+def _resident_product(X: jax.Array, coef: np.ndarray) -> np.ndarray:
+    """Return X @ coef in float64, computed where X lies."""
+    with double_precision(), devices.on_host():
+        kernel = jax.tree_util.Partial(_block_product, coef.reshape(len(coef), -1))
+        by_output = arrange(Data(X, None)).map_rows(kernel, Scaling.identity(len(coef)))
+    return by_output.T.reshape(len(X), *coef.shape[1:])
+
+
+def _block_product(coef: Array, block: Block) -> Array:
+    return block.design.matvec(coef)
+
+
 def _read_offset(offset: UserData, eta: np.ndarray, blank: np.ndarray) -> np.ndarray:
     """Return the offset in a shape that can be added to `eta`. It may hold anything at the `blank` rows."""
     offset = real_array("offset", offset)
@@ -278,7 +298,8 @@ def _map_rows(function: Callable[[Array], Array], eta: np.ndarray) -> np.ndarray
     size = _SMALL_BATCH if len(eta) <= _MOST_IN_SMALL_BATCHES else _BATCH
     n_padding = -len(eta) % size if len(eta) else size
     padded = np.pad(eta, [(0, n_padding)] + [(0, 0)] * (eta.ndim - 1))
-    with double_precision():
+    require_working_jax()
+    with double_precision(), devices.on_host():
         traced = trace("the loss's mean", function, padded[0])
         batches = [_mapped(traced, batch) for batch in padded.reshape(-1, size, *eta.shape[1:])]
     return np.concatenate(batches)[: len(eta)]

@@ -1,14 +1,18 @@
 """What `y` may hold for each family of loss, and how it becomes numbers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import real_array, reject
 from jaxgd._core.backend import Array
 from jaxgd._core.errors import InputError
+from jaxgd._core.jit import jit
+from jaxgd._design.resident import extremes
 
 
 class Target(NamedTuple):
@@ -38,6 +42,8 @@ Encoder: TypeAlias = Callable[[np.ndarray, np.ndarray | None], Target]
 
 MAX_CLASSES = 1000  # each has its own coefficients, and more labels than this suggest that y is not a class at all
 _LABELS_SHOWN = 4  # in a message
+_LABEL_RANGE = 4096  # whole labels that span less are coded on a device, by a table
+_LARGEST_WHOLE_LABEL = 2**31
 
 
 def numbers(y: np.ndarray, mask: np.ndarray | None) -> Target:
@@ -106,6 +112,46 @@ def encode_traced(encoder: Encoder, y: Array, outputs: int) -> tuple[Array, Arra
     if encoder is positive:
         return y, y > 0
     return y, jnp.isfinite(y)
+
+
+def encode_resident(encoder: Encoder, y: jax.Array) -> Target | None:
+    """Return what `encoder` would, for a `y` that is off the host and stays there; None if the host must look.
+
+    The built-in encoders need only the range of y, or its distinct labels.
+    """
+    if encoder not in (numbers, non_negative, positive, two_classes, many_classes) or y.dtype.kind not in "fiub":
+        return None
+    ends = extremes(y)
+    least, greatest = ends.tolist()
+    if not np.isfinite(ends).all():
+        return None
+    with suppress(InputError):  # the host's message names the row
+        if encoder(ends, None).classes is None:
+            return Target(y)
+        if greatest - least < _LABEL_RANGE and max(-least, greatest) < _LARGEST_WHOLE_LABEL:
+            return _with_whole_labels(encoder, y, int(least))
+    return None
+
+
+def _with_whole_labels(encoder: Encoder, y: jax.Array, least: int) -> Target | None:
+    """Return the codes of labels that are whole numbers from `least`; None if some label is not whole."""
+    is_present, are_whole = map(np.asarray, _present_labels(y, least))
+    if not are_whole:
+        return None
+    target = encoder((least + np.flatnonzero(is_present)).astype(y.dtype), None)
+    codes = np.zeros(_LABEL_RANGE, target.values.dtype)
+    codes[is_present] = target.values
+    return target._replace(values=_look_up(codes, y, least))
+
+
+@jit
+def _present_labels(y: Array, least: int) -> tuple[Array, Array]:
+    return jnp.zeros(_LABEL_RANGE, bool).at[y.astype(int) - least].set(True), (y == y.astype(int)).all()
+
+
+@jit
+def _look_up(codes: Array, y: Array, least: int) -> Array:
+    return codes[y.astype(int) - least]
 
 
 def _labels(y: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

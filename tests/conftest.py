@@ -3,8 +3,12 @@ from pathlib import Path
 
 import jax
 import pytest
+from bench import simulated
 
 from jaxgd._core import jit as compiling
+
+simulated.add_devices()
+simulated.watch_programs()
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 QUICK = {"designs", "extending", "gradients", "hard_data", "losses", "routes", "saving", "shortcuts", "tables"}
@@ -37,8 +41,3 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem.removeprefix("test_") in QUICK and not re.search("jit|vmap|50000|thousand", item.name):
             item.add_marker("quick")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("JAX finds no GPU")

@@ -16,8 +16,6 @@ from scipy import sparse
 
 import jaxgd
 from jaxgd import InputError
-from jaxgd._design import placement as rows
-from jaxgd._design import xla_rows as compiled_rows
 from jaxgd._io.streams import reservoir, source
 
 X, Y = oracle.problem("logistic", rows=20_000)
@@ -208,13 +206,3 @@ def test_a_memory_map_is_read_in_place(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < wide.nbytes / 8 and oracle.violation("logistic", expected, wide, y) < 1e-7
-
-
-def test_host_data_larger_than_the_device_streams_through_it(monkeypatch):
-    X, y = oracle.problem("logistic", rows=100_000)
-    for module in (rows, compiled_rows):
-        monkeypatch.setattr(module, "on_accelerator", lambda array: True)
-    monkeypatch.setattr(rows, "device_bytes", lambda: 1e6)
-    monkeypatch.setattr(rows, "PIECE_BYTES", 40_000 * 32)
-    assert isinstance(rows.arrange(rows.Data(X, y)), rows.Streamed)
-    assert oracle.violation("logistic", jaxgd.fit(X, y, "logistic"), X, y) < 1e-7

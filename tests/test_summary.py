@@ -12,7 +12,7 @@ from scipy import optimize, stats
 
 import jaxgd
 from jaxgd import InputError
-from jaxgd._inference.bootstrap import resamples
+from jaxgd._inference.resampling import Resampling
 
 CLUSTERS = np.arange(oracle.ROWS) % 30
 WEIGHTS = np.random.default_rng(1).uniform(0.5, 2, oracle.ROWS)
@@ -102,7 +102,9 @@ def test_each_bootstrap_replicate_is_the_optimum_for_its_weights():
     X, y = oracle.problem("logistic")
     model = jaxgd.fit(X, y, "logistic")
     summary = model.summary("bootstrap")
-    for draw, weights in zip(summary.draws[:30], resamples(np.ones(len(y)), None, False, 0), strict=False):
+    for draw, weights in zip(
+        summary.draws[:30], map(Resampling.of(np.ones(len(y)), None, False, 0).draw, range(500)), strict=False
+    ):
         coef, intercept = oracle.newton("logistic", X, y, weights)
         assert_allclose(draw, [intercept, *coef], atol=1e-5)
     assert_allclose(summary.stderr, model.summary().stderr, rtol=0.2)
@@ -115,7 +117,7 @@ def test_each_bootstrap_replicate_is_the_optimum_for_its_weights():
 def test_the_bootstrap_stands_in_where_no_formula_holds(options, why):
     X, y = oracle.problem("squared")
     summary = jaxgd.fit(X, y, **options).summary("robust", replicates=100)
-    weights = resamples(np.ones(len(y)), None, False, 5)
+    weights = map(Resampling.of(np.ones(len(y)), None, False, 5).draw, range(500))
     refits = [jaxgd.fit(X, y, weights=next(weights), **options).params for _ in range(60)]
     assert summary.cov == "bootstrap" and why in str(summary)
     assert_allclose(summary.stderr, np.std(refits, axis=0), rtol=0.4, atol=0.01)

@@ -16,7 +16,7 @@ from test_summary import CLUSTERS, LOG, PEERS, WEIGHTS, expectile, peer
 
 import jaxgd
 from jaxgd._core import densities
-from jaxgd._inference.bootstrap import resamples
+from jaxgd._inference.resampling import Resampling
 
 
 def test_every_field_is_checked_here():
@@ -244,7 +244,7 @@ def test_a_curve_at_a_bound_takes_the_bootstrap():
 def test_the_fields_of_a_bootstrap_follow_from_its_draws():
     X, y = oracle.problem("squared")
     summary = jaxgd.fit(X, y).summary("bootstrap")
-    A, drawn = sm.add_constant(X), resamples(np.ones(len(y)), None, False, 0)
+    A, drawn = sm.add_constant(X), map(Resampling.of(np.ones(len(y)), None, False, 0).draw, range(500))
     draws = np.array([sm.WLS(y, A, next(drawn)).fit().params for _ in range(500)])
     crossings = np.minimum((draws < 0).sum(0), (draws > 0).sum(0))
     assert_allclose(summary.draws, draws, atol=1e-8)

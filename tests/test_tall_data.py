@@ -149,9 +149,3 @@ def test_x_is_not_copied(order):
         buffer = compiled_rows.compiled_rows(compiled_rows.Data(given, COUNTS)).segments[0].data.X.buffer
         with jax.enable_x64(True):
             assert jax.device_put(buffer).unsafe_buffer_pointer() == buffer.ctypes.data
-
-
-def test_the_accelerator_layout_on_any_device(monkeypatch):
-    monkeypatch.setattr(compiled_rows, "on_accelerator", lambda array: True)
-    monkeypatch.setattr(compiled_rows, "DEVICE_BLOCK_CELLS", 1 << 17)
-    assert_optimal(X, COUNTS)

@@ -11,7 +11,7 @@ from jaxgd import losses
 from jaxgd._api.out_of_core import fit_source, mesh_of, own_rows
 from jaxgd._api.report import parameters, solved
 from jaxgd._api.request import Request
-from jaxgd._core import tolerances
+from jaxgd._core import devices, tolerances
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import inside_transformation
@@ -20,6 +20,7 @@ from jaxgd._core.result import Status
 from jaxgd._design.blocks import Data
 from jaxgd._design.placement import spread
 from jaxgd._fitting.messages import INSIDE_TRANSFORMATION
+from jaxgd._fitting.planner import placed
 from jaxgd._fitting.traced import fit_traced
 from jaxgd._fitting.traced_inputs import restore_tracers, stand_ins
 from jaxgd._fitting.validation import GivenPenalty, Options, PerColumn
@@ -112,15 +113,15 @@ def fit(
                 raise InputError("mesh and checkpoint do not work inside a JAX transformation")
             with standard_promotion():
                 return _inside(Request.of(given, definition, options), settings)
-        with double_precision():
+        with double_precision(), devices.on_host() as accelerator:
             if processes.count > 1 or checkpoint is not None:
                 own = Data(*map(own_rows, given))
-                return fit_source(None, own, definition, options, settings, processes, checkpoint)
+                return fit_source(None, own, definition, options, settings, processes, checkpoint, accelerator)
             request = Request.of(given, definition, options)
             spec, target = request.spec()
             if processes.devices is not None:
                 spec = replace(spec, rows=spread(spec.data, processes.devices))
-            return solved(request, spec, target, settings)
+            return solved(request, placed(spec, accelerator), target, settings)
 
 
 def fit_formula(formula: str, data: PyTree, loss: str | Callable[..., Array] = "squared", **options: PyTree) -> Model:
@@ -180,8 +181,12 @@ def fit_batches(
                 "weights and offset can only name columns here; arrays of them belong in each batch's dict"
             )
         settings = Settings.of(solver, max_steps, tol, progress, tolerances.LINEAR_GAP)
+        if inside_transformation():
+            raise InputError("fit_batches does not run inside a JAX transformation")
         named = Data(None, target, weights, offset)
-        return fit_source(batches, named, losses.resolve(loss), Options(**options), settings, processes, checkpoint)
+        source = devices.keeping_defaults(batches)
+        with devices.on_host():
+            return fit_source(source, named, losses.resolve(loss), Options(**options), settings, processes, checkpoint)
 
 
 def _inside(request: Request, settings: Settings) -> Model:

@@ -1,12 +1,15 @@
 """The public `minimize` and `fit_curve`."""
 
+import numbers
+import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import jax
 import numpy as np
 
 from jaxgd import losses
-from jaxgd._core import tolerances
+from jaxgd._core import devices, tolerances
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.fitted_function import FittedFunction
@@ -15,12 +18,14 @@ from jaxgd._core.jit import double_precision, jit, standard_promotion
 from jaxgd._core.result import Result
 from jaxgd._design.blocks import Data
 from jaxgd._design.checksum import Checksum
+from jaxgd._design.device_rows import upload
 from jaxgd._fitting.blocked_curve import fit_in_blocks, suits_blocks
 from jaxgd._fitting.cost_model import UPLOADED_CURVE_POINTS
 from jaxgd._fitting.messages import INSIDE_TRANSFORMATION, require_success, result_of
-from jaxgd._fitting.multistart import from_many_starts
+from jaxgd._fitting.multistart import Starts, from_many_starts
 from jaxgd._fitting.nonlinear_inputs import read_bounds, read_points
 from jaxgd._fitting.nonlinear_remedies import Nonlinear, descend
+from jaxgd._fitting.planner import device_for
 from jaxgd._fitting.traced import minimize_traced
 from jaxgd._inference.curve_data import CurveTrainingData
 from jaxgd._objectives.curve import CurveObjective
@@ -58,16 +63,17 @@ def minimize(
     (1.0, True)
     """
     settings = Settings.of(solver, max_steps, tol, progress, tolerances.FUNCTION_GAP)
-    is_inside = inside_transformation()
-    with standard_promotion() if is_inside else double_precision():
+    if inside_transformation():
+        with standard_promotion():
+            function, start = Flat.of("fun", fun, init, args)
+            return _inside(*_objective(function, start, bounds), starts, settings)
+    with double_precision():
         function, start = Flat.of("fun", fun, init, args)
-        function.require_scalar()
-        penalty = read_bounds(bounds, function.packing)
-        start = penalty.project_on_domain(start)
-        objective = FunctionObjective(function, FunctionTraits(penalty, start, _value(function, start)))
-        if is_inside:
-            return _inside(objective, start, starts, settings)
-        result = _outside(objective, np.asarray(start), starts, seed, settings)
+        device = device_for(function)
+        many_starts = _starts(function, starts, seed)
+        with _running_on(device):
+            objective, start = _objective(function if device is None else upload(function, device), start, bounds)
+            result = _outside(objective, np.asarray(start), many_starts, settings)
     require_success(result, settings)
     return result
 
@@ -112,12 +118,16 @@ def fit_curve(
         penalty = read_bounds(bounds, function.packing)
         objective = CurveObjective(function, row_loss, target.values, shares, penalty, definition is losses.squared)
         start = np.asarray(penalty.project_on_domain(start))
-        in_blocks = starts is None and suits_blocks(objective, len(start), settings)
-        if in_blocks and (run := fit_in_blocks(objective, fun, x, start, settings)):
-            result = result_of(run, function.packing.unpack)
-        else:
-            placed = objective if n_points < UPLOADED_CURVE_POINTS else jax.device_put(objective)
-            result = _outside(placed, start, starts, seed, settings)
+        device = device_for(function)
+        many_starts = _starts(function, starts, seed)
+        objective = devices.fetched(objective)
+        with _running_on(device):
+            in_blocks = starts is None and suits_blocks(objective, len(start), settings)
+            if in_blocks and (run := fit_in_blocks(objective, fun, x, start, settings)):
+                result = result_of(run, function.packing.unpack)
+            else:
+                placed = objective if n_points < UPLOADED_CURVE_POINTS else jax.device_put(objective)
+                result = _outside(placed, start, many_starts, settings)
         flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result.params)])
     ended = Run(flat, result.value, result.status, np.zeros((0, 2)))
     checksum = Checksum.of(Data(function.arrays, target.values, weights))
@@ -129,6 +139,26 @@ def fit_curve(
     curve = CurveFit(**vars(result), fun=fun, fitted=fitted, loss=definition, training_data=training_data)
     require_success(curve, settings)
     return curve
+
+
+def _running_on(device: jax.Device | None) -> AbstractContextManager:
+    return nullcontext() if device is None else jax.default_device(device)
+
+
+def _starts(function: Flat, starts: PyTree, seed: int) -> Starts | None:
+    """Return the starts with the device to run them on. Together they may repay an accelerator where one does not."""
+    if starts is None:
+        return None
+    count = starts if isinstance(starts, numbers.Integral) else operator.length_hint(starts, 1)
+    return Starts(starts, seed, device_for(function, int(count)))
+
+
+def _objective(function: Flat, start: Array, bounds: PyTree) -> tuple[FunctionObjective, Array]:
+    """Return the objective, and the start moved within the bounds."""
+    function.require_scalar()
+    penalty = read_bounds(bounds, function.packing)
+    start = penalty.project_on_domain(start)
+    return FunctionObjective(function, FunctionTraits(penalty, start, _value(function, start))), start
 
 
 @jit
@@ -144,7 +174,7 @@ def _inside(objective: FunctionObjective, start: Array, starts: PyTree, settings
     return Result(objective.function.packing.unpack(run.params), message=INSIDE_TRANSFORMATION, history=None, **fields)
 
 
-def _outside(objective: Nonlinear, start: np.ndarray, starts: PyTree, seed: int, settings: Settings) -> Result:
+def _outside(objective: Nonlinear, start: np.ndarray, starts: Starts | None, settings: Settings) -> Result:
     if starts is not None:
-        return from_many_starts(objective, start, starts, seed, settings)
+        return from_many_starts(objective, start, starts, settings)
     return result_of(descend(objective, start, settings), objective.function.packing.unpack)

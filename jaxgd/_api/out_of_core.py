@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from jaxgd._api.report import solved
 from jaxgd._api.request import Request
 from jaxgd._core.errors import InputError
-from jaxgd._core.jax_internals import inside_transformation, is_traced
+from jaxgd._core.jax_internals import is_traced
 from jaxgd._design.blocks import Data, Rows
-from jaxgd._design.placement import arrange, shards_in_order
+from jaxgd._design.placement import arrange
+from jaxgd._design.resident import split_by_rows
 from jaxgd._fitting.spec import Spec
 from jaxgd._fitting.validation import Options
 from jaxgd._io.streams.batches import Batches
-from jaxgd._io.streams.checkpoint import Checkpointed
-from jaxgd._io.streams.processes import AllReducedRows, Processes
+from jaxgd._io.streams.checkpoint import Checkpoint, Checkpointed
+from jaxgd._io.streams.processes import AllReducedRows, Processes, SharedRows
 from jaxgd._io.streams.serial import digest
 from jaxgd._io.streams.source import Source
 from jaxgd._io.tables.encoding import Encoding
@@ -38,13 +38,13 @@ def fit_source(
     settings: Settings,
     processes: Processes,
     checkpoint: str | os.PathLike | None,
+    accelerator: jax.Device | None = None,
 ) -> Model:
     """Return the model that fits the rows of all the processes.
 
     With no `batches`, `given` is this process's rows. With them, it is what applies to every batch.
+    `accelerator` is where rows that are given whole may be copied to.
     """
-    if inside_transformation():
-        raise InputError("fit_batches does not run inside a JAX transformation")
     own = _own_batches(batches, given, loss, options)
     options = Options(**own.learn_columns(processes, options._asdict()))
     source = Source(own, processes, settings.progress)
@@ -62,19 +62,22 @@ def fit_source(
         source.confirm()
         return solved(request, spec, target, settings)
 
-    rows, spec = _lay_out(source, spec, streamed=batches is not None)
+    rows, spec = _lay_out(source, spec, batches is not None, accelerator)
     settings_digest = _settings_digest(spec, options, settings, own.encoding)
     _require_agreement(processes, settings_digest)
-    rows = _checkpointed(
-        rows, checkpoint, processes, {"data": digest((counts, checksums)), "settings": settings_digest}
-    )
-    all_rows = AllReducedRows(rows, processes, arrange(spec.data), spec.n_samples / n_rows)
-    spec = replace(spec, rows=all_rows, n_streamed=n_rows)
+    record = _open(checkpoint, processes, {"data": digest((counts, checksums)), "settings": settings_digest})
+    sample_rows = arrange(spec.data)
+    if record is not None:
+        rows = None if rows is None else Checkpointed(rows, record, "all")
+        sample_rows = Checkpointed(sample_rows, record, "sample")
+    sample_rows = SharedRows(sample_rows, processes)
+    all_rows = AllReducedRows(rows, processes, sample_rows, spec.n_samples / n_rows)
+    spec = replace(spec, rows=all_rows, n_streamed=n_rows, sample_rows=sample_rows)
     if batches is not None:
         settings = replace(settings, progress=False)  # the source shows the progress of each pass
     model = solved(request, spec, target, settings)
-    if isinstance(rows, Checkpointed):
-        rows.recording = False
+    if record is not None:
+        record.is_recording = False
     _require_agreement(processes, digest(model.params))
     return model
 
@@ -101,7 +104,7 @@ def _spec_of_sample(request: Request, classes: Target) -> tuple[Spec, Target]:
     return replace(request, loss=loss).spec()
 
 
-def _lay_out(source: Source, spec: Spec, streamed: bool) -> tuple[Rows | None, Spec]:
+def _lay_out(source: Source, spec: Spec, streamed: bool, accelerator: jax.Device | None) -> tuple[Rows | None, Spec]:
     """Return this process's rows, or None if it has none; and the spec, with their checksum if they are in memory."""
     assert source.seen is not None
     n_rows, _ = source.seen
@@ -109,7 +112,7 @@ def _lay_out(source: Source, spec: Spec, streamed: bool) -> tuple[Rows | None, S
         return None, spec
     if streamed:
         return source.streamed(), spec
-    rows, checksum = source.resident()
+    rows, checksum = source.in_memory(accelerator)
     return rows, replace(spec, checksum=checksum)
 
 
@@ -126,14 +129,10 @@ def _require_agreement(processes: Processes, own_digest: str) -> None:
     processes.gather(own_digest, None)
 
 
-def _checkpointed(
-    rows: Rows | None, checkpoint: str | os.PathLike | None, processes: Processes, digests: dict[str, str]
-) -> Rows | None:
-    """Return the rows, with their passes recorded if a checkpoint was asked for. Each process has its own file."""
-    if checkpoint is None or rows is None:
-        return rows
+def _open(path: str | os.PathLike | None, processes: Processes, digests: dict[str, str]) -> Checkpoint | None:
+    """Return this process's own checkpoint, if one was asked for."""
     suffix = f".{processes.index}" if processes.index > 0 else ""
-    return Checkpointed(rows, Path(f"{os.fspath(checkpoint)}{suffix}"), digests)
+    return None if path is None else Checkpoint(Path(f"{os.fspath(path)}{suffix}"), digests)
 
 
 def mesh_of(X: UserData) -> jax.sharding.Mesh | None:
@@ -149,7 +148,6 @@ def own_rows(array: UserData) -> UserData:
         return tuple(map(own_rows, array))
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return array
-    shards = shards_in_order(array)
-    if any(shard.data.shape[1:] != array.shape[1:] or shard.replica_id for shard in shards):
+    if any(shard.data.shape[1:] != array.shape[1:] or shard.replica_id for shard in array.addressable_shards):
         raise InputError("an array that spans processes must be split by rows alone; or give each process its own rows")
-    return np.concatenate([np.asarray(shard.data) for shard in shards])
+    return split_by_rows(array)

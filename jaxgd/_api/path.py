@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxgd import losses, penalties
 from jaxgd._api.report import model_of, notes
 from jaxgd._api.request import Request
-from jaxgd._core import tolerances
+from jaxgd._core import devices, tolerances
 from jaxgd._core.arrays import real_array, reject
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError, JaxgdError
@@ -23,6 +23,7 @@ from jaxgd._fitting.cross_validation import Splits, Splitter, make_folds
 from jaxgd._fitting.grid import DefaultGrid, Scores
 from jaxgd._fitting.messages import require_success
 from jaxgd._fitting.path import PathProblem
+from jaxgd._fitting.planner import placed
 from jaxgd._fitting.problem import PreparedData, Solution
 from jaxgd._fitting.spec import Spec
 from jaxgd._fitting.validation import GivenPenalty, Options, PerColumn, read_penalty
@@ -125,17 +126,19 @@ def fit_path(
         categorical=categorical,
         missing=missing,
     )
-    request = Request.of(Data(X, y, weights, offset), definition, options, aside=[clusters])
-
-    with double_precision(), np.errstate(all="ignore"):
+    with double_precision(), devices.on_host() as accelerator, np.errstate(all="ignore"):
+        request = Request.of(Data(X, y, weights, offset), definition, options, aside=[clusters])
         spec, target = request.spec()
+        spec = replace(spec, data=Data(spec.data.X, *devices.fetched(spec.data[1:])))  # the host draws the folds
         if not spec.layout.n_features:
             raise InputError("X has no columns, so there is no path")
         if clusters is not None:
             clusters = read_clusters(clusters, request.table, spec.n_samples, spec.data.weights)
         folds = [] if cv is None else make_folds(cv, spec, definition.classifies, clusters, seed)
         penalties_at = cache(partial(_penalties_at, spec.penalties, scanned))
-        problem = PathProblem(PreparedData(spec), penalties_at, standardize, settings, folds)
+        n_fits = (count if grid is None else len(grid)) * (1 + len(folds))
+        data = PreparedData(placed(spec, accelerator, n_fits))
+        problem = PathProblem(data, penalties_at, standardize, settings, folds)
         run = partial(_run, problem, lambda spec, solution: model_of(request, spec, target, solution), progress)
         found = _on_default_grid(problem, run, count, ratio) if grid is None else run(grid)
     request.warn(found.notes)
@@ -194,10 +197,11 @@ def _run(
     spec = problem.data.spec
     strengths = grid.tolist()  # a copy, since the user gets the grid itself
     fits = list[Solution]()
+    spec_at = problem.lasting_specs()
 
     def model(index: int) -> Model:
         with double_precision():
-            return as_model(problem.spec_at(strengths[index]), fits[index])
+            return as_model(spec_at(strengths[index]), fits[index])
 
     with ProgressBar(progress, len(grid) * (1 + len(problem.folds)), "fits") as bar:
         for solution in problem.solutions(grid):

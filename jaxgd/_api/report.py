@@ -54,7 +54,7 @@ def model_of(request: Request, spec: Spec, target: Target, solution: Solution) -
         request.loss,
         run._replace(params=run.params.copy(), state=None, diagnostics=None),
         remarks,
-        spec=spec if spec.init is None else replace(spec, init=None),
+        spec=replace(spec, init=None, copy=None),
         dependent=dict(solution.dependent),
         unbounded=list(solution.unbounded),
         encoding=request.encoding,

@@ -84,11 +84,19 @@ def matmul(left: Array, right: Array) -> Array:
 
 def put(array: Array, index: Index, values: Scalar) -> Array:
     """Return a copy of `array` with `values` at `index`."""
-    if namespace(array, values) is not np:
+    if namespace(array, index, values) is not np:
         return jnp.asarray(array).at[index].set(values)
     changed = np.array(array)
     changed[index] = values
     return changed
+
+
+def assign(array: Array, index: Index, values: Scalar) -> Array:
+    """Return what `put` does, but write to a NumPy array in place."""
+    if namespace(array, values) is not np:
+        return put(array, index, values)
+    array[index] = values
+    return array
 
 
 def plus_diagonal(matrix: Array, diagonal: Scalar) -> Array:

@@ -81,6 +81,15 @@ def has_foreign_call(jaxpr: Jaxpr) -> bool:
     return False
 
 
+def largest_value(jaxpr: Jaxpr) -> int:
+    """Return the number of cells in the largest array that the code computes, as a measure of its work and memory."""
+    sizes = [1]
+    for equation in jaxpr.eqns:
+        sizes += [math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars]
+        sizes += map(largest_value, _core().jaxprs_in_params(equation.params))
+    return max(sizes)
+
+
 def is_piecewise(jaxpr: Jaxpr) -> bool:
     """Return whether the code chooses between branches, so that it may have a kink."""
     return any(map(_chooses, jaxpr.eqns))

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-from jaxgd._core import xla_cpu
+from jaxgd._core import devices, xla_cpu
 from jaxgd._core.jax_internals import inside_transformation
 
 P = ParamSpec("P")
@@ -36,18 +36,18 @@ def jit(
         return function(*args, **named)
 
     @cache
-    def compiled(nested: bool) -> jax.stages.Wrapped:
-        tuned = not nested and jax.default_backend() == "cpu"  # only a whole program takes options
+    def compiled(tuned: bool) -> jax.stages.Wrapped:
         chosen = options if tuned else None
         return jax.jit(counted, compiler_options=chosen, inline=inline, static_argnums=static_argnums)
 
     @wraps(function)
     def call(*args: P.args, **named: P.kwargs) -> T:
         try:
-            return compiled(inside_transformation())(*args, **named)
+            is_whole_cpu_program = not inside_transformation() and not devices.on_accelerator()
+            return compiled(is_whole_cpu_program)(*args, **named)
         except _CacheFullError:
-            for nested in (False, True):
-                compiled(nested).clear_cache()  # type: ignore[attr-defined]
+            for tuned in (False, True):
+                compiled(tuned).clear_cache()  # type: ignore[attr-defined]
         except jax.errors.JaxRuntimeError as error:
             if not any(name in str(error) for name in options):
                 raise

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.arrays import pytree, static
 from jaxgd._core.backend import Array, PyTree
 
 
@@ -50,3 +51,16 @@ class Packing:
                 subscript = matches[0].tolist() or ""  # a scalar has none
                 return f"params{jax.tree_util.keystr(path)}{subscript}"
         raise IndexError(index)
+
+
+@pytree
+class Packed:
+    """A pytree as one array, since each array that enters or leaves compiled code costs time."""
+
+    flat: Array
+    packing: Packing = static()
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Packed":
+        packing = Packing.of(tree)
+        return cls(packing.pack(tree), packing)

@@ -1,4 +1,4 @@
-"""Where work runs: on which device, and on how many of a CPU's cores."""
+"""Work on several of a CPU's cores."""
 
 import os
 import sys
@@ -88,14 +88,6 @@ def cores() -> int:
 def _pool(process: int) -> ThreadPoolExecutor:
     """Return the pool of the process with this id. A forked child has none of its parent's threads."""
     return ThreadPoolExecutor(cores(), thread_name_prefix=_WORKER_NAME)
-
-
-def on_accelerator(array: object) -> bool:
-    """Say whether work on this array belongs on a GPU or the like."""
-    if isinstance(array, jax.Array):
-        return next(iter(array.devices())).platform != "cpu"
-    default = jax.default_device.value or jax.default_backend()  # a device, or the name of a platform
-    return getattr(default, "platform", default) != "cpu"
 
 
 class _Restorable(Protocol):

@@ -82,6 +82,10 @@ class Traced:
     def shape(self) -> tuple[int, ...]:
         return jax_internals.output_shape(self.program.jaxpr)
 
+    def cells(self) -> int:
+        """Return the size of its largest array, computed or closed over, as a measure of the work in one call."""
+        return max([jax_internals.largest_value(self.program.jaxpr), *map(np.size, self.constants)])
+
     def digest(self) -> str:
         """Return a hash of the code and of the arrays that it closed over."""
         content = repr((self.program.text, list(map(jax_internals.array_key, self.constants))))

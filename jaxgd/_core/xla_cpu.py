@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.backend import Array, Flag
+from jaxgd._core.devices import on_accelerator
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,7 +35,7 @@ def on_this_thread(array: Array, never: Flag) -> Array:
     XLA hands a program to another thread unless it may call back into Python. Waking that thread takes 40
     microseconds, which is three times as long as the loss of a few hundred rows.
     """
-    if jax.default_backend() != "cpu" or not _CACHES_CALLBACKS:
+    if on_accelerator() or not _CACHES_CALLBACKS:
         return array
     zero = np.zeros((), array.dtype)
     return array + lax.cond(never, lambda: jax.pure_callback(zero.copy, zero), lambda: zero)
@@ -42,7 +43,7 @@ def on_this_thread(array: Array, never: Flag) -> Array:
 
 def no_inline(function: Callable[P, T], *args: P.args, **named: P.kwargs) -> T:
     """Call `function` in traced code as one step of the program around it, so that a tight loop has few steps."""
-    if jax.default_backend() != "cpu":
+    if on_accelerator():
         return function(*args, **named)
 
     def fused(*args: P.args, **named: P.kwargs) -> T:

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, PyTree, contract, namespace
+from jaxgd._core.backend import Array, PyTree, assign, contract, namespace, put
+from jaxgd._core.devices import on_accelerator
 
 if TYPE_CHECKING:
     from jaxgd._design.scaling import Scaling
@@ -24,6 +25,7 @@ _CACHED_ROWS = 4096  # the most rows in one product, so that their weighted copy
 _TRANSPOSED_ROWS = 640  # BLAS gathers rows into columns, which is quick only within the cache
 _UNPACKED_PRODUCTS = 1_000_000  # up to here OpenBLAS multiplies without copying, three times as fast
 _SPLIT_MARGIN = 1.5  # a product may exceed its ideal length by this factor, sooner than leave a short remainder
+_ALL = slice(None)
 
 RowIndex: TypeAlias = slice | Array  # a slice, indices or a mask
 
@@ -70,7 +72,7 @@ class Dense:
         if namespace(self.values, weights) is np:
             return self._numpy_gram(np.asarray(weights), single_precision)
         feature_axis = 1 - self.row_axis
-        if len(weights) == 1 and self.values.shape[feature_axis] <= _FEW_FEATURES and jax.default_backend() == "cpu":
+        if len(weights) == 1 and self.values.shape[feature_axis] <= _FEW_FEATURES and not on_accelerator():
             return jax.lax.map(lambda column: self.rmatvec(weights * column)[0], self._columns)[None]
         values = self.values.astype(np.float32 if single_precision else self.values.dtype)
         weights = weights.astype(np.float32 if single_precision else weights.dtype)
@@ -146,34 +148,29 @@ class Padded(NamedTuple):
 
 
 class ColumnsReplaced(NamedTuple):
-    """A `Design` on the host, with dense columns in place of some of its own."""
+    """A `Design` with dense columns in place of some of its own."""
 
     base: Design
     columns: Array  # the indices of those replaced
     replacement: Dense  # with the rows along its last axis
 
     def matvec(self, coef: Array) -> Array:
-        base_coef = coef.copy()
-        base_coef[self.columns] = 0
-        return self.base.matvec(base_coef) + self.replacement.matvec(coef[self.columns])
+        return self.base.matvec(put(coef, self.columns, 0)) + self.replacement.matvec(coef[self.columns])
 
     def rmatvec(self, weights: Array) -> Array:
-        sums = self.base.rmatvec(weights)
-        sums[:, self.columns] = self.replacement.rmatvec(weights)
-        return sums
+        return assign(self.base.rmatvec(weights), (_ALL, self.columns), self.replacement.rmatvec(weights))
 
     def gram_diagonal(self, weights: Array) -> Array:
-        sums = self.base.gram_diagonal(weights)
-        sums[:, self.columns] = self.replacement.gram_diagonal(weights)
-        return sums
+        return assign(self.base.gram_diagonal(weights), (_ALL, self.columns), self.replacement.gram_diagonal(weights))
 
     def gram(self, weights: Array, single_precision: bool = False) -> Array:
-        grams = self.base.gram(weights)
-        for matrix, row_weights in zip(grams, weights, strict=True):
-            cross_products = self.rmatvec(self.replacement.values * row_weights)
-            matrix[self.columns] = cross_products
-            matrix[:, self.columns] = cross_products.T
-        return grams
+        def cross_products(row_weights: Array) -> Array:
+            return self.rmatvec(self.replacement.values * row_weights)
+
+        on_host = namespace(weights) is np
+        cross = np.array(list(map(cross_products, weights))) if on_host else jax.vmap(cross_products)(weights)
+        grams = assign(self.base.gram(weights), (_ALL, self.columns), cross)
+        return assign(grams, (_ALL, _ALL, self.columns), cross.swapaxes(1, 2))
 
 
 class Data(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import methodcaller
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -11,7 +12,6 @@ from jaxgd._core.arrays import ceil_div
 from jaxgd._core.parallel import cores, in_parallel, worker_share
 from jaxgd._design.blocks import (
     Block,
-    ColumnsReplaced,
     Data,
     Dense,
     Design,
@@ -120,9 +120,10 @@ class NumpyRows:
             if offset is not None:
                 offset[..., ~mask] = 0
 
+        scaled: Callable[[Scaling], Design]
         if is_sparse(X):
             products, dense = as_design_matrix(X).block(rows, size, self._dense_columns, mask)
-            scaled = partial(_scaled_sparse, products, dense, self._dense_columns, mask)
+            scaled = methodcaller("apply_to_sparse", products, dense, self._dense_columns, mask)
         else:
             cells = np.asarray(X[rows])
             in_place = not self._keeps_blocks and mask is None and _suits_blas(cells)
@@ -171,19 +172,3 @@ def _scaled_copy(X: np.ndarray, size: int, mask: np.ndarray | None, scaling: Sca
     if mask is not None:
         values[~mask] = 0
     return Dense(values, 0)
-
-
-def _scaled_sparse(
-    products: Design, dense: np.ndarray | None, dense_columns: np.ndarray, mask: np.ndarray | None, scaling: Scaling
-) -> Design:
-    """Return what `DesignMatrix.block` gave, scaled: the dense columns cell by cell, and the rest by algebra."""
-    centre = scaling.centre.copy()
-    centre[dense_columns] = 0
-    design: Design = Scaled(products, centre, scaling.inv_scale)
-    if dense is not None and len(dense_columns) > 0:
-        dense_scaling = Scaling(scaling.centre[dense_columns], scaling.inv_scale[dense_columns])
-        design = ColumnsReplaced(design, dense_columns, dense_scaling.apply(dense, 1, mask))
-    if scaling.basis is not None:
-        mixed = design.matvec(scaling.basis.mix) + scaling.basis.shift[:, None]
-        design = ColumnsReplaced(design, scaling.basis.columns, Dense(mixed, 1))
-    return design

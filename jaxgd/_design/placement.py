@@ -1,25 +1,31 @@
 """Choosing how to read the rows: by NumPy or by compiled code, and on which devices."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
 
 import jax
 import numpy as np
 
-from jaxgd._core.parallel import on_accelerator, prefetch
+from jaxgd._core import devices
+from jaxgd._core.backend import to_host
 from jaxgd._design.blocks import Data, Kernel, Rows, Sums
+from jaxgd._design.categorical import CategoricalMatrix
+from jaxgd._design.device_rows import DeviceCopy, DeviceRows
+from jaxgd._design.entries import ENTRY_BYTES, MOST_ENTRIES
+from jaxgd._design.matrix import DesignMatrix, Matrix
 from jaxgd._design.numpy_rows import KEPT_CELLS, NumpyRows
-from jaxgd._design.pieces import Sharded, Streamed
+from jaxgd._design.pieces import Sharded
+from jaxgd._design.resident import shards_in_order
 from jaxgd._design.scaling import Scaling
 from jaxgd._design.storage import is_sparse
 from jaxgd._design.xla_rows import compiled_rows, is_small
 
-T = TypeVar("T")
-
-PIECE_BYTES = 1 << 28  # uploaded at a time, of data too large for the device
-_DEVICE_SHARE = 0.5  # of a device's memory that X may fill; the rest is for the work on it
+# Cells from which an accelerator is quicker than the host.
+RESIDENT_CELLS = 1 << 20  # if they are there already
+UPLOADED_CELLS = 1 << 24  # if they must be sent there; summed over the fits that they then serve
+_CELLS_PER_ENTRY = 8  # of a sparse matrix, which the host reads that much more slowly
+_DEVICE_SHARE = 0.5  # of a device's free memory that X may fill; the rest is for the work on it
 _WIDE = 100  # features. From here NumPy forms a float64 Gram matrix faster than XLA, which does not use its symmetry
 
 
@@ -44,14 +50,49 @@ class _WideRows:
         return self.compiled.map_rows(kernel, scaling)
 
 
-def arrange(data: Data) -> Rows:
-    """Return the data as the kind of `Rows` that is quickest to read."""
+def stays_resident(X: object) -> bool:
+    """Say whether X is to be read where it is, off the host. A small one is sooner copied there."""
+    if not devices.is_resident(X) or not X.is_fully_addressable or X.dtype.kind == "c":
+        return False
+    return len(X.devices()) > 1 or X.size >= RESIDENT_CELLS
+
+
+def device_copy(X: Matrix, accelerator: jax.Device | None, n_fits: int = 1) -> DeviceCopy | None:
+    """Return a copy of the host's X on the accelerator, if it fits there and repays the upload; else None.
+
+    What does not fit stays on the host, which reads it sooner than it could be uploaded for each pass.
+    """
+    if accelerator is None or devices.is_resident(X) or is_small(X.shape):
+        return None
+    cells = _count_entries(X) * _CELLS_PER_ENTRY if is_sparse(X) else X.shape[0] * X.shape[1]
+    return DeviceCopy(X, accelerator) if cells * n_fits >= UPLOADED_CELLS and _fits(X, accelerator) else None
+
+
+def _count_entries(X: Matrix) -> int:
+    """Return the number of entries to upload. A user's `DesignMatrix` has none, since it has products of its own."""
+    if isinstance(X, CategoricalMatrix):
+        return X.shape[0] * (len(X.factors) + len(X.numbers))
+    return 0 if isinstance(X, DesignMatrix) else int(X.nnz)  # type: ignore[union-attr]
+
+
+def _fits(X: Matrix, device: jax.Device) -> bool:
+    room = _DEVICE_SHARE * devices.free_bytes(device)
+    if isinstance(X, np.ndarray):
+        return X.nbytes <= room
+    n_entries = _count_entries(X)
+    return 0 < n_entries <= MOST_ENTRIES and 2 * ENTRY_BYTES * n_entries <= room  # twice, while they are rearranged
+
+
+def arrange(data: Data, copy: DeviceCopy | None = None) -> Rows:
+    """Return the data as the kind of `Rows` that is quickest to read. `copy` is that of X on a device, if any."""
     X = data.X
+    if devices.is_resident(X):
+        holders = list(X.devices())
+        return spread(data, holders) if len(holders) > 1 else DeviceRows.of(data, DeviceCopy(X, holders[0]))
+    if copy is not None:
+        return DeviceRows.of(data, copy)
     if is_small(X.shape) or is_sparse(X):
         return NumpyRows(data)
-    if on_accelerator(X):
-        too_large = not isinstance(X, jax.Array) and X.nbytes > _DEVICE_SHARE * device_bytes()
-        return _through_the_device(data) if too_large else compiled_rows(data)
     if X.shape[1] < _WIDE:
         return compiled_rows(data)
     if X.size <= KEPT_CELLS:
@@ -59,60 +100,33 @@ def arrange(data: Data) -> Rows:
     return _WideRows(compiled_rows(data), NumpyRows(data))
 
 
-def device_bytes() -> float:
-    """Return the size of the default device's memory, or infinity if it reports none."""
-    device = jax.default_device.value
-    if not isinstance(device, jax.Device):  # None, or the name of a platform
-        device = jax.local_devices(backend=device)[0]
-    return (device.memory_stats() or {}).get("bytes_limit", np.inf)
+def spread(data: Data, holders: Sequence[jax.Device], lay_out: Callable[[Data], Rows] = arrange) -> Rows:
+    """Return an equal share of the rows on each device. A JAX array that is already split by rows stays where it is.
 
-
-def _through_the_device(data: Data) -> Rows:
-    """Return rows that stay on the host, and are uploaded a piece at a time on each pass."""
-    step = max(1, PIECE_BYTES // data.X[0].nbytes)
-    firsts = range(0, len(data.X), step)
-
-    def pieces(stride: int, work: Callable[[Rows], T]) -> Iterator[T]:
-        chosen = firsts[stride // 2 :: stride]
-        return prefetch(work, (compiled_rows(data.take(slice(first, first + step))) for first in chosen))
-
-    return Streamed(pieces, len(firsts))
-
-
-def shards_in_order(array: jax.Array) -> list[jax.Shard]:
-    """Return this process's shards of an array, by their first row."""
-    return sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-
-
-def spread(data: Data, devices: Sequence[jax.Device], lay_out: Callable[[Data], Rows] = arrange) -> Rows:
-    """Return an equal share of the rows on each device. A JAX array that is already split by rows stays where it is."""
-    shares = _existing_shares(data)
-    if shares is None:
-        shares = _equal_shares(data, devices)
-    parts = []
+    `lay_out` is for a share that the host reads.
+    """
+    is_split = devices.is_resident(data.X) and len(data.X.devices()) > 1
+    shares = _existing_shares(data) if is_split else _equal_shares(data, holders)
+    parts: list[tuple[jax.Device, Rows]] = []
     for device, share in shares:
-        with jax.default_device(device):
-            if isinstance(share.X, jax.Array):
-                share = share._replace(X=jax.device_put(share.X, device))
-            parts.append((device, lay_out(share)))
+        if not devices.is_accelerator(device):
+            parts.append((device, lay_out(to_host(share))))
+        elif devices.is_resident(share.X) or _fits(share.X, device):
+            parts.append((device, DeviceRows.of(share, DeviceCopy(share.X, device))))
+        else:
+            parts.append((devices.host(), lay_out(share)))
     return Sharded(parts)
 
 
-def _existing_shares(data: Data) -> list[tuple[jax.Device, Data]] | None:
-    """Return each device with the rows that it holds, or None unless X is split by rows alone."""
-    X = data.X
-    if not isinstance(X, jax.Array) or any(shard.data.shape[1] != X.shape[1] for shard in X.addressable_shards):
-        return None
-    shards = [shard for shard in shards_in_order(X) if shard.replica_id == 0]
-    if len(shards) <= 1:
-        return None
+def _existing_shares(data: Data) -> list[tuple[jax.Device, Data]]:
+    """Return each device with the rows that it holds."""
     others = data._replace(X=None)
-    return [(shard.device, others.take(shard.index[0])._replace(X=shard.data)) for shard in shards]
+    return [(shard.device, others.take(shard.index[0])._replace(X=shard.data)) for shard in shards_in_order(data.X)]
 
 
-def _equal_shares(data: Data, devices: Sequence[jax.Device]) -> list[tuple[jax.Device, Data]]:
+def _equal_shares(data: Data, holders: Sequence[jax.Device]) -> list[tuple[jax.Device, Data]]:
     n_samples = data.X.shape[0]
-    n_shares = min(len(devices), n_samples)
+    n_shares = min(len(holders), n_samples)
     edges = np.linspace(0, n_samples, n_shares + 1).astype(int).tolist()
     shares = [data.take(slice(first, stop)) for first, stop in pairwise(edges)]
-    return list(zip(devices, shares, strict=False))
+    return list(zip(holders, shares, strict=False))

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgd._core.arrays import limits
 from jaxgd._core.backend import Array, contract, namespace, put
-from jaxgd._design.blocks import Dense, Design
+from jaxgd._design.blocks import ColumnsReplaced, Dense, Design
 
 _LEADING_BITS = 21  # two factors this long, summed over 2,048 columns, multiply exactly in float64
 # Between these inverse scales, products of raw columns are far from overflow and underflow.
@@ -61,6 +61,22 @@ class Scaling(NamedTuple):
             values = xp.where(_with_axis(mask, feature_axis), values, 0)
         return Dense(values, row_axis)
 
+    def apply_to_sparse(
+        self, products: Design, dense: Array | None, dense_columns: Array, mask: Array | None
+    ) -> Design:
+        """Return the solver's columns for a sparse block: the dense ones cell by cell, and the rest by algebra.
+
+        `dense` holds the dense columns, with the rows along its last axis.
+        """
+        design: Design = Scaled(products, put(self.centre, dense_columns, 0), self.inv_scale)
+        if dense is not None and len(dense_columns) > 0:
+            dense_scaling = Scaling(self.centre[dense_columns], self.inv_scale[dense_columns])
+            design = ColumnsReplaced(design, dense_columns, dense_scaling.apply(dense, 1, mask))
+        if self.basis is not None:
+            mixed = design.matvec(self.basis.mix) + self.basis.shift[:, None]
+            design = ColumnsReplaced(design, self.basis.columns, Dense(mixed, 1))
+        return design
+
     @property
     def is_mild(self) -> bool:
         """Whether it is as accurate to multiply the raw columns and scale the products, as `Scaled` does."""
@@ -103,7 +119,7 @@ class Scaling(NamedTuple):
 
 
 class Scaled(NamedTuple):
-    """The `Design` of (X - centre) * inv_scale on the host, from the products of X itself.
+    """The `Design` of (X - centre) * inv_scale, from the products of X itself.
 
     Nothing is copied, so a sparse X stays sparse. A column loses digits if its mean dwarfs its spread.
     With c the centre and w the weights, centring is an update of rank two:
@@ -118,7 +134,7 @@ class Scaled(NamedTuple):
     def matvec(self, coef: Array) -> Array:
         coef = coef * self.inv_scale[:, None]
         eta = self.raw.matvec(coef)
-        eta -= np.einsum("j,jk->k", self.centre, coef)[:, None]
+        eta -= namespace(coef).einsum("j,jk->k", self.centre, coef)[:, None]
         return eta
 
     def rmatvec(self, weights: Array) -> Array:
@@ -126,19 +142,26 @@ class Scaled(NamedTuple):
 
     def gram_diagonal(self, weights: Array) -> Array:
         squares = self.raw.gram_diagonal(weights)
-        if self.centre.any():
+        if self._is_centred:
             squares -= 2 * self.centre * self._half_centred_sums(weights)
         return squares * self.inv_scale**2
 
     def gram(self, weights: Array, single_precision: bool = False) -> Array:
-        centred = bool(self.centre.any())
+        centred = self._is_centred
         grams = self.raw.gram(weights, single_precision and not centred)  # centring cancels too much for float32
         if centred:
-            for gram, sums in zip(grams, self._half_centred_sums(weights), strict=True):
-                gram -= np.transpose([sums, self.centre]) @ [self.centre, sums]
+            xp = namespace(grams)
+            sums = self._half_centred_sums(weights)
+            centres = xp.broadcast_to(self.centre, sums.shape)
+            grams -= xp.stack([sums, centres], -1) @ xp.stack([centres, sums], 1)
         grams *= self.inv_scale
         grams *= self.inv_scale[:, None]
         return grams
+
+    @property
+    def _is_centred(self) -> bool:
+        """Whether some centre may not be zero, which compiled code cannot rule out."""
+        return namespace(self.centre) is not np or bool(self.centre.any())
 
     def _half_centred_sums(self, weights: Array) -> Array:
         """Return s for each row of `weights`."""

@@ -10,16 +10,15 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from jaxgd._core.arrays import ceil_div, padded_size, pytree, static
+from jaxgd._core.arrays import ceil_div, pytree, static
 from jaxgd._core.backend import Array, PyTree
 
 if TYPE_CHECKING:
-    from scipy.sparse import csr_array, sparray
+    from scipy.sparse import sparray
 
 LINE = 64  # bytes in a cache line. JAX shares a NumPy buffer only if it starts at the beginning of one
 SIZES_PER_DOUBLING = 4  # of a padded array. Fewer would waste more on padding, and more would compile more programs
 _FLOAT64_BYTES = 8
-_LEAST_CAPACITY = 8  # entries in a sparse block, so that all nearly empty ones share a program
 
 Integer: TypeAlias = Array | np.integer | int  # a count or an index, which may be traced
 
@@ -47,6 +46,19 @@ class Whole:
 
 
 @pytree
+class Strided:
+    """One row in every `stride` of an array on a device."""
+
+    array: Array
+    stride: int = static()
+    by_column = False
+
+    def read(self, start: Array, size: int) -> Array:
+        rows = (start + jnp.arange(size)) * self.stride + self.stride // 2
+        return jnp.asarray(self.array).at[rows].get(mode="promise_in_bounds", indices_are_sorted=True)
+
+
+@pytree
 class ZeroCopyView:
     """The memory under a NumPy array, from the aligned address just before it. Distances count items."""
 
@@ -70,25 +82,9 @@ class ZeroCopyView:
         return lax.dynamic_slice(self.buffer, (self.origin + first,), (length,), allow_negative_indices=False)
 
 
-@pytree
-class Entries:
-    """A sparse matrix on a device, in coordinate (COO) form and sorted by row. A block is made dense as it is read."""
-
-    values: Array
-    rows: Array
-    columns: Array
-    row_starts: Array
-    n_features: int = static()
-    capacity: int = static()  # no block has more entries than this
-    by_column = False
-
-    def read(self, start: Array, size: int) -> Array:
-        values, rows, columns = (
-            lax.dynamic_slice(part, (self.row_starts[start],), (self.capacity,))
-            for part in (self.values, self.rows, self.columns)
-        )
-        block = jnp.zeros((size, self.n_features), values.dtype)
-        return block.at[rows - start, columns].add(values, mode="drop")  # drops the entries of later rows
+def is_stored(node: object) -> bool:
+    """Say whether this node of a pytree is a `Stored`."""
+    return hasattr(node, "read")
 
 
 def is_sparse(matrix: object) -> TypeGuard["sparray"]:
@@ -161,29 +157,6 @@ def window(array: np.ndarray, first: int, rows: int) -> ZeroCopyView:
         row_shape=array.shape[1:],
         by_column=by_column,
         contiguous=not by_column and row_stride == row_length,
-    )
-
-
-def entries(matrix: "csr_array", block_rows: int) -> Entries:
-    """Return a CSR matrix on the default device, to be read `block_rows` rows at a time."""
-    n_samples, n_features = matrix.shape
-    row_starts = matrix.indptr
-    # A block may start at any row.
-    block_stops = row_starts[np.minimum(np.arange(n_samples + 1) + block_rows, n_samples)]
-    capacity = padded_size(int((block_stops - row_starts).max()), _LEAST_CAPACITY, SIZES_PER_DOUBLING)
-    rows = np.repeat(np.arange(n_samples, dtype=np.int32), np.diff(row_starts))
-
-    def upload(part: np.ndarray, fill: int) -> jax.Array:
-        """Pad it, so that the last block too can read `capacity` entries."""
-        return jax.device_put(np.pad(part[: matrix.nnz], (0, capacity), constant_values=fill))
-
-    return Entries(
-        values=upload(matrix.data.astype(np.float64, copy=False), 0),
-        rows=upload(rows, n_samples),
-        columns=upload(matrix.indices, 0),
-        row_starts=jax.device_put(row_starts),
-        n_features=n_features,
-        capacity=capacity,
     )
 
 

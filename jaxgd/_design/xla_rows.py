@@ -1,10 +1,10 @@
-"""Rows that compiled code reads: a large dense X in place, or any data inside a solver's loop."""
+"""Rows that compiled code reads on the host: a large dense X in place, or small data inside a solver's loop."""
 
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,19 @@ from jax import lax
 
 from jaxgd._core import xla_cpu
 from jaxgd._core.arrays import ceil_div, padded_size, pytree, static
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.jit import jit
-from jaxgd._core.packing import Packing
-from jaxgd._core.parallel import cores, in_parallel, on_accelerator, worker_share
+from jaxgd._core.packing import Packed
+from jaxgd._core.parallel import cores, in_parallel, worker_share
 from jaxgd._core.xla_cpu import TIGHT_ROWS, no_inline, on_this_thread
 from jaxgd._design import storage
-from jaxgd._design.blocks import Block, Data, Kernel, Sums, add_up
+from jaxgd._design.blocks import Block, Data, Design, Kernel, Sums, add_up
 from jaxgd._design.scaling import Scaling
 from jaxgd._design.storage import Integer
 
-if TYPE_CHECKING:
-    from scipy.sparse import sparray
-
 FEWEST_ROWS = 256  # in a block, so that all tiny data share one compiled program
 SMALL_CELLS = 150_000  # up to here X is copied into one block
-HOST_BLOCK_CELLS = 32_768  # a block stays in a core's cache between its products
-DEVICE_BLOCK_CELLS = 1 << 25  # enough to keep an accelerator busy, in 256 MB
+BLOCK_CELLS = 32_768  # a block stays in a core's cache between its products
 BLOCKS_PER_WORKER = 12  # it takes as long to read these as to wake a thread
 _SMALL_ROWS = 64  # so few are one block, however wide they are
 # The loss costs time and memory however narrow a row is. So a row counts as at least this many cells:
@@ -38,6 +34,37 @@ _LEAST_CELLS_IN_BLOCK = 16  # against the cells of a block
 # The fewest rows in a piece of a block. Columns are read in strips, which must not be short.
 _SHORTEST_PIECE = 8
 _SHORTEST_PIECE_BY_COLUMN = 128
+
+
+class Window(NamedTuple):
+    """All of a block but its X."""
+
+    start: Array  # its first row
+    y: PyTree
+    weights: Array
+    offset: Array | None
+    mask: Array | None  # of the rows whose X may be read, if some may hold NaN
+
+    @classmethod
+    def of(
+        cls, data: Data, index: Integer, size: int, n_samples: Integer, n_readable: Integer, dtype: np.dtype
+    ) -> "Window":
+        """Read block `index` of stored data. The last starts early, overlapping its neighbour, to stay in bounds."""
+        start = jnp.minimum(index * size, n_readable - size)
+        row = start + jnp.arange(size)
+
+        def read(stored: storage.Stored) -> Array:
+            values = stored.read(start, size).astype(dtype)
+            return values if stored.by_column else values.T
+
+        y, weights, offset = jax.tree.map(read, data[1:], is_leaf=storage.is_stored)
+        counted = (row >= index * size) & (row < n_samples)
+        mask = None if weights is None else weights > 0
+        weights = jnp.where(counted, jnp.ones((), dtype) if weights is None else weights, 0)
+        return cls(start, y, weights, offset, mask)
+
+    def block(self, design: Design) -> Block:
+        return Block(design, self.y, self.weights, self.offset)
 
 
 @pytree
@@ -53,26 +80,9 @@ class Segment:
 
     def block(self, index: Integer, scaling: Scaling) -> Block:
         """Return one block, scaled. Padding, and rows that belong to the block before, have no weight."""
-        # The last block starts early, overlapping its neighbour, to stay in bounds.
-        start = jnp.minimum(index * self.size, self.n_readable - self.size)
-        row = start + jnp.arange(self.size)
-        dtype = scaling.inv_scale.dtype
-
-        def read(stored: storage.Stored) -> Array:
-            values = stored.read(start, self.size).astype(dtype)
-            return values if stored.by_column else values.T
-
-        X, *others = self.data
-        y, weights, offset = jax.tree.map(read, others, is_leaf=lambda part: hasattr(part, "read"))
-        counted = (row >= index * self.size) & (row < self.n_samples)
-        if weights is None:
-            mask = None
-            weights = jnp.ones((), dtype)
-        else:
-            mask = weights > 0
-        weights = jnp.where(counted, weights, 0)
-        row_axis = 1 if X.by_column else 0
-        return Block(scaling.apply(X.read(start, self.size), row_axis, mask), y, weights, offset)
+        window = Window.of(self.data, index, self.size, self.n_samples, self.n_readable, scaling.inv_scale.dtype)
+        X = self.data.X
+        return window.block(scaling.apply(X.read(window.start, self.size), 1 if X.by_column else 0, window.mask))
 
     def total(self, kernel: Kernel, scaling: Scaling, first: Integer, n_blocks: Integer, stride: Integer) -> Sums:
         """Return the kernel summed over `n_blocks` blocks, `stride` apart, by a compiled loop over their pieces."""
@@ -143,7 +153,7 @@ class XlaRows:
         chosen = range(stride // 2, self.blocks, stride)
         n_workers = min(self.workers, len(chosen), 1 + len(chosen) // BLOCKS_PER_WORKER)
 
-        def run(worker: int) -> list[_Packed]:
+        def run(worker: int) -> list[Packed]:
             share = chosen[worker_share(len(chosen), worker, n_workers)]
             parts = []
             for segment, first, stop in self._spans():
@@ -164,21 +174,11 @@ def _within(blocks: range, first: int, stop: int) -> range:
     return blocks[n_before_first:n_before_stop]
 
 
-@pytree
-class _Packed:
-    """Sums as one array, since each array that leaves compiled code costs microseconds."""
-
-    flat: Array
-    packing: Packing = static()
-
-
 @jit
-def _total(segment: Segment, kernel: Kernel, scaling: Scaling, span: Array) -> _Packed:
+def _total(segment: Segment, kernel: Kernel, scaling: Scaling, span: Array) -> Packed:
     """Return `segment.total`. Its three integers come as one array, `span`, since each argument costs time too."""
     first, n_blocks, stride = on_this_thread(span, never=span[0] < 0)
-    sums = segment.total(kernel, scaling, first, n_blocks, stride)
-    packing = Packing.of(sums)
-    return _Packed(packing.pack(sums), packing)
+    return Packed.of(segment.total(kernel, scaling, first, n_blocks, stride))
 
 
 @jit
@@ -199,14 +199,8 @@ def padded_rows(n_rows: int) -> int:
 
 
 def compiled_rows(data: Data, one_block: bool = False) -> XlaRows:
-    """Return the data laid out for the device that will read it."""
-    if one_block or is_small(data.X.shape):
-        return _as_one_block(data)
-    if on_accelerator(data.X):
-        return _uploaded(data, accelerator=True)
-    if storage.is_sparse(data.X):
-        return _uploaded(data, accelerator=False)
-    return _in_place(data)
+    """Return dense or small data laid out for compiled code."""
+    return _as_one_block(data) if one_block or is_small(data.X.shape) else _in_place(data)
 
 
 def _as_one_block(data: Data) -> XlaRows:
@@ -219,20 +213,6 @@ def _as_one_block(data: Data) -> XlaRows:
     return XlaRows((Segment(stored, np.int64(n_samples), np.int64(size), size),), (0, 1), single_block=True)
 
 
-def _uploaded(data: Data, accelerator: bool) -> XlaRows:
-    """Return the data as arrays of the default device."""
-    size = _block_size(data.X.shape, accelerator)
-
-    def upload(array: "Array | sparray") -> storage.Stored:
-        if storage.is_sparse(array):
-            return storage.entries(array.tocsr(), size)
-        return storage.Whole(jax.device_put(array if isinstance(array, jax.Array) else array.view()))
-
-    segment = _segment(jax.tree.map(upload, data), data.X.shape, size, accelerator)
-    n_blocks = ceil_div(data.X.shape[0], size)
-    return XlaRows((segment,), (0, n_blocks), workers=1 if accelerator else cores())
-
-
 def _in_place(data: Data) -> XlaRows:
     """Return dense data on the host as views of its own memory.
 
@@ -240,7 +220,7 @@ def _in_place(data: Data) -> XlaRows:
     """
     shape = data.X.shape
     n_samples = shape[0]
-    size = _block_size(shape, accelerator=False)
+    size = _block_size(shape)
     n_blocks = ceil_div(n_samples, size)
     window_rows = max(size, padded_size(n_samples) // 2)
     if window_rows < n_samples:
@@ -251,29 +231,25 @@ def _in_place(data: Data) -> XlaRows:
         edges = [0, n_blocks]
     data = jax.tree.map(storage.shareable, data)
     windows = [jax.tree.map(partial(storage.window, first=first, rows=window_rows), data) for first in firsts]
-    segments = tuple(_segment(window, shape, size, accelerator=False) for window in windows)
+    segments = tuple(_segment(window, shape, size) for window in windows)
     return XlaRows(segments, tuple(edges), workers=cores())
 
 
-def _block_cells(accelerator: bool) -> int:
-    return DEVICE_BLOCK_CELLS if accelerator else HOST_BLOCK_CELLS
-
-
-def _block_size(shape: tuple[int, int], accelerator: bool) -> int:
+def _block_size(shape: tuple[int, int]) -> int:
     """Return the number of rows in a block: a power of two, or else all of them."""
     n_samples, n_features = shape
-    most_rows = _block_cells(accelerator) // max(n_features, _LEAST_CELLS_IN_BLOCK)
+    most_rows = BLOCK_CELLS // max(n_features, _LEAST_CELLS_IN_BLOCK)
     rounded_down = padded_size(most_rows + 1) // 2
     return min(n_samples, max(FEWEST_ROWS, rounded_down))
 
 
-def _segment(stored: Data, shape: tuple[int, int], size: int, accelerator: bool) -> Segment:
+def _segment(stored: Data, shape: tuple[int, int], size: int) -> Segment:
     """Return stored data as a segment, with its blocks cut into pieces where that is possible and helps."""
     n_samples, n_features = shape
     segment = Segment(stored, np.int64(n_samples), np.int64(n_samples), size)
-    if size == n_samples or isinstance(stored.X, storage.Entries):
+    if size == n_samples:
         return segment
     shortest = _SHORTEST_PIECE_BY_COLUMN if stored.X.by_column else _SHORTEST_PIECE
-    pieces_to_fit = padded_size(size * n_features // _block_cells(accelerator))
+    pieces_to_fit = padded_size(size * n_features // BLOCK_CELLS)
     pieces = max(1, min(size // shortest, pieces_to_fit))
-    return replace(segment, pieces=pieces, narrow=n_features <= xla_cpu.TIGHT_WIDTH and not accelerator)
+    return replace(segment, pieces=pieces, narrow=n_features <= xla_cpu.TIGHT_WIDTH)

@@ -13,8 +13,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd._core.backend import Array, PyTree, Scalar, to_host
+from jaxgd._core.devices import on_accelerator
 from jaxgd._core.jit import jit
-from jaxgd._core.parallel import on_accelerator
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import Evaluable, Evaluation, Query
 from jaxgd._core.result import Status
@@ -77,7 +77,7 @@ def suits_blocks(objective: CurveObjective, n_params: int, settings: Settings) -
         each.dtype == np.float64 and each.shape[:1] == (len(y),) and not each.shape[2:]
         for each in objective.function.arrays
     )
-    return is_large and is_by_point and settings.are_defaults and objective.squared and not on_accelerator(y)
+    return is_large and is_by_point and settings.are_defaults and objective.squared and not on_accelerator()
 
 
 def fit_in_blocks(

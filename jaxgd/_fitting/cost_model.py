@@ -82,6 +82,7 @@ HESSIAN_REUSES = 5  # strengths of a path that one Hessian serves
 BLOCKED_CURVE_POINTS = 60_000  # from here, blocks on all cores beat one compiled loop
 CURVE_SAMPLE_BLOCKS = 24
 UPLOADED_CURVE_POINTS = 4096  # fewer are quicker to hand to each compiled call than to place on the device once
+ACCELERATED_FUNCTION_CELLS = 1 << 20  # in a function's largest array, over all its starts; fewer stay on the host
 # Beyond, a fit that starts from a sample is quicker.
 _BATCHED_REFIT_PRODUCTS = 3e7
 _BATCHED_REFIT_ROWS = 100_000
@@ -130,7 +131,7 @@ def is_small_fit(spec: Spec) -> bool:
     products = spec.n_samples * layout.n_params**2
     if spec.init is not None or spec.penalties.groups is not None:
         products *= _WARM_START_GAIN
-    return spec.rows is None and cells <= _SMALL_FIT_CELLS and products <= _SMALL_FIT_PRODUCTS
+    return spec.rows is None and not spec.is_on_device and cells <= _SMALL_FIT_CELLS and products <= _SMALL_FIT_PRODUCTS
 
 
 def row_space_in_gradients(spec: Spec, n_spanned: int) -> int:
@@ -166,6 +167,8 @@ def sample_strides(spec: Spec, costs: PassCosts, n_blocks: int) -> list[int]:
 
 def blas_threads_help(spec: Spec) -> bool:
     """Return whether to leave BLAS its threads: if factorisations are most of the work, or if they would stay idle."""
+    if spec.is_streamed:  # other processes, or a later run, must repeat each step to the bit on other cores
+        return False
     layout = spec.layout
     rank = min(layout.n_params, spec.n_samples * layout.n_outputs)
     factors_dominate = DENSE_LIMIT / 2 < rank <= DENSE_LIMIT and spec.penalties.is_smooth
@@ -177,4 +180,4 @@ def refits_in_batches(spec: Spec) -> bool:
     """Return whether many fits of this size are quickest in one compiled loop."""
     n_params = spec.layout.n_params
     is_short = spec.n_samples <= _BATCHED_REFIT_ROWS and spec.n_samples * n_params**2 <= _BATCHED_REFIT_PRODUCTS
-    return is_short and n_params <= CHEAP_HESSIAN
+    return (is_short or spec.is_on_device) and n_params <= CHEAP_HESSIAN

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd._core.backend import Array, PyTree
+from jaxgd._core.backend import Array, PyTree, like
 from jaxgd._core.errors import InputError
 from jaxgd._core.jit import jit
-from jaxgd._design.blocks import Block, Sums
-from jaxgd._design.numpy_rows import NumpyRows
+from jaxgd._design.blocks import Block, Rows, Sums
 from jaxgd._design.scaling import Scaling
 from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.pointwise import RowLoss
@@ -41,7 +40,7 @@ def make_folds(
 ) -> list[Fold]:
     """Return the folds that hold out any row that counts."""
     n_samples = spec.n_samples
-    weights = np.ones(n_samples) if spec.data.weights is None else spec.data.weights.astype(float)
+    weights = spec.row_weights()
     splits = _splits(cv, jax.tree.leaves(spec.data.y)[0], weights > 0, stratified, clusters, seed)
     try:
         pairs = [(np.arange(n_samples)[train], np.arange(n_samples)[test]) for train, test in splits]
@@ -89,7 +88,7 @@ def _shuffled(
     return [(rows[fold != index], rows[fold == index]) for index in range(n_folds)]
 
 
-def held_out_loss(rows: NumpyRows, spec: Spec, params: np.ndarray) -> tuple[np.ndarray, float]:
+def held_out_loss(rows: Rows, spec: Spec, params: np.ndarray) -> tuple[np.ndarray, float]:
     """Return the mean loss for each row of `params`, and the weight that it is taken over."""
     intercepts, coefs, extras = spec.layout.split(params)
     coefs = coefs.transpose(1, 0, 2).reshape(spec.layout.n_features, -1)
@@ -101,7 +100,7 @@ def held_out_loss(rows: NumpyRows, spec: Spec, params: np.ndarray) -> tuple[np.n
 def _losses(loss: RowLoss, intercepts: Array, coefs: Array, extras: Array, block: Block) -> Sums:
     eta = block.design.matvec(coefs).reshape(*intercepts.shape, -1)
     eta += intercepts[..., None] + (0 if block.offset is None else block.offset)
-    return Sums(np.asarray(_totals(loss, eta, extras, block.y, block.weights)), block.weights)
+    return Sums(like(eta, _totals(loss, eta, extras, block.y, block.weights)), block.weights)
 
 
 @jit

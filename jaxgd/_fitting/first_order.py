@@ -2,16 +2,20 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 
-from jaxgd._core import tolerances
+from jaxgd._core import devices, tolerances
+from jaxgd._core.backend import to_host
 from jaxgd._core.errors import InputError
 from jaxgd._core.packing import Packing
 from jaxgd._core.protocols import Evaluable, Objective
 from jaxgd._core.result import Status, has_failed
+from jaxgd._design.categorical import CategoricalMatrix
+from jaxgd._design.device_rows import DeviceCopy, DeviceRows
 from jaxgd._design.scaling import Scaling
 from jaxgd._design.storage import is_sparse
-from jaxgd._design.xla_rows import compiled_rows
+from jaxgd._design.xla_rows import XlaRows, compiled_rows
 from jaxgd._fitting import cost_model
 from jaxgd._fitting.linear_remedies import by_newton, by_newton_cg
 from jaxgd._fitting.messages import explain_learning_rate
@@ -65,7 +69,8 @@ def _solve(given: Problem, solver: Solver, settings: Settings, is_dense: bool) -
     estimate = _what_the_solver_sees(problem, objective, solver)
     solver = _with_batch_rate(solver, objective, start)
 
-    run = FirstOrder(objective, solver, settings, is_dense, estimate).run(start)
+    with jax.default_device(_device_of(estimate)):
+        run = FirstOrder(objective, solver, settings, is_dense, estimate).run(start)
     if run.status == Status.BAD_START:
         raise bad_start(problem, start)
     with np.errstate(all="ignore"):
@@ -80,11 +85,28 @@ def _what_the_solver_sees(problem: Problem, objective: Objective, solver: Solver
     if isinstance(solver, GradientDescent) and solver.batch_size is not None:
         if is_sparse(spec.data.X) or spec.rows is not None:
             raise InputError("batch_size needs a dense X in memory, with no categories, mesh or checkpoint")
-        return MiniBatches.of(problem.model, spec.data, solver.batch_size, solver.seed)
+        return MiniBatches.of(problem.model, spec.data._replace(X=spec.matrix), solver.batch_size, solver.seed)
     looped = objective if objective.compiled else problem.looped_objective(cost_model.COMPILED_LOOP_CELLS)
     if isinstance(solver, Optax) and not looped.compiled and spec.rows is None:  # its line searches call the objective
-        return CompiledObjective(problem.model, compiled_rows(spec.data))
+        return CompiledObjective(problem.model, _traceable_rows(problem))
     return looped
+
+
+def _traceable_rows(problem: Problem) -> XlaRows | DeviceRows:
+    """Return the rows in a form that a compiled loop can read, on the device that holds them."""
+    data = problem.spec.data
+    if isinstance(problem.rows, DeviceRows):
+        return problem.rows
+    if is_sparse(data.X):
+        X = data.X if isinstance(data.X, CategoricalMatrix) else data.X.tocsr()
+        return DeviceRows.of(data, DeviceCopy(X, devices.host()))
+    return compiled_rows(to_host(data))
+
+
+def _device_of(estimate: Evaluable) -> jax.Device:
+    """Return where a solver's compiled loop runs: beside the data that it reads."""
+    resident = filter(devices.is_resident, jax.tree.leaves(estimate))
+    return next((device for array in resident for device in array.devices()), devices.default())
 
 
 def _with_batch_rate(solver: Solver, objective: Objective, start: np.ndarray) -> Solver:

@@ -33,7 +33,7 @@ def screened_start(problem: Problem, rough: Run, settings: Settings) -> SolverSt
     """Return a start from which all the rows should agree at once that the fit is done; None if there is none."""
     spec = problem.spec
     assert rough.diagnostics is not None
-    if spec.is_streamed or spec.layout.n_extras:
+    if spec.is_streamed or spec.is_on_device or spec.layout.n_extras:
         return None
     model = replace(problem.model, smoothing=True)
     x = rough.params
@@ -44,7 +44,7 @@ def screened_start(problem: Problem, rough: Run, settings: Settings) -> SolverSt
 
     # The other rows' linear term is what the near ones leave of the value and the gradient.
     nearby = Problem.of(spec.in_memory(**spec.data.take(near)._asdict()))
-    weights = np.ones(spec.n_samples) if spec.data.weights is None else spec.data.weights.astype(float)
+    weights = spec.row_weights()
     weight = weights.sum() - weights[near].sum()
     without_term = replace(model, screened=ScreenedRows(weight, np.float64(0), np.zeros_like(x)))
     whole = evaluate(HostObjective(model, problem.rows), x, hessian=True, bandwidth=bandwidth)

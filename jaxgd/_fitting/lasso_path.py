@@ -12,9 +12,11 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd._core.backend import Array, namespace, safe_divide
+from jaxgd._core.devices import is_resident
 from jaxgd._core.protocols import Evaluation
 from jaxgd._core.result import Status
 from jaxgd._design.blocks import Block
+from jaxgd._design.resident import fetch_columns, left_product
 from jaxgd._design.storage import densified, is_sparse
 from jaxgd._fitting.cost_model import LASSO_COPIED_CELLS, LASSO_GRAM_LIMIT
 from jaxgd._fitting.problem import Problem, Solution
@@ -93,8 +95,8 @@ class ByColumns:
         counted = by_row[0] > 0
         weights, value, slope, curvature = by_row[:, counted]
         weights = weights / weights.sum()
-        X = spec.data.X if counted.all() else spec.data.X[counted]
-        self._X = X.tocsr().tocsc().astype(float) if is_sparse(X) else np.asarray(X, float)
+        X = spec.matrix if counted.all() else spec.matrix[np.flatnonzero(counted)]
+        self._X = X.tocsr().tocsc().astype(float) if is_sparse(X) else X if is_resident(X) else np.asarray(X, float)
         self._centre = np.asarray(problem.scaling.centre)
         self._inv_scale = np.asarray(problem.scaling.inv_scale)
         precision = weights * curvature
@@ -102,20 +104,20 @@ class ByColumns:
         self._means = np.zeros(X.shape[1])
         shift = 0.0
         if spec.layout.intercept:
-            self._means = precision / precision.sum() @ self._X
+            self._means = left_product(precision / precision.sum(), self._X)
             shift = weights @ slope / precision.sum()
         self._level = start[0] - shift
         self.value = float(weights @ value - weights @ slope * shift / 2)
         self.correlation = self._rmatvec(precision * shift - weights * slope)
 
     def _rmatvec(self, by_row: np.ndarray) -> np.ndarray:
-        return (by_row @ self._X - by_row.sum() * self._means) * self._inv_scale
+        return (left_product(by_row, self._X) - by_row.sum() * self._means) * self._inv_scale
 
     def intercept(self, coef: np.ndarray) -> np.ndarray:
         return self._level - coef @ ((self._means - self._centre) * self._inv_scale)
 
     def fetch(self, columns: np.ndarray) -> np.ndarray:
-        cells = densified(self._X[:, columns])
+        cells = densified(fetch_columns(self._X, columns))
         return ((cells - self._means[columns]) * self._inv_scale[columns]).T * self._root
 
     def cross(self, kept: np.ndarray, fetched: np.ndarray, columns: np.ndarray) -> np.ndarray:

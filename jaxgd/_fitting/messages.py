@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxgd._core.backend import PyTree
+from jaxgd._core.backend import PyTree, to_host
 from jaxgd._core.errors import ConvergenceError, NoOptimumError
 from jaxgd._core.protocols import Objective
 from jaxgd._core.result import Result, Status
@@ -76,7 +76,7 @@ def explain_probe(verdict: Verdict, name: Callable[[int], str]) -> str:
 
 def complete_separation(spec: Spec, direction: np.ndarray) -> NoOptimumError:
     """Return the error for data that can all be predicted perfectly, along this direction of the scaled parameters."""
-    _, y, weights, _ = spec.data
+    y, weights = to_host((spec.data.y, spec.data.weights))
     if not isinstance(y, tuple) and not np.ptp((y if weights is None else y[weights > 0]).astype(float), axis=0).any():
         return NoOptimumError(
             "y holds one class or value only, so the best fit is infinite. The data needs other outcomes."

@@ -6,24 +6,31 @@ from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from jaxgd._core import devices
+from jaxgd._core.arrays import padded_size
 from jaxgd._core.backend import PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.packing import Packing
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import evaluate
 from jaxgd._core.result import Minimum, Result, Status, has_failed
+from jaxgd._design.device_rows import temporary_cells, upload
 from jaxgd._fitting.messages import result_of
 from jaxgd._fitting.nonlinear_inputs import box
 from jaxgd._fitting.nonlinear_remedies import Nonlinear, choose_solver, descend, for_kinks, with_exact_hessian
 from jaxgd._objectives.function import flatten
+from jaxgd._solvers.base import Solver
 from jaxgd._solvers.batched import run_many
 from jaxgd._solvers.convergence import is_optimal
 from jaxgd._solvers.curvature_check import check_curvature
 from jaxgd._solvers.run import Run, Settings
 
 MAX_STARTS = 100_000
+_CPU_BATCH = 32  # starts that a core takes at once; a batch runs as long as its slowest member
+_DEVICE_BATCH = 4096  # an accelerator needs far more to be busy
 _BATCH_GAP = 1e-9  # enough to tell minima apart; the best is then finished on its own
 _BATCH_STEPS = 300  # of Newton; a start that is still going by then is finished only if it leads
 _UNFINISHED_LEADERS = 3  # that get a try; after that, only finished starts are worth one
@@ -36,11 +43,19 @@ _COMPARED_BASINS = 50  # the ends are sorted by value, so only the last few can 
 _BETWEEN = (0.382, 0.707)  # irregular shares of the way, so that no periodic ridge is missed by both
 
 
-def from_many_starts(objective: Nonlinear, init: np.ndarray, starts: PyTree, seed: int, settings: Settings) -> Result:
+class Starts(NamedTuple):
+    """The starts that a user asked for."""
+
+    given: PyTree  # their number, or a list of them
+    seed: int
+    device: jax.Device | None  # to run them on together, if not the default
+
+
+def from_many_starts(objective: Nonlinear, init: np.ndarray, starts: Starts, settings: Settings) -> Result:
     """Return the lowest minimum, with the others and each start's own run."""
     unpack = objective.function.packing.unpack
-    points = _place(starts, init, objective, seed)
-    runs = _run_all(objective, points, settings)
+    points = _place(starts.given, init, objective, starts.seed)
+    runs = _run_all(objective, points, settings, starts.device)
     leader, runs = _with_leader_finished(objective, runs, settings)
     basins = _basins(objective, runs, points)
     if leader.converged and len(basins) > 1:
@@ -97,13 +112,15 @@ def _given(starts: PyTree, packing: Packing) -> np.ndarray:
     return np.array(rows)
 
 
-def _run_all(objective: Nonlinear, starts: np.ndarray, settings: Settings) -> list[Run]:
+def _run_all(objective: Nonlinear, starts: np.ndarray, settings: Settings, device: jax.Device | None) -> list[Run]:
     solver, is_dense = choose_solver(objective, starts.shape[1], settings)
     settings = replace(settings, tol=max(settings.tol, _BATCH_GAP))
     limit = _BATCH_STEPS if settings.max_steps is None and solver.uses_hessian else settings.budget(solver)
     objective, solver = for_kinks(objective, solver, starts[0])
-    with ProgressBar(settings.progress, len(starts)) as bar:
-        states, records, thresholds = run_many(solver, objective, starts, limit, settings, bar)
+    with ProgressBar(settings.progress, len(starts)) as bar, jax.default_device(device or devices.default()):
+        size = _batch_size(objective, solver, starts)
+        placed = objective if device is None else upload(objective, device)
+        states, records, thresholds = run_many(solver, placed, starts, size, limit, settings, bar)
     statuses = np.where(states.status == Status.RUNNING, Status.MAX_STEPS, states.status)
     statuses[is_optimal(states.optimality, states.status, thresholds)] = Status.CONVERGED
     if not solver.uses_hessian:  # a small gradient may be a saddle's
@@ -114,6 +131,16 @@ def _run_all(objective: Nonlinear, starts: np.ndarray, settings: Settings) -> li
                 statuses[index] = Status.STALLED
     ends = zip(states.params, np.asarray(states.value).tolist(), statuses.tolist(), records, strict=True)
     return [Run(np.asarray(x), value, Status(status), record, solver.name) for x, value, status, record in ends]
+
+
+def _batch_size(objective: Nonlinear, solver: Solver, starts: np.ndarray) -> int:
+    """Return how many starts to run at once. An accelerator takes as many as its memory allows."""
+    n_starts, n_params = starts.shape
+    if not devices.on_accelerator():
+        return min(padded_size(n_starts), _CPU_BATCH)
+    cells_each = max(objective.function.cells(), n_params) * (n_params if solver.uses_hessian else 1)
+    affordable = padded_size(temporary_cells(devices.default()) // cells_each + 1) // 2
+    return max(1, min(padded_size(n_starts), _DEVICE_BATCH, affordable))
 
 
 def _with_leader_finished(objective: Nonlinear, runs: list[Run], settings: Settings) -> tuple[Run, list[Run]]:

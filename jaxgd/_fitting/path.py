@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -13,7 +13,6 @@ from jaxgd._core.errors import InputError, NoOptimumError
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._core.protocols import evaluate
 from jaxgd._design.blocks import Rows, Sums, add_up
-from jaxgd._design.numpy_rows import NumpyRows
 from jaxgd._fitting import lasso_path
 from jaxgd._fitting.coordinates import to_solver
 from jaxgd._fitting.cost_model import FOLD_GRAM_CELLS
@@ -44,14 +43,15 @@ class PathProblem:
 
     def spec_at(self, strength: float) -> Spec:
         """Return the problem at one strength, with its penalties as they are applied."""
-        penalties = self.penalties_at(strength)
-        return replace(
-            self.data.spec, penalties=penalties.standardised(self._deviations) if self.standardize else penalties
-        )
+        return _spec_at(self.data.spec, self.penalties_at, self._deviations, strength)
+
+    def lasting_specs(self) -> Callable[[float], Spec]:
+        """Return a `spec_at` that holds no memory on an accelerator, and so may outlast the call."""
+        return partial(_spec_at, replace(self.data.spec, copy=None), self.penalties_at, self._deviations)
 
     @cached_property
-    def _deviations(self) -> np.ndarray:
-        return self.data.deviations()
+    def _deviations(self) -> np.ndarray | None:
+        return self.data.deviations() if self.standardize else None
 
     @cached_property
     def _at_one(self) -> Problem:
@@ -141,7 +141,7 @@ class PathProblem:
         """Return one fold's held-out loss at each strength that its path reaches, and the weight of those rows."""
         spec = self.data.spec
         fold = self.folds[number]
-        held_out = NumpyRows(spec.data.take(fold.held_out))
+        held_out = spec.rows_at(fold.held_out)
         sums = None
         if self._uses_gram and fold.trains_on_the_rest:
             sums = _difference(self._sums, self._fold_sums[number] if self._fold_sums else self._sums_of(held_out))
@@ -185,7 +185,7 @@ class PathProblem:
         times_held_out = np.bincount(np.concatenate([fold.held_out for fold in self.folds]), minlength=spec.n_samples)
         if not np.all(times_held_out == (1 if spec.data.weights is None else spec.data.weights > 0)):
             return []
-        return [self._sums_of(NumpyRows(spec.data.take(fold.held_out))) for fold in self.folds]
+        return [self._sums_of(spec.rows_at(fold.held_out)) for fold in self.folds]
 
     @cached_property
     def _sums(self) -> Sums:
@@ -203,6 +203,13 @@ class PathProblem:
         else:
             found = lasso_path.ByColumns(problem, self._origin)
         return found if np.isfinite(found.correlation).all() else None
+
+
+def _spec_at(
+    spec: Spec, penalties_at: Callable[[float], Penalties], deviations: np.ndarray | None, strength: float
+) -> Spec:
+    penalties = penalties_at(strength)
+    return replace(spec, penalties=penalties if deviations is None else penalties.standardised(deviations))
 
 
 def _difference(whole: Sums, part: Sums) -> Sums | None:

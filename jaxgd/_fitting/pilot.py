@@ -15,6 +15,7 @@ from jaxgd._core.backend import Array, Flag, PyTree, Scalar, absolute, cond, lik
 from jaxgd._core.jit import jit
 from jaxgd._design.blocks import Block, Data
 from jaxgd._design.matrix import entry_sizes
+from jaxgd._design.resident import fetch_rows
 from jaxgd._design.scaling import Scaling, power_of_two
 from jaxgd._design.storage import densified, is_sparse
 from jaxgd._fitting.spec import Spec
@@ -64,7 +65,7 @@ def sample(data: Data, columns: np.ndarray | None = None) -> Data:
         chosen = counted[(_positions() * len(counted)).astype(int)]
 
     def picked(array: PyTree) -> np.ndarray:
-        array = array[chosen]
+        array = fetch_rows(array, chosen)
         if is_sparse(array):
             array = (array if columns is None else array[:, columns]).toarray()
         return np.asarray(array, np.float64)

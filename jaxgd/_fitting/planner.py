@@ -10,8 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+import jax
+
+from jaxgd._core import devices
 from jaxgd._core.errors import InputError
 from jaxgd._core.parallel import one_blas_thread
+from jaxgd._design.placement import device_copy
 from jaxgd._fitting import cost_model, lasso_path
 from jaxgd._fitting.cost_model import CHEAP_HESSIAN, DENSE_LIMIT, NEWTON_LIMIT
 from jaxgd._fitting.damped_newton import by_damped_newton
@@ -21,6 +25,7 @@ from jaxgd._fitting.problem import Problem, Solution
 from jaxgd._fitting.row_space import in_row_space
 from jaxgd._fitting.spec import Spec
 from jaxgd._fitting.working_sets import by_working_sets
+from jaxgd._objectives.function import Flat
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.cholesky import NUMPY_SIZE
 from jaxgd._solvers.lbfgs import LBFGS
@@ -28,6 +33,27 @@ from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.run import Settings
 
 Route: TypeAlias = Callable[[Problem, Settings], Solution | None]
+
+
+def placed(spec: Spec, accelerator: jax.Device | None, n_fits: int = 1) -> Spec:
+    """Return the problem with X on the accelerator, if so many fits are then quicker. This choice comes first."""
+    if spec.rows is not None or spec.copy is not None:
+        return spec
+    return replace(spec, copy=device_copy(spec.data.X, accelerator, n_fits))
+
+
+def device_for(function: Flat, n_starts: int = 1) -> jax.Device | None:
+    """Return the device to minimise a user's function on; None to leave that to JAX.
+
+    The function may need a GPU whatever its size, so a default device that the user has named is kept.
+    """
+    holders = {device for leaf in jax.tree.leaves(function) if devices.is_resident(leaf) for device in leaf.devices()}
+    if len(holders) > 1 or not (holders or devices.on_accelerator()):
+        return None
+    is_large = function.cells() * n_starts >= cost_model.ACCELERATED_FUNCTION_CELLS
+    if is_large or (jax.default_device.value is not None and devices.on_accelerator()):
+        return next(iter(holders), devices.default())
+    return devices.host()
 
 
 def solve(problem: Problem, settings: Settings) -> Solution:

@@ -58,7 +58,7 @@ class PreparedData:
 
     @cached_property
     def rows(self) -> Rows:
-        return self.spec.rows or arrange(self.spec.data)
+        return self.spec.rows or arrange(self.spec.data, self.spec.copy)
 
     @cached_property
     def one_block(self) -> XlaRows:
@@ -176,7 +176,8 @@ class Problem:
         """For a run of many steps. On small data, or dense data of `most_cells`, a compiled loop repays its cost."""
         X = self.spec.data.X
         objective = self.objective(smoothing=smoothing)
-        if self.rows.small or (self.spec.rows is None and not is_sparse(X) and X.size <= most_cells):
+        is_plain = self.spec.rows is None and not self.spec.is_on_device and not is_sparse(X)
+        if self.rows.small or (is_plain and X.size <= most_cells):
             return CompiledObjective(objective.model, self.data.one_block)
         return objective
 
@@ -205,7 +206,7 @@ class Problem:
 
     def first_bandwidth(self, x: Array) -> float:
         """Return how far a row is from its kink, on average; 0 if the loss cannot be smoothed."""
-        target = jax.tree.leaves(self.spec.data.y)[0]
+        target = np.asarray(jax.tree.leaves(self.spec.data.y)[0])
         with np.errstate(all="ignore"):
             spread = np.std(target, dtype=float, where=np.isfinite(target))
             return float(pilot.sample_bandwidth(self.model, pilot.sample(self.spec.data), x, spread))

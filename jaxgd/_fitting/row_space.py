@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._core import tolerances
+from jaxgd._core.backend import to_host
 from jaxgd._design.storage import densified
 from jaxgd._fitting.nonfinite import require_finite_cells
 from jaxgd._fitting.problem import Problem, Solution
@@ -37,6 +38,7 @@ class _Standardised(NamedTuple):
 
 def in_row_space(problem: Problem, settings: Settings, solve: Callable[[Problem, Settings], Solution]) -> Solution:
     """Solve by `solve` on the scores. Columns with no ridge get the solution of least standardised norm."""
+    problem = replace(problem, spec=problem.spec.in_memory(X=to_host(problem.spec.data.X)))  # for LAPACK
     spec = problem.spec
     layout = spec.layout
     l2 = np.zeros(layout.n_features) if spec.penalties.l2 is None else spec.penalties.l2

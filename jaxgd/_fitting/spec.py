@@ -6,9 +6,15 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxgd._core.backend import Array, PyTree, namespace
+from jaxgd._core.backend import Array, PyTree, namespace, to_host
+from jaxgd._core.devices import is_resident
 from jaxgd._design.blocks import Data, Rows
 from jaxgd._design.checksum import Checksum
+from jaxgd._design.device_rows import DeviceCopy
+from jaxgd._design.matrix import Matrix
+from jaxgd._design.numpy_rows import NumpyRows
+from jaxgd._design.placement import arrange, stays_resident
+from jaxgd._design.storage import Whole
 from jaxgd._objectives.layout import Layout
 from jaxgd._objectives.penalties import Penalties
 from jaxgd._objectives.pointwise import RowLoss
@@ -35,7 +41,9 @@ class Spec:
     init: Array | None = None  # flat, with NaN for an intercept that is ours to choose
     labels: Labels | Sequence[str] | None = None
     rows: Rows | None = None  # how to read the rows, if not the usual way
+    copy: DeviceCopy | None = None  # of X on an accelerator, for the length of one public call
     n_streamed: int | None = None  # how many `rows` has, if `data` is only a sample of them
+    sample_rows: Rows | None = None  # how to read that sample
     checksum: Checksum | None = None  # of the user's arrays that `data` or `rows` refers to
 
     @property
@@ -47,9 +55,25 @@ class Spec:
         return self.n_streamed or self.data.X.shape[0]
 
     @property
+    def is_on_device(self) -> bool:
+        """Whether the passes read an X that is off the host."""
+        return self.copy is not None or is_resident(self.data.X)
+
+    @property
+    def matrix(self) -> Matrix:
+        """X, or its copy on an accelerator if it is dense and has one."""
+        has_dense_copy = self.copy is not None and isinstance(self.copy.stored, Whole)
+        return self.copy.stored.array if has_dense_copy else self.data.X  # type: ignore[union-attr]
+
+    def row_weights(self) -> np.ndarray:
+        """Return a float64 weight for each row of `data`, on the host."""
+        return np.ones(self.data.X.shape[0]) if self.data.weights is None else np.array(self.data.weights, float)
+
+    @property
     def n_counted(self) -> int:
         """The number of rows of `data` whose weight is not zero."""
-        return self.data.X.shape[0] if self.data.weights is None else int(np.count_nonzero(self.data.weights))
+        weights = self.data.weights
+        return self.data.X.shape[0] if weights is None else int(namespace(weights).count_nonzero(weights))
 
     @property
     def positive(self) -> np.ndarray:
@@ -66,7 +90,19 @@ class Spec:
 
     def in_memory(self, **changes: PyTree) -> "Spec":
         """Return the problem of `data` alone, with these changes to it."""
-        return replace(self, data=self.data._replace(**changes), rows=None, n_streamed=None)
+        data = self.data._replace(**changes)
+        if "X" in changes and not stays_resident(data.X):
+            data = to_host(data)
+        copy = None if "X" in changes else self.copy
+        rows = None if changes else self.sample_rows
+        return replace(self, data=data, rows=rows, copy=copy, n_streamed=None, sample_rows=None)
+
+    def rows_at(self, chosen: np.ndarray) -> Rows:
+        """Return the rows with these indices. Off the host they are marked by weights, so that X is not copied."""
+        if not self.is_on_device:
+            return NumpyRows(self.data.take(chosen))
+        weights = self.row_weights() * np.bincount(chosen, minlength=self.n_samples)
+        return arrange(self.data._replace(weights=weights), self.copy)
 
     def restricted(self, columns: np.ndarray, init: Array | None) -> "Spec":
         """Return the problem of these columns, which are copied. `init` has all the columns."""
@@ -75,7 +111,7 @@ class Spec:
             intercept, coef, extras = self.layout.split(init)
             init = layout.join(intercept, coef[columns], extras)
         return replace(
-            self.in_memory(X=self.data.X[:, columns]),
+            self.in_memory(X=self.matrix[:, columns]),
             layout=layout,
             penalties=self.penalties.restricted(columns) if len(columns) else Penalties(),
             init=init,

@@ -1,31 +1,14 @@
 """Covariance from the spread of fits to resampled rows."""
 
-import itertools
-from collections.abc import Iterator
-
 import numpy as np
 
 from jaxgd._core.errors import InputError
 from jaxgd._core.progress import ProgressBar
 from jaxgd._inference.estimation import CovarianceEstimate, Estimation, blank_out
+from jaxgd._inference.resampling import Resampling
 
 MOST_DRAWN = 50_000_000  # replicates times parameters
 _LEAST_KNOWN_SHARE = 0.8  # of the resamples must give a value, or a parameter has no standard error
-
-
-def resamples(weights: np.ndarray, clusters: np.ndarray | None, counts: bool, seed: int) -> Iterator[np.ndarray]:
-    """Yield the weights of one resample after another: of rows, of clusters, or of the rows that weights count."""
-    random = np.random.default_rng(seed)
-    unit_of_row = np.cumsum(weights > 0) - 1 if clusters is None else clusters
-    n_units = int(unit_of_row.max()) + 1
-    total = weights.sum()
-    while True:
-        if counts and clusters is None:
-            yield random.multinomial(round(total), weights / total).astype(float)
-        else:
-            drawn = random.integers(n_units, size=n_units, dtype=np.int32)
-            times_drawn = np.bincount(drawn, minlength=n_units)
-            yield weights * times_drawn[unit_of_row]
 
 
 def by_resampling(estimation: Estimation) -> CovarianceEstimate:
@@ -34,7 +17,7 @@ def by_resampling(estimation: Estimation) -> CovarianceEstimate:
     options = estimation.options
     if options.replicates * spec.layout.n_params > MOST_DRAWN:
         raise InputError(f"replicates times parameters is limited to {MOST_DRAWN:,}")
-    weights = np.ones(spec.data.X.shape[0]) if spec.data.weights is None else spec.data.weights.astype(float)
+    weights = spec.row_weights()
     draws = _refits(estimation, weights)
     resampled = "rows" if estimation.clusters is None else f"{estimation.clusters.max() + 1:,} clusters"
     if spec.is_streamed:
@@ -53,11 +36,10 @@ def by_resampling(estimation: Estimation) -> CovarianceEstimate:
 def _refits(estimation: Estimation, weights: np.ndarray) -> np.ndarray:
     """Return the flat parameters that fit each resample, as rows."""
     options = estimation.options
-    endless = resamples(weights, estimation.clusters, options.counts, options.seed)
-    drawn = itertools.islice(endless, options.replicates)
+    resampling = Resampling.of(weights, estimation.clusters, options.counts, options.seed)
     refits = []
     with ProgressBar(None, options.replicates, "bootstrap") as bar:
-        for params in estimation.training_data.refit(drawn, estimation.bandwidth):
+        for params in estimation.training_data.refit(estimation, resampling):
             refits.append(params)
             bar.update(len(refits))
     return np.array(refits)

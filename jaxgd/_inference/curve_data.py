@@ -1,7 +1,7 @@
 """The training data of a curve. Near the fit it is a linear model, whose X is the Jacobian."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import jax
@@ -14,6 +14,8 @@ from jaxgd._design.blocks import Data
 from jaxgd._fitting.nonlinear_inputs import box
 from jaxgd._fitting.nonlinear_remedies import descend
 from jaxgd._fitting.spec import Spec
+from jaxgd._inference.estimation import Estimation
+from jaxgd._inference.resampling import Resampling
 from jaxgd._inference.training_data import TrainingData, entry_names
 from jaxgd._objectives.curve import CurveObjective
 from jaxgd._objectives.layout import Layout
@@ -66,11 +68,11 @@ class CurveTrainingData(TrainingData):
         """Return False: the offset is the fitted curve."""
         return False
 
-    def refit(self, weights: Iterable[np.ndarray], bandwidth: float) -> Iterator[np.ndarray]:
-        """Yield the parameters for each vector of weights; NaN where the fit fails."""
+    def refit(self, estimation: Estimation, resampling: Resampling) -> Iterator[np.ndarray]:
+        """Yield the parameters for each resample; NaN where the fit fails."""
         start = self.run.params
         settings = Settings(None, None, _REFIT_GAP, progress=False)
-        for each in weights:
+        for each in map(resampling.draw, range(estimation.options.replicates)):
             try:
                 run = descend(replace(self.objective, weights=each / each.sum()), start, settings)
             except JaxgdError:

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgd._core.errors import InputError, listed
 from jaxgd._fitting.collinearity import with_independent_columns
 from jaxgd._fitting.coordinates import to_solver
+from jaxgd._fitting.planner import placed
 from jaxgd._fitting.problem import Problem
 from jaxgd._inference.inverse import SINGULAR, invert
 from jaxgd._inference.moments import Moments, has_kink
@@ -75,12 +77,14 @@ class Estimation:
         notes: for the summary, added to as the work goes on.
     """
 
-    def __init__(self, training_data: "TrainingData", options: SummaryOptions) -> None:
+    def __init__(self, training_data: "TrainingData", options: SummaryOptions, accelerator: jax.Device | None) -> None:
         _require_same_checksum(training_data)
         self.training_data = training_data
         self.options = options
         self.loss = training_data.loss
-        self.spec, self.flat = training_data.linear()
+        self.accelerator = accelerator
+        spec, self.flat = training_data.linear()
+        self.spec = placed(spec, accelerator)
         self.cov = options.cov or self._default_cov()
         if self.cov != "none":
             _require_room_for_covariance(self.spec.layout.n_params)

@@ -22,17 +22,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd._core.arrays import pytree, static
 from jaxgd._core.backend import Array, matmul, namespace
+from jaxgd._core.devices import is_resident
 from jaxgd._core.jax_internals import is_traced
-from jaxgd._design.blocks import Block, Dense, Sums
-from jaxgd._design.storage import densified, is_sparse
+from jaxgd._design.blocks import Block, Sums
+from jaxgd._design.gathering import CELLS_AT_ONCE, batches_of_rows, on_rows
+from jaxgd._design.scaling import Scaling
+from jaxgd._design.storage import is_sparse
 from jaxgd._inference.estimation import Estimation
 from jaxgd._inference.inverse import invert
-from jaxgd._inference.moments import CELLS_AT_ONCE, LEAST_ROWS_AT_ONCE, Moments
+from jaxgd._inference.moments import Moments
 from jaxgd._objectives.layout import Layout
 
 MOST_INFLATION = 25  # reached at a leverage of 0.96, where the sandwich is over three times too small
@@ -205,10 +209,8 @@ class _Leverage:
     def _suspects(self, block: Block) -> Iterator[tuple[Array, Array]]:
         """Yield rows of X that include all those of high leverage, with their entries of C."""
         curvature, estimate = self.estimate(block)
-        if is_traced(curvature):  # compiled code cannot select rows, but it only ever sees dense blocks
-            assert isinstance(block.design, Dense)
-            cells = block.design.values.T if block.design.row_axis == 1 else block.design.values
-            yield cells, curvature
+        if is_traced(curvature):  # compiled code cannot select rows
+            yield block.design.matvec(jnp.eye(self.moments.model.layout.n_features)).T, curvature
             return
         suspects = np.flatnonzero(estimate > self.suspect)
         step = max(1, CELLS_AT_ONCE // len(estimate))
@@ -284,18 +286,28 @@ def _cluster_factor(estimation: Estimation, members: np.ndarray, curvature: np.n
     scaling = estimation.problem.scaling
     n_constant = _n_constant_columns(layout)
     factor = np.zeros((0, n_constant + layout.n_features))
-    step = max(LEAST_ROWS_AT_ONCE, _CACHED_CELLS // factor.shape[1])
-    for first in range(0, len(members), step):
-        chosen = members[first : first + step]
-        scale = np.sqrt(curvature[chosen])[:, None]
-        unscaled = np.asarray(densified(estimation.spec.data.X[chosen]), np.float64)
-        cells = scaling.apply(unscaled, 0).values
-        stacked = np.empty((len(factor) + len(chosen), factor.shape[1]))
-        stacked[: len(factor)] = factor
-        stacked[len(factor) :, :n_constant] = scale
-        np.multiply(scale, cells, out=stacked[len(factor) :, n_constant:])
-        factor = _compressed(stacked)
+    X = estimation.spec.matrix
+    for batch in batches_of_rows(X, len(members), factor.shape[1], _CACHED_CELLS):
+        chosen = members[batch]
+        scale = np.sqrt(curvature[chosen])
+        by_gram = is_resident(X) and len(chosen) > factor.shape[1]  # which is then less to fetch
+        found = on_rows(
+            _weighted_gram if by_gram else _weighted_rows, X, chosen, (scale,), scaling, np.ones(n_constant)
+        )
+        rows = _square_root(np.asarray(found)) if by_gram else found[: len(chosen)]
+        factor = _compressed(np.vstack([factor, rows]))
     return factor
+
+
+def _weighted_rows(cells: Array, scale: Array, scaling: Scaling, constant: Array) -> Array:
+    """Return the solver's columns after the constant one, if any, with each row times its scale."""
+    scale = scale[:, None]
+    return namespace(cells).hstack([scale * constant, scale * scaling.apply(cells, 0).values])
+
+
+def _weighted_gram(cells: Array, scale: Array, scaling: Scaling, constant: Array) -> Array:
+    rows = _weighted_rows(cells, scale, scaling, constant)
+    return rows.T @ rows
 
 
 def _compressed(rows: np.ndarray) -> np.ndarray:

@@ -1,12 +1,15 @@
 """The training data of a linear model."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxgd._fitting.planner import placed
 from jaxgd._fitting.spec import Spec
-from jaxgd._inference import refitting
+from jaxgd._inference.estimation import Estimation
+from jaxgd._inference.refitting import Refitting
+from jaxgd._inference.resampling import Resampling
 from jaxgd._inference.training_data import TrainingData, entry_names
 from jaxgd._io.tables.encoding import Encoding
 
@@ -48,6 +51,9 @@ class LinearTrainingData(TrainingData):
         """Return whether the model has an intercept."""
         return self.spec.layout.intercept
 
-    def refit(self, weights: Iterable[np.ndarray], bandwidth: float) -> Iterator[np.ndarray]:
-        """Yield the flat parameters for each vector of weights; NaN for those that it leaves undetermined."""
-        return refitting.refit(self.spec.in_memory(), self.run.params, bandwidth, weights, self.dependent)
+    def refit(self, estimation: Estimation, resampling: Resampling) -> Iterator[np.ndarray]:
+        """Yield the flat parameters for each resample; NaN for those that it leaves undetermined."""
+        count = estimation.options.replicates
+        spec = replace(estimation.spec.in_memory(), rows=None, init=self.run.params)
+        spec = placed(spec, estimation.accelerator, count)
+        return Refitting(spec, estimation.bandwidth, resampling, self.dependent).replicates(count)

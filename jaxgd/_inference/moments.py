@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, Flag, PyTree, Scalar, like
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar, assign, like, namespace, put
 from jaxgd._core.jit import jit
 from jaxgd._design.blocks import Block, Sums
-from jaxgd._design.storage import densified
+from jaxgd._design.gathering import batches_of_rows, on_rows
 from jaxgd._fitting.problem import Problem
 from jaxgd._io.types import MATRIX_NDIM
 from jaxgd._objectives.linear import LinearModel
@@ -21,8 +21,6 @@ from jaxgd._objectives.pointwise import RowLoss, Terms
 if TYPE_CHECKING:
     from jaxgd._inference.estimation import Estimation
 
-CELLS_AT_ONCE = 1 << 20  # of a dense array that is made for some of the rows
-LEAST_ROWS_AT_ONCE = 256  # however wide they are
 _KINK_SHARE = 0.01  # of the change in slope near the fit; if jumps make this much of it, the loss has a kink
 _CURVATURE_REACH = 3  # in bandwidths: the 2 that the slope changes over, and a margin for curvature that varies
 
@@ -201,29 +199,41 @@ def cluster_scores(problem: Problem, x: Array, clusters: np.ndarray) -> np.ndarr
     The rows are taken in order of cluster, some at a time, so a cluster may go on from one batch to the next.
     """
     model = problem.model
-    X = problem.spec.data.X
-    layout = problem.spec.layout
+    X = problem.spec.matrix
+    n_params = problem.spec.layout.n_params
     slopes = problem.rows.map_rows(jax.tree_util.Partial(_slopes, model, x), model.scaling).T
     n_uncounted = np.count_nonzero(clusters < 0)
     order = np.argsort(clusters, kind="stable")[n_uncounted:]
-    total = np.zeros((layout.n_params, layout.n_params))
-    unfinished = np.zeros(layout.n_params)  # the gradient so far of the cluster that the last batch ended in
+    total = np.zeros((n_params, n_params))
+    unfinished: Array = np.zeros(n_params)  # the gradient so far of the cluster that the last batch ended in
     ends_cluster = np.append(np.diff(clusters[order]) != 0, True)
-    step = max(LEAST_ROWS_AT_ONCE, CELLS_AT_ONCE // layout.n_params)
-    for first in range(0, len(order), step):
-        rows = order[first : first + step]
-        ends = np.flatnonzero(ends_cluster[first : first + step])
-        cells = model.scaling.apply(np.asarray(densified(X[rows]), np.float64), 0).values
-        output_slopes, extra_slopes = np.hsplit(slopes[rows], [layout.n_outputs])
-        scores = layout.join(output_slopes, cells[:, :, None] * output_slopes[:, None], extra_slopes)
-        scores[0] += unfinished
+    for batch in batches_of_rows(X, len(order), n_params):
+        rows = order[batch]
+        products, unfinished = on_rows(
+            _cluster_products, X, rows, (slopes[rows], ends_cluster[batch]), model, unfinished
+        )
+        total += products
+    return total
+
+
+def _cluster_products(
+    cells: Array, slopes: Array, ends_cluster: Array, model: LinearModel, unfinished: Array
+) -> tuple[Array, Array]:
+    """Return the outer products of the clusters that end in these rows, and the gradient so far of the next."""
+    layout = model.layout
+    output_slopes, extra_slopes = namespace(slopes).hsplit(slopes, [layout.n_outputs])
+    scaled = model.scaling.apply(cells, 0).values
+    scores = layout.join(output_slopes, scaled[:, :, None] * output_slopes[:, None], extra_slopes)
+    scores = assign(scores, 0, scores[0] + unfinished)
+    if namespace(scores) is np:
         # With a row of zeros added, the last sum is always of an unfinished cluster, which may be empty.
         padded = np.vstack([scores, 0 * unfinished])
-        sums = np.add.reduceat(padded, np.append(0, ends + 1))
-        finished = sums[:-1]
-        total += finished.T @ finished
-        unfinished = sums[-1]
-    return total
+        sums = np.add.reduceat(padded, np.append(0, np.flatnonzero(ends_cluster) + 1))
+        return sums[:-1].T @ sums[:-1], sums[-1]
+    by_cluster = jax.ops.segment_sum(scores, ends_cluster.cumsum() - ends_cluster, len(scores) + 1)
+    n_finished = ends_cluster.sum()
+    finished = put(by_cluster, n_finished, 0)
+    return finished.T @ finished, by_cluster[n_finished]
 
 
 def _slopes(model: LinearModel, x: Array, block: Block) -> Array:

@@ -1,12 +1,13 @@
 """The data behind a fit, kept for its `Summary`."""
 
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from jaxgd import losses
+from jaxgd._core.devices import on_host
 from jaxgd._core.errors import InputError
 from jaxgd._core.forks import require_working_jax
 from jaxgd._core.jit import double_precision
@@ -15,6 +16,7 @@ from jaxgd._core.summary import Summary
 from jaxgd._design.checksum import Checksum
 from jaxgd._fitting.spec import Spec
 from jaxgd._inference.estimation import KINDS, Estimation, SummaryOptions
+from jaxgd._inference.resampling import Resampling
 from jaxgd._inference.tabulation import tabulate
 from jaxgd._io.tables.columns import Table
 from jaxgd._io.types import UserData
@@ -57,8 +59,8 @@ class TrainingData:
         """Return whether the offset of `linear` was given, not fitted. R^2 is then that of y less the offset."""
         return True
 
-    def refit(self, weights: Iterable[np.ndarray], bandwidth: float) -> Iterator[np.ndarray]:
-        """Yield the flat parameters for each vector of weights. Smoothing, if any, starts at `bandwidth`."""
+    def refit(self, estimation: Estimation, resampling: Resampling) -> Iterator[np.ndarray]:
+        """Yield the flat parameters for each of the replicates that were asked for."""
         raise NotImplementedError
 
     def summarise(
@@ -68,8 +70,8 @@ class TrainingData:
         require_working_jax()
         options = SummaryOptions(cov, clusters, level, counts, replicates, seed)
         _require_valid(options)
-        with double_precision(), np.errstate(all="ignore"), one_blas_thread(with_scipy=True):
-            self.latest = tabulate(Estimation(self, options))
+        with double_precision(), on_host() as accelerator, np.errstate(all="ignore"), one_blas_thread(with_scipy=True):
+            self.latest = tabulate(Estimation(self, options, accelerator))
         return self.latest
 
 

@@ -1,19 +1,24 @@
 """X, y, weights and offsets as arrays, checked the same way for every kind of fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import real_array, reject
+from jaxgd._core.backend import Array
+from jaxgd._core.devices import is_resident
 from jaxgd._core.errors import InputError
-from jaxgd._core.parallel import on_accelerator
+from jaxgd._core.jax_internals import inside_transformation
 from jaxgd._design.blocks import Data
 from jaxgd._design.matrix import as_matrix
+from jaxgd._design.placement import stays_resident
+from jaxgd._design.resident import committed, extremes, fetch_rows, rows_with
 from jaxgd._design.storage import is_sparse
 from jaxgd._io.types import MATRIX_NDIM, UserData
 from jaxgd.losses import Loss
-from jaxgd.targets import Target, numbers
+from jaxgd.targets import Target, encode_resident, numbers
 
 _CHUNK_CELLS = 1 << 20  # searched at a time, which bounds the temporary arrays
 _SPARSE_ROW_CELLS = 64  # that a sparse row is taken to hold, in sizing a chunk
@@ -23,17 +28,50 @@ _LARGEST_WEIGHT_SCALE = 1e50
 
 
 def read_data(given: Data, loss: Loss) -> tuple[Data, Target]:
-    """Return the checked data and its target. The cells of X are left to the first pass, which checks them for free."""
+    """Return the checked data and its target. The cells of X are left to the first pass, which checks them for free.
+
+    Beside an X that stays off the host, the other arrays stay too, unless some row needs a closer look.
+    """
     X = _read_matrix(given.X)
     rows = X.shape[0]
+    may_stay = is_resident(X) and not inside_transformation()
+    if may_stay and (checked := _checked_in_place(given._replace(X=X), loss)):
+        return checked
     target, weights, mask = read_targets(given.y, given.weights, rows, loss)
     offset = None if given.offset is None else _read_offset(given.offset, rows, mask)
     return Data(X, target.values, weights, offset), target
 
 
+def _checked_in_place(given: Data, loss: Loss) -> tuple[Data, Target] | None:
+    """Return what `read_data` does, if y is resident and the range of each resident array shows it to be valid."""
+    X, y, weights, offset = given
+    rows = X.shape[0]
+    if not is_resident(y) or (offset is not None and not _is_finite_in_place(offset, (rows,))):
+        return None
+    if weights is not None and not _is_finite_in_place(weights, (rows,), _SMALLEST_WEIGHT_SCALE, _LARGEST_WEIGHT_SCALE):
+        return None
+    target = encode_resident(loss.target, committed(y)) if y.shape == (rows,) else None
+    if target is None:
+        return None
+    return Data(X, target.values, *jax.tree.map(committed, (weights, offset))), target
+
+
+def _is_finite_in_place(array: UserData, shape: tuple[int, ...], above: float = -np.inf, below: float = np.inf) -> bool:
+    if not is_resident(array) or array.shape != shape or array.dtype.kind != "f":
+        return False
+    least, greatest = extremes(committed(array)).tolist()
+    return above < least and greatest < below
+
+
+def read_matrix(X: UserData) -> UserData:
+    """Return X as it is to be read: where it lies if that is off the host and it is large, and else by `as_matrix`."""
+    if stays_resident(X) and not inside_transformation():
+        X = committed(X)
+    return X if stays_resident(X) else as_matrix(X)
+
+
 def _read_matrix(X: UserData) -> UserData:
-    if not (isinstance(X, jax.Array) and on_accelerator(X)):
-        X = as_matrix(X)
+    X = read_matrix(X)
     if X.ndim == 1:
         X = X.reshape(-1, 1)
     if X.ndim != MATRIX_NDIM or X.shape[0] == 0:
@@ -111,15 +149,9 @@ def _require_valid(
 
 def require_finite(data: Data, name: Callable[[int], str]) -> None:
     """Refuse the first cell of X that is not finite, in a row that counts. `name` describes a column by its index."""
-    X = data.X
-    row_cells = _SPARSE_ROW_CELLS if is_sparse(X) else max(1, X.shape[1])
-    step = max(1, _CHUNK_CELLS // row_cells)
-    for first in range(0, X.shape[0], step):
-        chunk = X[first : first + step]
-        if _is_finite(chunk):
-            continue
+    for first, chunk in _doubtful_chunks(data):
         rows, columns, cells = _nonfinite_cells(chunk)
-        counts = np.ones(len(rows), bool) if data.weights is None else data.weights[first + rows] > 0
+        counts = np.ones(len(rows), bool) if data.weights is None else np.asarray(data.weights)[first + rows] > 0
         if counts.any():
             index = counts.argmax()
             value = "NaN" if np.isnan(cells[index]) else cells[index]
@@ -127,6 +159,25 @@ def require_finite(data: Data, name: Callable[[int], str]) -> None:
                 f"X holds {value} at row {first + rows[index]}, "
                 f"{name(int(columns[index]))}; drop the row, fill it in, or give it a weight of 0"
             )
+
+
+def _doubtful_chunks(data: Data) -> Iterator[tuple[int, UserData]]:
+    """Yield runs of rows on the host that have a cell which is not finite, each with the index of its first."""
+    X = data.X
+    if is_resident(X):
+        is_bad = rows_with(_is_not_finite, X)
+        bad_rows = np.flatnonzero(is_bad if data.weights is None else is_bad & (np.asarray(data.weights) > 0))
+        yield from ((row, fetch_rows(X, np.array([row]))) for row in bad_rows.tolist())
+        return
+    row_cells = _SPARSE_ROW_CELLS if is_sparse(X) else max(1, X.shape[1])
+    step = max(1, _CHUNK_CELLS // row_cells)
+    for first in range(0, X.shape[0], step):
+        if not _is_finite(chunk := X[first : first + step]):
+            yield first, chunk
+
+
+def _is_not_finite(cells: Array) -> Array:
+    return ~jnp.isfinite(cells)
 
 
 def _is_finite(X: UserData) -> bool:

@@ -18,6 +18,7 @@ import numpy as np
 from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon, limits, probe_vector, pytree, real_array, static
 from jaxgd._core.backend import Array, Flag, Scalar, absolute, all_finite, namespace, to_host
+from jaxgd._core.devices import fetched
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.jit import jit
@@ -110,7 +111,7 @@ def _traced(function: Callable[[Array], Scalar], shape: tuple[int, ...]) -> Trac
     if wrong := mismatch(function, coef):
         raise InputError(f"the penalty is called as penalty(coef): {wrong}")
     try:
-        traced = trace("the penalty", function, coef)
+        traced = fetched(trace("the penalty", function, coef))
     except InputError:
         raise
     except (TypeError, ValueError, IndexError) as error:

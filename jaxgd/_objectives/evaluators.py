@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxgd._core import devices
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, Scalar
+from jaxgd._core.backend import Array, Scalar, to_host
 from jaxgd._core.jit import jit
 from jaxgd._core.protocols import Evaluable, Evaluation, Objective, Query
 from jaxgd._design.blocks import Block, Data, Kernel, Rows, Sums
+from jaxgd._design.device_rows import DeviceRows, upload
 from jaxgd._design.xla_rows import XlaRows
 from jaxgd._objectives.linear import Curvature, EvaluationKernel, Form, LinearModel, LinearTraits
 
@@ -36,7 +38,7 @@ class CompiledObjective(Objective):
     """It is evaluated inside the solver's compiled loop."""
 
     model: LinearModel
-    rows: XlaRows
+    rows: XlaRows | DeviceRows
     block: Block | None = None  # all the rows, scaled, if they are one block
     form: Form = static(default=Form.MATRIX)
     compiled = True
@@ -46,7 +48,7 @@ class CompiledObjective(Objective):
         return self.model.traits
 
     def hoisted(self) -> "CompiledObjective":
-        if self.block is not None or not self.rows.single_block:
+        if self.block is not None or not (isinstance(self.rows, XlaRows) and self.rows.single_block):
             return self
         return replace(self, block=self.rows.segments[0].block(0, self.model.scaling))
 
@@ -132,11 +134,14 @@ class MiniBatches(Evaluable):
     @classmethod
     def of(cls, model: LinearModel, data: Data, size: int, seed: int) -> "MiniBatches":
         random = np.random.default_rng(seed)
-        order = random.permutation(len(data.X) if data.weights is None else np.flatnonzero(data.weights))
+        weights = to_host(data.weights)
+        order = random.permutation(len(data.X) if weights is None else np.flatnonzero(weights))
         shuffles = random.integers(1, len(order) + 1, (_EPOCH_ORDERS, 2))
         shuffles[np.gcd(shuffles[:, 0], len(order)) > 1, 0] = 1
-        mean_weight = 1.0 if data.weights is None else data.weights[order].mean()
-        data, order, shuffles = jax.device_put((data, order, shuffles))
+        mean_weight = 1.0 if weights is None else weights[order].mean()
+        data, order, shuffles = upload(
+            (data, order, shuffles), data.X.device if devices.is_resident(data.X) else devices.host()
+        )
         return cls(model, data, order, shuffles, mean_weight, min(size, len(order)))
 
     @property

@@ -80,6 +80,10 @@ class Flat:
     def __call__(self, flat: Array) -> Array:
         return self.traced(self.packing.unpack(flat), self.arrays).astype(flat.dtype)
 
+    def cells(self) -> int:
+        """Return the size of the largest array that one call reads or computes."""
+        return max([self.traced.cells(), *map(np.size, self.arrays)])
+
     def require_scalar(self) -> None:
         if math.prod(self.traced.shape) != 1:
             raise InputError(f"fun must return one number, not an array of shape {self.traced.shape}; sum it")

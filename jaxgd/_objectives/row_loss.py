@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgd._core.arrays import real_array, reject
 from jaxgd._core.backend import Array, PyTree
+from jaxgd._core.devices import fetched
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.tracing import Traced, mismatch, trace
@@ -113,7 +114,7 @@ def traced(loss: RowLoss, targets: PyTree, extras: np.ndarray) -> Traced:
         ) from error
     if np.prod(function.shape) != 1:
         raise InputError(f"the loss must return one number for a row, not shape {function.shape}; sum over it")
-    return function
+    return fetched(function)  # the arrays that it closed over, which the host reads too
 
 
 def read_x(x: PyTree) -> PyTree:

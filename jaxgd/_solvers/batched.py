@@ -5,18 +5,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgd._core.arrays import padded_size
 from jaxgd._core.backend import Array
+from jaxgd._core.devices import on_accelerator
 from jaxgd._core.jit import jit
-from jaxgd._core.parallel import in_parallel, on_accelerator
+from jaxgd._core.parallel import in_parallel
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import Evaluable
 from jaxgd._solvers.base import Solver, SolverState
 from jaxgd._solvers.loop import NEVER, Chunk, scan_chunk
 from jaxgd._solvers.run import Settings
-
-_CPU_BATCH = 32  # starts that a core takes at once; a batch runs as long as its slowest member
-_DEVICE_BATCH = 4096  # an accelerator needs far more to be busy
 
 
 class Batch(NamedTuple):
@@ -28,14 +25,19 @@ class Batch(NamedTuple):
 
 
 def run_many(
-    solver: Solver, objective: Evaluable, starts: np.ndarray, limit: int, settings: Settings, bar: ProgressBar
+    solver: Solver,
+    objective: Evaluable,
+    starts: np.ndarray,
+    size: int,
+    limit: int,
+    settings: Settings,
+    bar: ProgressBar,
 ) -> Batch:
-    """Run the solver from each start. Finished starts give up their places between chunks.
+    """Run the solver from each start, `size` at a time. Finished starts give up their places between chunks.
 
     A solver that does not measure its gap stops when its gradient has fallen by the square root of `tol`.
     """
     states = jax.tree.map(np.array, _init_many(solver, starts))
-    size = min(padded_size(len(starts)), _DEVICE_BATCH if on_accelerator(starts) else _CPU_BATCH)
     thresholds = np.full(len(starts), settings.tol if solver.uses_hessian else 0.0)
     records: list[list[np.ndarray]] = [[] for _ in starts]
 
@@ -58,7 +60,9 @@ def run_many(
 
     running = np.arange(len(starts))
     while len(running):
-        running = np.concatenate(in_parallel(advance, np.array_split(running, -(-len(running) // size))))
+        batches = np.array_split(running, -(-len(running) // size))
+        # An accelerator has room for one batch at a time.
+        running = np.concatenate(list(map(advance, batches)) if on_accelerator() else in_parallel(advance, batches))
         bar.update(len(starts) - len(running), np.nanmin(states.value))
     return Batch(states, [np.concatenate(pieces) for pieces in records], thresholds)
 

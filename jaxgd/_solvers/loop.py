@@ -73,17 +73,23 @@ def run_steps_traced(
     solver: Solver, objective: Evaluable, state: SolverState, limit: Array | np.int32, threshold: Scalar
 ) -> SolverState:
     """Do as `run_steps` does, inside compiled code, and with no records."""
+    objective = objective.hoisted()
 
     def unfinished(carry: tuple[SolverState, Flag]) -> Flag:
         state, goes_on = carry
         return goes_on & (state.query.number <= limit)
 
-    def next_chunk(carry: tuple[SolverState, Flag]) -> tuple[SolverState, Flag]:
-        chunk = scan_chunk(solver, objective, carry[0], limit, threshold)
+    def next_step(carry: tuple[SolverState, Flag]) -> tuple[SolverState, Flag]:
+        chunk = _traced_step(solver, objective, threshold, carry[0])
         return chunk.state, chunk.goes_on
 
     first: tuple[SolverState, Flag] = (state, np.True_)
-    return lax.while_loop(unfinished, next_chunk, first)[0]
+    return lax.while_loop(unfinished, next_step, first)[0]
+
+
+def _traced_step(solver: Solver, objective: Evaluable, threshold: Scalar, state: SolverState) -> Chunk:
+    task = Task(objective.traits, threshold, partial(_value_at, objective, state.query))
+    return _step(solver, state, objective.evaluate(state.query, solver.uses_hessian), task)
 
 
 def _step(solver: Solver, state: SolverState, evaluation: Evaluation, task: Task) -> Chunk:
@@ -110,12 +116,9 @@ def scan_chunk(
 ) -> Chunk:
     """Take up to `solver.chunk` steps, ending at step `last` at the latest. The other records are zero."""
     objective = objective.hoisted()
-    task = Task(objective.traits, threshold, partial(_value_at, objective, state.query))
+    advance = partial(_traced_step, solver, objective, threshold)
     recorded = len(state.params) if len(state.params) <= RECORDED_PARAMS else 0
     blank = jnp.zeros((1, 2 + recorded), state.params.dtype)
-
-    def advance(state: SolverState) -> Chunk:
-        return _step(solver, state, objective.evaluate(state.query, solver.uses_hessian), task)
 
     def body(carry: tuple[SolverState, Flag], _: None) -> tuple[tuple[SolverState, Flag], Array]:
         state, goes_on = carry

@@ -30,7 +30,7 @@ def _levenberg_marquardt(model: Callable[..., Any], tol: float, x: Any, y: Any, 
     return optx.least_squares(lambda p, _: model(p, x, jnp) - y, solver, start, throw=False).value
 
 
-def optax_lbfgs(fun: Callable[[Any], Any], tol: float, start: Any) -> Any:
+def optax_lbfgs(fun: Callable[[Any], Any], tol: float, start: Any, most_steps: int = 5000) -> Any:
     import optax
 
     solver = optax.lbfgs()
@@ -43,7 +43,7 @@ def optax_lbfgs(fun: Callable[[Any], Any], tol: float, start: Any) -> Any:
 
     def going(carry: tuple) -> Any:
         count, grad = (optax.tree.get(carry[1], name) for name in ("count", "grad"))
-        return (count == 0) | ((count < 5000) & (jnp.linalg.norm(grad) > tol))
+        return (count == 0) | ((count < most_steps) & (jnp.linalg.norm(grad) > tol))
 
     return jax.lax.while_loop(going, step, (start, solver.init(start)))[0]
 

@@ -1,7 +1,6 @@
 """Workloads with factors or sparse entries, and the bootstrap."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from scipy import optimize, sparse, special
 import jaxgd
 from bench.linear import Linear
 from bench.timing import Contender, Workload, installed
-from jaxgd._inference.bootstrap import resamples
+from jaxgd._inference.resampling import Resampling
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -97,7 +96,7 @@ def bootstrap(shape: tuple[int, int], replicates: int) -> Workload:
     X, y = work.X, work.y
 
     def weights() -> Iterator[np.ndarray]:
-        return islice(resamples(np.ones(len(y)), None, False, 0), replicates)
+        return map(Resampling.of(np.ones(len(y)), None, False, 0).draw, range(replicates))
 
     def scikit_learn() -> Iterator[Contender]:
         from sklearn.linear_model import LogisticRegression

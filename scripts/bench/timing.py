@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+OUR_EXCESS = 1e-10
 PEER_EXCESS = 1e-8
 TOLERANCES = tuple(10.0 ** (-k / 2) for k in range(2, 25))
 HOPELESS = 4  # a peer this many times slower than the best one so far is not tightened further
@@ -23,7 +24,6 @@ class Workload(NamedTuple):
     ours: Contender
     peers: Iterable[Contender]
     excess: Callable[[Any], float]
-    other_times: Callable[[], dict[str, float]] = dict
 
 
 def installed(libraries: Iterable[Callable[..., Iterator[Contender]]], *args: Any) -> Iterator[Contender]:
@@ -67,3 +67,18 @@ def measure(contender: Contender, excess: Callable[[Any], float], needed: float,
         "excess": error,
         "accurate": accurate,
     }
+
+
+def race(
+    peers: Iterable[Contender], excess: Callable[[Any], float], needed: float = PEER_EXCESS
+) -> list[dict[str, Any]]:
+    """Measure each peer, against the best time so far."""
+    results, best = [], float("inf")
+    for contender in peers:
+        results.append(measure(contender, excess, needed, best))
+        best = min(best, results[-1]["later"]) if results[-1]["accurate"] else best
+    return results
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jaxgd
-from bench import linear_peers, nonlinear, on_device, paths, tables
+from bench import linear_peers, nonlinear, paths, tables
 from bench.linear import Linear
 from bench.timing import Contender, Workload
 
@@ -43,7 +43,6 @@ KINDS: dict[str, Callable[..., Workload]] = {
     "sparse": tables.sparse_logistic,
     "bootstrap": tables.bootstrap,
     "path": paths.lasso_path,
-    "on_device": on_device.on_device,
     "starts": nonlinear.starts,
     "curve": nonlinear.curve,
     "rosenbrock": nonlinear.rosenbrock,

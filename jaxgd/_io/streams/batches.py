@@ -12,11 +12,12 @@ import numpy as np
 
 from jaxgd import targets
 from jaxgd._core.arrays import real_array
+from jaxgd._core.backend import to_host
 from jaxgd._core.errors import InputError
 from jaxgd._design.blocks import Data
 from jaxgd._design.categorical import CategoricalMatrix
 from jaxgd._design.storage import is_sparse
-from jaxgd._io.arrays import read_data, require_finite
+from jaxgd._io.arrays import read_data, read_matrix, require_finite
 from jaxgd._io.streams.processes import Processes
 from jaxgd._io.tables.by_term import by_column
 from jaxgd._io.tables.columns import Table, is_table, merged_order
@@ -182,15 +183,18 @@ class Batches:
         if self.encoding is not None:
             data = data._replace(X=self.encoding.encode(data.X, batch.mask).X)
         data, _ = read_data(data, self._loss)
-        X = _on_host(data.X)
+        X = data.X.tocsr() if is_sparse(data.X) and not isinstance(data.X, CategoricalMatrix) else data.X
         # As given: the checks rescale extreme weights, which would differ from batch to batch.
         weights = np.ones(X.shape[0]) if weights is None else weights.reshape(-1)
-        data = data._replace(X=X, weights=weights)
+        data = Data(X, to_host(data.y), weights, to_host(data.offset))
         if first_pass:
             require_finite(data, self._column_name)
             self._note_y_types(data)
         self._require_form(data)
-        return data if weights.all() else data.take(np.flatnonzero(weights))
+        if weights.all():
+            return data
+        counted = data.take(np.flatnonzero(weights))
+        return counted._replace(X=read_matrix(counted.X))
 
     def _column_name(self, index: int) -> str:
         return f"column {index}" if self.encoding is None else str(self.encoding.names[index])
@@ -253,13 +257,6 @@ def _row_count(X: UserData) -> int:
     if isinstance(X, Table):
         return X.rows
     return X.shape[0] if is_sparse(X) else len(X)
-
-
-def _on_host(X: UserData) -> UserData:
-    """Return a matrix in a form whose rows NumPy can slice."""
-    if isinstance(X, CategoricalMatrix):
-        return X
-    return X.tocsr() if is_sparse(X) else np.asarray(X)
 
 
 def _shape_text(array: np.ndarray) -> str:

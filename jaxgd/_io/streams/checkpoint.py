@@ -1,17 +1,20 @@
 """A checkpoint is the result of every pass so far.
 
 A fit is a function of those results, whatever its solver. So a new run repeats its own cheap steps,
-finds each pass already answered, and reaches the rows again just where the old one stopped.
+finds each pass already answered, and reaches the rows again just where the old one stopped. Passes over
+the sample are recorded too, because a sum taken on other cores differs in its last bits.
 """
 
 import hashlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from jaxgd._core.backend import PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._design.blocks import Kernel, Rows, Sums
 from jaxgd._design.scaling import Scaling
@@ -25,19 +28,15 @@ def _tag(asked: str, content: bytes) -> bytes:
     return hashlib.blake2b(asked.encode() + content, digest_size=_TAG_BYTES).digest()
 
 
-class Checkpointed:
-    """Rows whose passes are memoised in a file. SQLite makes each addition atomic.
+class Checkpoint:
+    """A file of passes. SQLite makes each addition atomic.
 
     `identity` has digests of the data and the settings, by which a file from another fit is refused.
     """
 
-    small = False
-
-    def __init__(self, rows: Rows, path: Path, identity: dict[str, str]) -> None:
-        self._rows = rows
+    def __init__(self, path: Path, identity: dict[str, str]) -> None:
         self._path = path
-        self.blocks = rows.blocks
-        self.recording = True
+        self.is_recording = True
         with self._opened() as database:
             tables = {name for (name,) in database.execute("select name from sqlite_master where type = 'table'")}
             if not tables:
@@ -62,13 +61,14 @@ class Checkpointed:
                 f"cannot use {self._path} as a checkpoint ({error}). If it is a damaged one, delete it to start afresh"
             ) from None
 
-    def sum_blocks(self, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
-        if not self.recording:
-            return self._rows.sum_blocks(kernel, scaling, stride)
-        asked = digest((kernel, scaling, stride))
+    def answer(self, question: PyTree, make_pass: Callable[[], Sums]) -> Sums:
+        """Return the sums that were recorded for this question; or else make the pass, and record it."""
+        if not self.is_recording:
+            return make_pass()
+        asked = digest(question)
         sums = self._recorded(asked)
         if sums is None:
-            sums = self._rows.sum_blocks(kernel, scaling, stride)
+            sums = make_pass()
             self._record(asked, sums)
         return sums
 
@@ -86,5 +86,23 @@ class Checkpointed:
         with self._opened() as database:
             database.execute("insert or replace into passes values (?, ?)", [asked, _tag(asked, content) + content])
 
+
+@dataclass(frozen=True)
+class Checkpointed:
+    """`Rows` whose passes are memoised in a checkpoint."""
+
+    rows: Rows
+    checkpoint: Checkpoint
+    name: str  # tells these rows from the others in the file
+    small = False
+
+    @property
+    def blocks(self) -> int:
+        return self.rows.blocks
+
+    def sum_blocks(self, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
+        question = (self.name, kernel, scaling, stride)
+        return self.checkpoint.answer(question, lambda: self.rows.sum_blocks(kernel, scaling, stride))
+
     def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
-        return self._rows.map_rows(kernel, scaling)
+        return self.rows.map_rows(kernel, scaling)

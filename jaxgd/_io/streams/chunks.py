@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxgd._core.backend import Array
+from jaxgd._core.devices import is_resident
 from jaxgd._core.jit import jit
 from jaxgd._design.blocks import Data
 from jaxgd._design.categorical import CategoricalMatrix, stack
@@ -35,10 +36,14 @@ def chunked(batches: Iterable[Data], size: int) -> Iterator[tuple[Data, int]]:
     """Yield each chunk, and how many rows it has. A dense one has `size` anyway, the rest of weight zero.
 
     A chunk is a copy, since a source may fill the same array again. It lasts until two more have been made.
+    A batch that is to be read off the host is a chunk as it is.
     """
     chunk: _DenseChunk | _SparseChunk | None = None
     filled = 0
     for batch in batches:
+        if is_resident(batch.X):
+            yield batch, len(batch.X)
+            continue
         if chunk is None:
             chunk = _SparseChunk() if is_sparse(batch.X) else _DenseChunk(batch, size)
         count = batch.X.shape[0]
@@ -122,6 +127,10 @@ def checksum(chunk: Data, count: int) -> int:
     if is_sparse(X) and not isinstance(X, CategoricalMatrix):
         hashes += _sparse_row_hashes(X)
         chunk = chunk._replace(X=np.zeros((len(hashes), 0)))
+    elif is_resident(X):
+        row_hashes = np.asarray(_resident_row_hashes(X, _keys(X.shape[1])))
+        hashes = _mix(row_hashes)
+        chunk = chunk._replace(X=np.zeros((len(hashes), 0)))
     for cells in map(_bits, _arrays(chunk)):
         if cells.ndim == MATRIX_NDIM and cells.size and not is_sparse(X):  # of a fixed shape, so compiled once
             by_column = _is_column_major(cells)
@@ -151,6 +160,11 @@ def _dense_row_hashes(cells: Array, keys: Array, by_column: bool) -> Array:
     if by_column:  # XLA would sum down the columns a cell at a time
         return jax.lax.fori_loop(0, len(cells), add_column, np.zeros(cells.shape[1], np.uint64))
     return (folded(cells) * keys).sum(1)
+
+
+@jit
+def _resident_row_hashes(X: Array, keys: Array) -> Array:
+    return _dense_row_hashes(X.astype(np.float64).view(np.uint64), keys, False)
 
 
 def _bits(array: np.ndarray) -> np.ndarray:

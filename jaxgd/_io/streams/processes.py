@@ -92,6 +92,33 @@ def _all_gather(content: bytes) -> list[bytes]:
 
 
 @dataclass(frozen=True)
+class SharedRows:
+    """Rows that every process holds. The first sums them for all, since other cores would round differently."""
+
+    rows: Rows
+    processes: Processes
+    small = False
+
+    @property
+    def blocks(self) -> int:
+        return self.rows.blocks
+
+    def sum_blocks(self, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
+        return _all_reduce(self.processes, self.rows if self.processes.index == 0 else None, kernel, scaling, stride)
+
+    def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
+        return self.rows.map_rows(kernel, scaling)
+
+
+def _all_reduce(processes: Processes, own: Rows | None, kernel: Kernel, scaling: Scaling, stride: int = 1) -> Sums:
+    """Return the total over each process's rows, to the same bits in all."""
+    with processes.together():
+        sums = None if own is None else own.sum_blocks(kernel, scaling, stride)
+        subject = digest((kernel, scaling, stride)) if processes.count > 1 else ""
+        return add_up([Sums(*part) for part in processes.gather(subject, sums) if part is not None])
+
+
+@dataclass(frozen=True)
 class AllReducedRows:
     """The rows of every process. A stride reads a sample of them, which each process holds alike."""
 
@@ -109,10 +136,7 @@ class AllReducedRows:
         if stride > 1:
             sample_stride = max(1, min(round(stride * self.share), self.sample.blocks))
             return self.sample.sum_blocks(kernel, scaling, sample_stride)
-        with self.processes.together():
-            own = None if self.own is None else self.own.sum_blocks(kernel, scaling)
-            subject = digest((kernel, scaling)) if self.processes.count > 1 else ""
-            return add_up([Sums(*part) for part in self.processes.gather(subject, own) if part is not None])
+        return _all_reduce(self.processes, self.own, kernel, scaling)
 
     def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
         """Return the kernel's values for the sample's rows only."""

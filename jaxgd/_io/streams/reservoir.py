@@ -1,8 +1,12 @@
 """A uniform sample of bounded size from rows that go by once, however they are sorted."""
 
+from functools import partial
+
+import jax
 import numpy as np
 
 from jaxgd._design.blocks import Data
+from jaxgd._design.resident import fetch_rows
 from jaxgd._design.storage import is_sparse
 from jaxgd._io.streams.chunks import row_bytes, stacked
 from jaxgd._io.streams.processes import Processes
@@ -22,8 +26,11 @@ class Reservoir:
         self._bytes = 0.0
         self.share = 1.0
 
-    def add(self, chunk: Data) -> None:
-        keys = self._random.random(chunk.X.shape[0])
+    def add(self, chunk: Data, count: int) -> None:
+        """Draw from the first `count` rows of the chunk."""
+        while self.share * count * row_bytes(chunk) > self._capacity:  # a large one would not be copied only to go
+            self._thin(_THINNING * self.share)
+        keys = self._random.random(count)
         self._keep(chunk, keys)
         while self._bytes > self._capacity:
             self._thin(_THINNING * self.share)
@@ -31,7 +38,7 @@ class Reservoir:
     def _keep(self, rows: Data, keys: np.ndarray) -> None:
         chosen = np.flatnonzero(keys < self.share)
         if len(chosen):
-            self._parts.append((rows.take(chosen), keys[chosen]))
+            self._parts.append((jax.tree.map(partial(fetch_rows, rows=chosen), rows), keys[chosen]))
             self._bytes += len(chosen) * row_bytes(rows)
 
     def _thin(self, share: float) -> None:

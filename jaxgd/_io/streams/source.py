@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import jax
@@ -9,20 +10,20 @@ import numpy as np
 
 from jaxgd._core.arrays import padded_size
 from jaxgd._core.errors import InputError
-from jaxgd._core.parallel import on_accelerator, one_blas_thread, prefetch
+from jaxgd._core.parallel import one_blas_thread, prefetch
 from jaxgd._core.progress import ProgressBar
 from jaxgd._design.blocks import Data, Rows
 from jaxgd._design.checksum import Checksum
 from jaxgd._design.numpy_rows import BLOCK_ROWS, NumpyRows
 from jaxgd._design.pieces import Streamed
-from jaxgd._design.placement import PIECE_BYTES, arrange, spread
+from jaxgd._design.placement import arrange, device_copy, spread
 from jaxgd._design.storage import is_sparse
 from jaxgd._io.streams.batches import Batches
 from jaxgd._io.streams.chunks import checksum, chunked, row_bytes
 from jaxgd._io.streams.processes import Processes
 from jaxgd._io.streams.reservoir import Reservoir
 
-CHUNK_BYTES = 1 << 24  # the size to aim for on a CPU
+CHUNK_BYTES = 1 << 24  # the size to aim for
 _FEWEST_CHUNK_ROWS = 256
 _ROUNDING_ALLOWANCE = 1.5  # `padded_size` rounds up by a factor of 1 to 2; this centres a chunk on its target
 _CHECKSUM_MODULUS = 2**64
@@ -44,7 +45,7 @@ class Source:
     def first_pass(self) -> Data | None:
         """Return a sample of the rows of every process; None if there are no rows."""
         reservoir = Reservoir(self._processes)
-        for _ in self._pass(lambda chunk, count: reservoir.add(chunk.take(slice(count)))):
+        for _ in self._pass(lambda chunk, count: reservoir.add(chunk, count)):
             pass
         sample = reservoir.sample()
         classes = self._batches.classes
@@ -77,10 +78,11 @@ class Source:
 
         return Streamed(pieces)
 
-    def resident(self) -> tuple[Rows, Checksum]:
+    def in_memory(self, accelerator: jax.Device | None) -> tuple[Rows, Checksum]:
         """Return the rows of a source of one batch, which is in memory anyway, and their checksum."""
         (batch,) = self._batches.checked(first_pass=False)
-        return self._laid_out(batch, arrange), Checksum.of(batch)
+        copy = device_copy(batch.X, accelerator) if self._processes.devices is None else None
+        return self._laid_out(batch, partial(arrange, copy=copy)), Checksum.of(batch)
 
     def _laid_out(self, data: Data, lay_out: Callable[[Data], Rows]) -> Rows:
         data = self._batches.classes.coded(data)
@@ -119,6 +121,5 @@ class Source:
         if first is None:
             return ()
         if not self._chunk_rows:
-            target_bytes = PIECE_BYTES if on_accelerator(None) else CHUNK_BYTES
-            self._chunk_rows = padded_size(target_bytes / row_bytes(first) / _ROUNDING_ALLOWANCE, _FEWEST_CHUNK_ROWS)
+            self._chunk_rows = padded_size(CHUNK_BYTES / row_bytes(first) / _ROUNDING_ALLOWANCE, _FEWEST_CHUNK_ROWS)
         return chunked(itertools.chain([first], batches), self._chunk_rows)

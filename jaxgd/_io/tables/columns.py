@@ -10,9 +10,12 @@ from decimal import Decimal
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.devices import is_resident
 from jaxgd._core.errors import InputError, suggestion
+from jaxgd._design.resident import rows_with
 from jaxgd._design.storage import is_sparse
 from jaxgd._io.tables.arrow import saved_index, with_category_order
 from jaxgd._io.types import MATRIX_NDIM, UserData
@@ -380,6 +383,9 @@ def missing_mask(values: Column) -> np.ndarray | None:
     """Return a mask of the rows that have a missing value; None if none has."""
     if isinstance(values, Labels):
         return values.codes < 0 if values.codes.min(initial=0) < 0 else None
+    if is_resident(values):
+        mask = rows_with(jnp.isnan, values)
+        return mask if mask.any() else None
     # A minimum is NaN if any entry is, and needs no temporary array.
     if values.dtype.kind != "f" or not np.isnan(values.min(initial=0)):
         return None

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxgd._core.arrays import real_array
 from jaxgd._core.errors import InputError, listed, warn
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._design.storage import is_sparse
+from jaxgd._io.arrays import read_matrix
 from jaxgd._io.tables.columns import Table, is_table, missing_mask
 from jaxgd._io.tables.encoding import UNSEEN, Encoding, Source, Term, Variable, as_offset, missing_masks
 from jaxgd._io.tables.model_spec import source_of
@@ -35,10 +35,10 @@ def read_new_rows(
 def _of_array(X: UserData, width: int, missing: str | None) -> tuple[UserData, np.ndarray | None]:
     """Return the design, and a mask of the rows that get no prediction."""
     if not (is_sparse(X) or is_traced(X)):
-        X = real_array("X", X)
+        X = read_matrix(X)
     if X.ndim == 1:
         X = X[:, None] if width == 1 else X[None]
-    blank = missing_mask(X) if missing == "drop" and isinstance(X, np.ndarray) else None
+    blank = missing_mask(X) if missing == "drop" and not (is_sparse(X) or is_traced(X)) else None
     return X, blank
 
 

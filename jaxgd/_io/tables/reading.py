@@ -13,6 +13,7 @@ from jaxgd._core.errors import InputError, listed
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._design.blocks import Data
 from jaxgd._design.storage import is_sparse
+from jaxgd._io.arrays import read_matrix
 from jaxgd._io.tables.columns import (
     Column,
     Labels,
@@ -288,7 +289,7 @@ def _per_row(name: str, value: UserData, rows: int, masks: _MissingMasks) -> Use
 def _with_missing_mask(X: UserData) -> "tuple[np.ndarray | sparse.csr_array, np.ndarray | None]":
     """Return a matrix as a dense or CSR array, and a mask of its rows that have a NaN (None if none has)."""
     if not is_sparse(X):
-        X = real_array("X", X)
+        X = read_matrix(X)
         return X, missing_mask(X)
     X = X.tocsr()
     rows = np.searchsorted(X.indptr, np.flatnonzero(np.isnan(X.data)), "right") - 1
@@ -298,7 +299,7 @@ def _with_missing_mask(X: UserData) -> "tuple[np.ndarray | sparse.csr_array, np.
 def read_clusters(clusters: UserData, table: Table | None, rows: int, weights: np.ndarray | None) -> np.ndarray:
     """Return a number from 0 for each row's cluster; -1 where the row does not count."""
     codes = as_labels(_cluster_column(clusters, table, rows)).codes
-    mask = np.ones(rows, bool) if weights is None else weights > 0
+    mask = np.ones(rows, bool) if weights is None else np.asarray(weights) > 0
     missing = mask & (codes < 0)
     if missing.any():
         raise InputError(f"clusters has a missing value at row {missing.argmax()}")

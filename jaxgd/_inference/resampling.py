@@ -1,0 +1,69 @@
+"""Bootstrap resamples, as weights. Each is a function of its seed and its number, and the same on any device."""
+
+import jax
+import numpy as np
+
+from jaxgd._core.arrays import pytree, static
+from jaxgd._core.backend import Array, namespace
+from jaxgd._core.jit import jit
+from jaxgd._design.device_rows import upload
+
+# SplitMix64 (Steele, Lea and Flood, 2014). Its i-th output is a hash of seed + i * _GAMMA, so any can be had at once.
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
+_SHIFTS = (np.uint64(30), np.uint64(27), np.uint64(31))
+_FRACTION_BITS = 53  # of a float64
+
+
+@pytree
+class Resampling:
+    """A way to draw units with replacement: rows, clusters, or the identical rows that weights count."""
+
+    weights: Array
+    unit_of_row: Array
+    key: Array | np.uint64
+    n_units: int = static()
+    draws_copies: bool = static()
+
+    @classmethod
+    def of(cls, weights: np.ndarray, clusters: np.ndarray | None, counts: bool, seed: int) -> "Resampling":
+        unit_of_row = np.cumsum(weights > 0) - 1 if clusters is None else clusters
+        (key,) = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+        return cls(weights, unit_of_row, key, int(unit_of_row.max()) + 1, bool(counts) and clusters is None)
+
+    def draw(self, number: int | Array) -> Array:
+        """Return the weights of one resample."""
+        if self.draws_copies:  # there may be too many to draw one by one
+            total = self.weights.sum()
+            random = np.random.default_rng([int(self.key), int(number)])
+            return random.multinomial(round(float(total)), self.weights / total).astype(float)
+        xp = namespace(self.weights, number)
+        counter = xp.arange(self.n_units, dtype=np.uint64) + xp.asarray(number * self.n_units + 1, np.uint64)
+        drawn = (uniform(self.key, counter) * self.n_units).astype(int)
+        length = {"minlength" if xp is np else "length": self.n_units}
+        return self.weights * xp.bincount(drawn, **length)[self.unit_of_row]
+
+    def on(self, device: jax.Device) -> "Resampling":
+        """Return it ready to draw many on this device."""
+        return self if self.draws_copies else upload(self, device)
+
+    def draw_many(self, numbers: np.ndarray) -> Array:
+        """Return the weights of these resamples, as rows."""
+        if namespace(self.weights) is np:
+            return np.array([self.draw(number) for number in numbers.tolist()])
+        return _draw_many(self, numbers)
+
+
+@jit
+def _draw_many(resampling: Resampling, numbers: Array) -> Array:
+    return jax.vmap(resampling.draw)(numbers)
+
+
+def uniform(key: Array | np.uint64, counter: Array) -> Array:
+    """Return the outputs of SplitMix64 that `counter` numbers, from 1, as fractions in [0, 1)."""
+    bits = counter * _GAMMA + key
+    for shift, multiplier in zip(_SHIFTS, _MULTIPLIERS, strict=False):
+        bits ^= bits >> shift
+        bits *= multiplier
+    bits ^= bits >> _SHIFTS[-1]
+    return (bits >> np.uint64(64 - _FRACTION_BITS)).astype(np.int64) * 2.0**-_FRACTION_BITS
