@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxgd import datasets, losses, penalties
     from jaxgd._api.fit import fit, fit_batches, fit_formula
     from jaxgd._api.gradient_check import check_gradient
+    from jaxgd._api.many_curves import CurveFits, fit_curves
     from jaxgd._api.nonlinear import fit_curve, minimize
     from jaxgd._api.path import Path, fit_path
     from jaxgd._core.arrays import pytree
@@ -31,6 +32,7 @@ __all__ = [
     "LBFGS",
     "ConvergenceError",
     "CurveFit",
+    "CurveFits",
     "DesignMatrix",
     "FitWarning",
     "GradientDescent",
@@ -52,6 +54,7 @@ __all__ = [
     "fit",
     "fit_batches",
     "fit_curve",
+    "fit_curves",
     "fit_formula",
     "fit_path",
     "load",
@@ -82,6 +85,8 @@ _HOMES = {
     "positive": "losses",
     "minimize": "_api.nonlinear",
     "fit_curve": "_api.nonlinear",
+    "fit_curves": "_api.many_curves",
+    "CurveFits": "_api.many_curves",
     "CurveFit": "model",
     "Model": "model",
     "Result": "_core.result",

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgd
+from jaxgd._core import parallel
+from jaxgd._design import numpy_rows, xla_rows
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((10_001, 4)) * [1, 10, 0.1, 1]
@@ -18,6 +20,12 @@ CASES = {
     "l1": {"loss": "logistic", "l1": 0.01},
     "own": {"loss": lambda eta, y: jnp.where(y > eta, 0.8, 0.2) * (y - eta) ** 2},
 }
+
+
+def tall_problem():
+    random = np.random.default_rng(1)
+    tall = random.standard_normal((200_000, 30))
+    return tall, 1.0 * (random.logistic(size=len(tall)) < tall[:, 0])
 
 
 def report(name, value):
@@ -42,6 +50,13 @@ def fits(mesh, mine, index):
             report(name, str(error))
     table = {"x": X[mine, 0], "part": ["a" if i < 3000 else "bc"[i % 2] for i in range(len(Y))][mine]}
     report("table", jaxgd.fit(table, Y[mine], "logistic", mesh=mesh).params)
+
+
+def on_other_cores(mesh, index):
+    """The sample is large enough to be shared among threads, whose number changes the last bits of its sums."""
+    parallel.cores = numpy_rows.cores = xla_rows.cores = lambda: 1 + 2 * index
+    tall, y = tall_problem()
+    report("params", jaxgd.fit(tall[index::2], y[index::2], "logistic", mesh=mesh).params)
 
 
 def with_checkpoint(mesh, mine, dies):
@@ -74,5 +89,7 @@ if __name__ == "__main__":
     mine = slice(None) if count == 1 else slice(3000, None) if index else slice(3000)
     if job == "fits":
         fits(mesh, mine, index)
+    elif job == "cores":
+        on_other_cores(mesh, index)
     else:
         with_checkpoint(mesh, mine, dies=job == "dies" and index == 1)

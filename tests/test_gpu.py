@@ -249,7 +249,7 @@ def test_an_array_from_make_mesh_stays_where_it_is(split, platform, traffic, mon
         sharded_y = jax.device_put(y, jax.NamedSharding(mesh, jax.P("rows")))
 
     def calls(cells, y):
-        model = jaxgd.fit(cells, y, "logistic", tol=1e-14)
+        model = jaxgd.fit(cells, y, "logistic")
         stderr = model.summary(clusters=np.arange(6000) % 30).stderr[1:]
         return np.r_[model.coef, stderr, model.predict(cells), jaxgd.fit_path(cells, y, cv=2, count=3).cv_loss]
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from mesh_worker import CASES, X, Y
+from mesh_worker import CASES, X, Y, tall_problem
 from numpy.testing import assert_allclose
 
 import jaxgd
@@ -53,6 +53,13 @@ def test_two_processes_with_uneven_rows(tmp_path):
     assert_allclose(first["table"], jaxgd.fit(table, Y, "logistic").params, atol=1e-6)
     for report in (first, second):
         assert "NaN at row 5, column 2" in report["bad cell"] and "not doing the same fit" in report["other options"]
+
+
+def test_two_processes_with_different_numbers_of_cores(tmp_path):
+    (first, second), codes, errors = launch("cores", 2, tmp_path)
+    assert codes == [0, 0], errors
+    assert first == second
+    assert_allclose(first["params"], jaxgd.fit(*tall_problem(), "logistic").params, atol=1e-6)
 
 
 def test_when_one_process_dies_the_other_ends_and_the_checkpoint_resumes(tmp_path):

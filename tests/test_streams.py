@@ -1,6 +1,5 @@
-"""Batches, checkpoints and data too large for a device give the fit of the rows in memory."""
+"""Batches and checkpoints give the fit of the rows in memory."""
 
-import sqlite3
 import subprocess
 import sys
 import tracemalloc
@@ -16,6 +15,8 @@ from scipy import sparse
 
 import jaxgd
 from jaxgd import InputError
+from jaxgd._core import parallel
+from jaxgd._design import numpy_rows, xla_rows
 from jaxgd._io.streams import reservoir, source
 
 X, Y = oracle.problem("logistic", rows=20_000)
@@ -174,8 +175,23 @@ def test_a_killed_fit_goes_on_from_its_checkpoint(tmp_path):
     assert run("4").returncode == -9
     passes, *coef = map(float, run("0").stdout.split())
     assert_allclose(coef, oracle.newton("logistic", X, Y)[0], atol=1e-6)
-    recorded = sqlite3.connect(tmp_path / "fit.ckpt").execute("select count(*) from passes").fetchone()[0]
-    assert passes == 1 + recorded - 2
+    (tmp_path / "fit.ckpt").unlink()
+    assert passes == float(run("0").stdout.split()[0]) - 2  # the first only checks, and the fourth was cut short
+
+
+@pytest.mark.parametrize("loss", ["logistic", lambda eta, y: jnp.log1p((eta - y) ** 2)])
+def test_a_checkpoint_resumes_on_fewer_cores(loss, tmp_path, monkeypatch):
+    monkeypatch.setattr(reservoir, "SAMPLE_BYTES", 30_000_000)
+    tall, y = oracle.problem("logistic", rows=150_000, columns=30)
+    y = y if loss == "logistic" else tall[:, 0] + np.random.default_rng(0).standard_cauchy(len(y))
+    found, passes = [], []
+    for cores in (3, 1):
+        for module in (parallel, numpy_rows, xla_rows):
+            monkeypatch.setattr(module, "cores", lambda cores=cores: cores)
+        passes.clear()
+        found.append(jaxgd.fit_batches(in_batches(tall, y, passes=passes), loss, checkpoint=tmp_path / "fit.ckpt"))
+    assert_array_equal(found[0].params, found[1].params)
+    assert len(passes) == 1
 
 
 def test_a_checkpoint_from_other_data_or_settings_is_refused(tmp_path):

@@ -12,7 +12,7 @@ from scipy import optimize, stats
 
 import jaxgd
 from jaxgd import InputError
-from jaxgd._inference.resampling import Resampling
+from jaxgd._inference.resampling import Resampling, uniform
 
 CLUSTERS = np.arange(oracle.ROWS) % 30
 WEIGHTS = np.random.default_rng(1).uniform(0.5, 2, oracle.ROWS)
@@ -199,3 +199,22 @@ def test_r2_is_about_the_mean_only_with_a_constant():
     X, y = oracle.problem("squared")
     for columns in (X, sm.add_constant(X)):
         assert jaxgd.fit(columns, y, intercept=False).summary().r2 == pytest.approx(sm.OLS(y, columns).fit().rsquared)
+
+
+def test_resamples_come_from_splitmix64():
+    """These are the generator's published first outputs for the seed 1234567."""
+    outputs = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    found = uniform(np.uint64(1234567), np.arange(1, 4, dtype=np.uint64))
+    assert found.tolist() == [(bits >> 11) / 2**53 for bits in outputs]
+
+
+@pytest.mark.parametrize("clusters", [None, np.array([0, 0, 1, -1, 2, 2])])
+def test_a_resample_draws_each_unit_that_counts_equally_often(clusters):
+    weights = np.array([1, 2, 3, 0, 5, 6.0])
+    drawn = Resampling.of(weights, clusters, False, 3).draw_many(np.arange(4000))
+    times = drawn[:, weights > 0] / weights[weights > 0]
+    n_units = 5 if clusters is None else 3
+    assert not drawn[:, 3].any() and (times[:, [0, 2, 3] if n_units == 3 else slice(None)].sum(1) == n_units).all()
+    assert_allclose(times.mean(0), 1, atol=0.05)
+    assert_allclose(times.var(0), 1 - 1 / n_units, atol=0.06)
+    assert abs(np.corrcoef(times[1:, 0], times[:-1, 0])[0, 1]) < 0.05

@@ -13,6 +13,7 @@ from jaxgd._core.backend import Array
 LINEAR_GAP = 1e-10  # about five digits of the coefficients, which Newton's last step doubles
 FUNCTION_GAP = 1e-14  # a function has no noise to be compared with, so nearly all that float64 holds
 CURVE_GAP = 1e-16  # Gauss-Newton converges linearly, so its last step gains fewer digits
+MANY_CURVES_GAP = 1e-12  # 1e-4 standard errors, on curves of up to 5,000 points
 KINKED_CURVE_GAP = 1e-10  # the bias of smoothing falls only linearly with the bandwidth
 ROUNDING_LIMIT_GAP = 1e-40  # never met, so a run goes on until its gap stops falling
 

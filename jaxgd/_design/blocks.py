@@ -72,7 +72,9 @@ class Dense:
         if namespace(self.values, weights) is np:
             return self._numpy_gram(np.asarray(weights), single_precision)
         feature_axis = 1 - self.row_axis
-        if len(weights) == 1 and self.values.shape[feature_axis] <= _FEW_FEATURES and not on_accelerator():
+        if len(weights) == 1 and self.values.shape[feature_axis] <= _FEW_FEATURES:
+            if on_accelerator():  # a matrix product with so small a result would leave most of it idle
+                return (self._columns[:, None] * self._columns * weights).sum(-1)[None]
             return jax.lax.map(lambda column: self.rmatvec(weights * column)[0], self._columns)[None]
         values = self.values.astype(np.float32 if single_precision else self.values.dtype)
         weights = weights.astype(np.float32 if single_precision else weights.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd._core import devices
 from jaxgd._core.arrays import padded_size
 from jaxgd._core.backend import Array, PyTree
-from jaxgd._core.jit import jit
+from jaxgd._core.jit import double_precision, jit
 
 _FEWEST_GATHERED = 128  # rows, so that all short lists share one program
 
@@ -47,8 +47,9 @@ def _by_rows(holders: list[jax.Device]) -> jax.NamedSharding:
 
 def committed(array: jax.Array) -> jax.Array:
     """Return `split_by_rows`, pinned to where it is. JAX would otherwise move it to the default device, the CPU."""
-    array = split_by_rows(array)
-    return jax.device_put(array, array.sharding)
+    with double_precision():  # or moving it would round it
+        array = split_by_rows(array)
+        return jax.device_put(array, array.sharding)
 
 
 def padded_indices(indices: np.ndarray) -> np.ndarray:
@@ -61,7 +62,8 @@ def fetch_rows(array: PyTree, rows: np.ndarray) -> PyTree:
     """Return the rows with these indices on the host, from any kind of array."""
     if not devices.is_resident(array):
         return array[rows]
-    return np.asarray(_gather(array, padded_indices(rows), 0))[: len(rows)]
+    with double_precision():
+        return np.asarray(_gather(array, padded_indices(rows), 0))[: len(rows)]
 
 
 def fetch_columns(X: PyTree, columns: np.ndarray) -> PyTree:
@@ -102,7 +104,8 @@ def _extremes(array: Array) -> Array:
 
 def rows_with(test: Callable[[Array], Array], array: jax.Array) -> np.ndarray:
     """Mark the rows in which `test` holds for some cell. It is compiled, so it must be the same function each time."""
-    return np.asarray(_any_by_row(test, array))
+    with double_precision(), devices.on_host():
+        return np.asarray(_any_by_row(test, array))
 
 
 @partial(jit, static_argnums=0)

@@ -200,6 +200,14 @@ def many_starts(put: Callable) -> Any:
 
 
 @feature
+def many_curves(put: Callable) -> Any:
+    sizes = 2 + ETA[:4000] / 4
+    y = sizes[:, None] * np.sin(TIMES) + np.resize(REAL, (4000, 50)) / 10
+    fits = jaxgd.fit_curves(_wave, TIMES, put(y), np.ones((4000, 2)))
+    return fits.params, fits.stderr
+
+
+@feature
 def large_function(put: Callable) -> Any:
     def objective(coef: Any, X: Any, y: Any) -> Any:
         return jnp.mean(jnp.logaddexp(0, X @ coef - y) + jnp.logaddexp(0, y - X @ coef))

@@ -20,6 +20,7 @@ from scipy import sparse
 
 import jaxgd
 from bench import features, gpu_peers, simulated
+from bench.nonlinear import peak, peaks
 from bench.timing import OUR_EXCESS, PEER_EXCESS, Contender, duration, installed, measure, race, timed
 from jaxgd._core import devices
 from jaxgd._core.parallel import cores
@@ -199,6 +200,17 @@ def starts(scale: float) -> dict[str, Any]:
     return beside_the_host(lambda: np.array([fit(starts=max(64, int(4096 * scale))).value]), partial(fit, starts=64))
 
 
+def curves(scale: float) -> dict[str, Any]:
+    x, y, init = peaks(max(2000, int(1e6 * scale)))
+    resident = jnp.asarray(y)
+
+    def fit(count: int = len(y)) -> np.ndarray:
+        given = resident if devices.on_accelerator() else y[:count]
+        return jaxgd.fit_curves(peak, x, given, init[:count]).value
+
+    return beside_the_host(fit, partial(fit, 2000))
+
+
 WORKLOADS: dict[str, tuple[str, Callable[[float], dict[str, Any]]]] = {
     "large": ("logistic, 20,000,000 x 100", partial(classifier, rows=20_000_000, columns=100)),
     "large32": ("the same in float32", partial(classifier, rows=20_000_000, columns=100, dtype=np.float32)),
@@ -210,6 +222,7 @@ WORKLOADS: dict[str, tuple[str, Callable[[float], dict[str, Any]]]] = {
     "sparse": ("sparse ridge logistic, 2,000,000 x 100,000", sparse_ridge),
     "path": ("logistic lasso, 30 strengths, 3 folds, 500,000 x 100", lasso_path),
     "bootstrap": ("1,000 bootstrap fits, logistic, 100,000 x 50", bootstrap),
+    "curves": ("1,000,000 Gaussian peaks of 100 points", curves),
     "starts": ("4,096 starts, 2,000 points", starts),
 }
 HEADER = (
@@ -237,7 +250,8 @@ def pass_lines(results: dict[str, Any]) -> Iterator[str]:
             yield (
                 f"{WORKLOADS[name][0]}: one read of X takes {duration(times['read'])}, at "
                 f"{times['bytes'] / times['read'] / 1e9:,.0f} GB/s. A gradient pass takes "
-                f"{duration(times['gradient'])}, or {reads:.2f} reads; reading X twice, it reaches {2 / reads:.0%} of that bandwidth."
+                f"{duration(times['gradient'])}, or {reads:.2f} reads: with two of them, it reaches "
+                f"{2 / reads:.0%} of that bandwidth."
             )
 
 

@@ -136,3 +136,52 @@ def rosenbrock(variables: int) -> Workload:
 
     ours = Contender("jaxgd", lambda _: jaxgd.minimize(fun, start).params, [None])
     return Workload(ours, installed([scipy, optimistix, optax]), lambda x: float(fun(x) / fun(start)))
+
+
+def peak(params: Any, x: Any, xp: Any = jnp) -> Any:
+    height, centre, width, floor = params
+    return height * xp.exp(-0.5 * ((x - centre) / width) ** 2) + floor
+
+
+def peaks(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The points, a noisy peak for each curve, and a rough start for each."""
+    random = np.random.default_rng(0)
+    x = np.linspace(-5, 5, 100)
+    truth = random.uniform([2, -2, 0.4, 0], [10, 2, 1.5, 2], (count, 4))
+    y = peak(truth.T[..., None], x, np) + random.normal(0, 0.3, (count, len(x)))
+    floor = np.partition(y, 20, axis=1)[:, 20]
+    return x, y, np.column_stack([y.max(1) - floor, x[y.argmax(1)], np.ones(count), floor])
+
+
+def many_curves(count: int) -> Workload:
+    """The excess is the worst among one curve in a hundred."""
+    x, y, init = peaks(count)
+    checks = [_curve_excess(peak, x, *curve) for curve in zip(y[::100], init[::100], strict=True)]
+
+    def scipy() -> Iterator[Contender]:
+        def one(row: np.ndarray, start: np.ndarray, tol: float) -> np.ndarray:
+            return optimize.leastsq(lambda params: peak(params, x, np) - row, start, ftol=tol, xtol=tol)[0]
+
+        yield Contender("SciPy leastsq in a loop", lambda tol: np.array([*map(one, y, init, [tol] * count)]))
+
+    def optimistix() -> Iterator[Contender]:
+        import lineax
+        import optimistix as optx
+
+        def one(tol: Any, row: Any, start: Any) -> Any:
+            solver = optx.LevenbergMarquardt(tol, tol, linear_solver=lineax.Normal(lineax.Cholesky()))
+            return optx.least_squares(lambda params, _: peak(params, x) - row, solver, start, throw=False).value
+
+        program = jax.jit(lambda tol, rows: jax.lax.map(lambda pair: one(tol, *pair), rows, batch_size=250))
+
+        def run(tol: float) -> np.ndarray:
+            with jax.enable_x64(True):
+                return np.asarray(program(tol, (y, init)))
+
+        yield Contender("optimistix LM, 250 at a time", run)
+
+    return Workload(
+        Contender("jaxgd", lambda _: jaxgd.fit_curves(peak, x, y, init).params, [None]),
+        installed([optimistix, scipy]),
+        lambda found: max(check(params) for check, params in zip(checks, found[::100], strict=True)),
+    )

@@ -45,5 +45,6 @@ KINDS: dict[str, Callable[..., Workload]] = {
     "path": paths.lasso_path,
     "starts": nonlinear.starts,
     "curve": nonlinear.curve,
+    "many_curves": nonlinear.many_curves,
     "rosenbrock": nonlinear.rosenbrock,
 }
