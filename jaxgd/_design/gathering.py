@@ -17,13 +17,15 @@ from jaxgd._design.storage import densified
 
 T = TypeVar("T")
 
-CELLS_AT_ONCE = 1 << 20  # of a dense array that the host makes for some of the rows
-_LEAST_ROWS_AT_ONCE = 256  # however wide they are
+_CACHED_CELLS = 1 << 16  # of a batch on the host, so that its copies stay in a core's cache
+_LEAST_ROWS_AT_ONCE = 512  # however wide they are
 
 
-def batches_of_rows(X: Matrix, n_rows: int, width: int, host_cells: int = CELLS_AT_ONCE) -> list[slice]:
+def batches_of_rows(X: Matrix, n_rows: int, width: int) -> list[slice]:
     """Cut a list of rows into batches for `on_rows`, whose work makes `width` cells for each row."""
-    cells = min(map(temporary_cells, X.devices())) // 2 if devices.is_resident(X) else host_cells  # half, for padding
+    cells = _CACHED_CELLS
+    if devices.is_resident(X):
+        cells = min(map(temporary_cells, X.devices())) // 2  # padding may double a batch
     step = max(_LEAST_ROWS_AT_ONCE, cells // width)
     return [slice(first, first + step) for first in range(0, n_rows, step)]
 

@@ -18,7 +18,7 @@ gets z = 1 / (1 - h) whatever the data. Leaving that row out sends the coefficie
 variance too. So with a ridge, dividing the variance by `MOST_INFLATION` also fails the test.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,10 +28,9 @@ from jax.tree_util import Partial
 
 from jaxgd._core.arrays import pytree, static
 from jaxgd._core.backend import Array, matmul, namespace
-from jaxgd._core.devices import is_resident
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._design.blocks import Block, Sums
-from jaxgd._design.gathering import CELLS_AT_ONCE, batches_of_rows, on_rows
+from jaxgd._design.gathering import batches_of_rows, on_rows
 from jaxgd._design.scaling import Scaling
 from jaxgd._design.storage import is_sparse
 from jaxgd._inference.estimation import Estimation
@@ -47,7 +46,7 @@ _LEAST_GAP = 1e-8  # 1 - h is known no better, given the condition numbers that 
 # them within a factor of chi-squared(32) / 32, which is below _SKETCH_ERROR once in a million times.
 _SKETCH_COLUMNS = 32
 _SKETCH_ERROR = 0.22
-_CACHED_CELLS = 1 << 17  # of a cluster at a time, so that they stay in a core's cache
+_CELLS_AT_ONCE = 1 << 20  # of the matrix that selects the suspect rows
 _LANCZOS_ROWS = 128  # a smaller cluster is factorised sooner than Lanczos's method can rule it out
 _LANCZOS_TOLERANCE = 0.05  # relative, of the largest eigenvalue
 _MOST_CENTRE = 1e4  # in standard deviations; uncentred columns lose the square of this to rounding
@@ -213,7 +212,7 @@ class _Leverage:
             yield block.design.matvec(jnp.eye(self.moments.model.layout.n_features)).T, curvature
             return
         suspects = np.flatnonzero(estimate > self.suspect)
-        step = max(1, CELLS_AT_ONCE // len(estimate))
+        step = max(1, _CELLS_AT_ONCE // len(estimate))
         for first in range(0, len(suspects), step):
             chosen = suspects[first : first + step]
             selector = (chosen[:, None] == np.arange(len(estimate))).astype(float)
@@ -283,26 +282,27 @@ def _not_ruled_out(
 def _cluster_factor(estimation: Estimation, members: np.ndarray, curvature: np.ndarray) -> np.ndarray:
     """Return R, with no more rows than columns in use, such that R' R is X' C X over these rows."""
     layout = estimation.spec.layout
-    scaling = estimation.problem.scaling
-    n_constant = _n_constant_columns(layout)
-    factor = np.zeros((0, n_constant + layout.n_features))
     X = estimation.spec.matrix
-    for batch in batches_of_rows(X, len(members), factor.shape[1], _CACHED_CELLS):
-        chosen = members[batch]
-        scale = np.sqrt(curvature[chosen])
-        by_gram = is_resident(X) and len(chosen) > factor.shape[1]  # which is then less to fetch
-        found = on_rows(
-            _weighted_gram if by_gram else _weighted_rows, X, chosen, (scale,), scaling, np.ones(n_constant)
-        )
-        rows = _square_root(np.asarray(found)) if by_gram else found[: len(chosen)]
-        factor = _compressed(np.vstack([factor, rows]))
+    constant = np.ones(_n_constant_columns(layout))
+    width = len(constant) + layout.n_features
+    batches = [members[batch] for batch in batches_of_rows(X, len(members), width)]
+
+    def on_batch(work: Callable[..., Array], rows: np.ndarray) -> Array:
+        return on_rows(work, X, rows, (np.sqrt(curvature[rows]),), estimation.problem.scaling, constant)
+
+    if len(members) > width and not is_sparse(X):
+        return _square_root(np.asarray(sum(on_batch(_weighted_gram, rows) for rows in batches)))
+    factor = np.zeros((0, width))
+    for rows in batches:
+        factor = _compressed(np.vstack([factor, on_batch(_weighted_rows, rows)[: len(rows)]]))
     return factor
 
 
 def _weighted_rows(cells: Array, scale: Array, scaling: Scaling, constant: Array) -> Array:
     """Return the solver's columns after the constant one, if any, with each row times its scale."""
-    scale = scale[:, None]
-    return namespace(cells).hstack([scale * constant, scale * scaling.apply(cells, 0).values])
+    values = scaling.apply(cells, 0).values
+    values *= scale[:, None]
+    return namespace(cells).hstack([scale[:, None] * constant, values])
 
 
 def _weighted_gram(cells: Array, scale: Array, scaling: Scaling, constant: Array) -> Array:

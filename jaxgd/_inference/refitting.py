@@ -70,7 +70,7 @@ class Refitting:
         """Yield the flat parameters for each resample; NaN for those that it leaves undetermined."""
         for number, params in enumerate(self._in_batches(count)):
             if np.isnan(params).any():
-                params = _refit_one(self.spec, np.asarray(self.resampling.draw(number)), self._settings, self.dependent)
+                params = _refit_one(self.spec, self.resampling.draw(number), self._settings, self.dependent)
             yield params
 
     def _in_batches(self, count: int) -> Iterator[np.ndarray]:

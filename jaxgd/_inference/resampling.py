@@ -31,32 +31,36 @@ class Resampling:
         (key,) = np.random.SeedSequence(seed).generate_state(1, np.uint64)
         return cls(weights, unit_of_row, key, int(unit_of_row.max()) + 1, bool(counts) and clusters is None)
 
-    def draw(self, number: int | Array) -> Array:
-        """Return the weights of one resample."""
-        if self.draws_copies:  # there may be too many to draw one by one
-            total = self.weights.sum()
-            random = np.random.default_rng([int(self.key), int(number)])
-            return random.multinomial(round(float(total)), self.weights / total).astype(float)
-        xp = namespace(self.weights, number)
-        counter = xp.arange(self.n_units, dtype=np.uint64) + xp.asarray(number * self.n_units + 1, np.uint64)
-        drawn = (uniform(self.key, counter) * self.n_units).astype(int)
-        length = {"minlength" if xp is np else "length": self.n_units}
-        return self.weights * xp.bincount(drawn, **length)[self.unit_of_row]
-
     def on(self, device: jax.Device) -> "Resampling":
-        """Return it ready to draw many on this device."""
+        """Return it ready to draw on this device."""
         return self if self.draws_copies else upload(self, device)
+
+    def draw(self, number: int) -> np.ndarray:
+        """Return the weights of one resample, on the host."""
+        if not self.draws_copies:
+            return np.asarray(self.draw_many(np.array([number]))[0])
+        total = self.weights.sum()  # there may be too many copies to draw one by one
+        random = np.random.default_rng([int(self.key), number])
+        return random.multinomial(round(float(total)), self.weights / total).astype(float)
 
     def draw_many(self, numbers: np.ndarray) -> Array:
         """Return the weights of these resamples, as rows."""
-        if namespace(self.weights) is np:
-            return np.array([self.draw(number) for number in numbers.tolist()])
-        return _draw_many(self, numbers)
+        if self.draws_copies:
+            return np.array(list(map(self.draw, numbers.tolist())))
+        return (_draw_units if namespace(self.weights) is np else _draw_units_compiled)(self, numbers)
 
 
-@jit
-def _draw_many(resampling: Resampling, numbers: Array) -> Array:
-    return jax.vmap(resampling.draw)(numbers)
+def _draw_units(resampling: Resampling, numbers: Array) -> Array:
+    xp = namespace(resampling.weights)
+    n_units = resampling.n_units
+    counter = (numbers[:, None] * n_units + xp.arange(1, n_units + 1)).astype(np.uint64)
+    drawn = (uniform(resampling.key, counter) * n_units).astype(int)
+    drawn += xp.arange(len(numbers))[:, None] * n_units  # so that one count serves all the resamples
+    times_drawn = xp.bincount(drawn.ravel(), **{"minlength" if xp is np else "length": drawn.size})
+    return resampling.weights * times_drawn.reshape(drawn.shape).take(resampling.unit_of_row, axis=1, mode="clip")
+
+
+_draw_units_compiled = jit(_draw_units)
 
 
 def uniform(key: Array | np.uint64, counter: Array) -> Array:
