@@ -22,6 +22,8 @@ from jaxgd._design import device_rows
 from jaxgd._design.blocks import Data, Sums
 from jaxgd._design.entries import Entries
 from jaxgd._design.scaling import Scaling
+from jaxgd._inference import refitting
+from jaxgd._inference.resampling import Resampling
 from jaxgd._io.streams import reservoir
 
 pytestmark = pytest.mark.gpu
@@ -101,6 +103,17 @@ def test_the_answer_is_the_hosts_and_x_goes_up_once_and_never_comes_back(name, t
     assert copies_of_x(resident.up) == 0
     assert copies_of_x(resident.down) == (name == "checkpoint")  # a sample of up to 96 MB, which here is all
     assert sum(resident.down) < X.nbytes or name in ("checkpoint", "median regression")
+
+
+@pytest.mark.parametrize("options", [{"replicates": 48}, {"replicates": 48, "counts": True}, {"replicates": 10}])
+def test_resamples_are_fitted_together_if_they_outnumber_the_columns(options, monkeypatch):
+    weights = np.where(np.arange(len(X)) % 9, 2.0, 0)
+    model = jaxgd.fit(np.where(weights[:, None] > 0, X, np.nan), REAL, weights=weights)
+    with mock.patch.object(refitting, "_refit_one", wraps=refitting._refit_one) as alone:
+        draws = model.summary("bootstrap", **options).draws
+    assert alone.call_count == (10 if options["replicates"] == 10 else 0)
+    last = Resampling.of(weights, None, "counts" in options, 0).draw(len(draws) - 1)
+    assert_allclose(draws[-1, 1:], oracle.newton("squared", X, REAL, last)[0], atol=1e-4)
 
 
 def test_small_problems_never_reach_the_accelerator(traffic):

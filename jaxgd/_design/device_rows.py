@@ -139,7 +139,7 @@ class DeviceRows:
         if isinstance(X, Entries):
             design = X.scaled(window.start, size, scaling, window.mask)
         else:
-            design = DeviceDense(X.read(window.start, size), scaling, window.mask, self.n_resamples)
+            design = DeviceDense.of(X.read(window.start, size), scaling, window.mask, self.n_resamples)
         if self.resample is None:
             return window.block(design)
         weights = jnp.where(window.weights > 0, lax.dynamic_slice_in_dim(self.resample, window.start, size), 0)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._core.arrays import padded_size
 from jaxgd._core.backend import PyTree
 from jaxgd._design.sparse import FLOPS_PER_PAIR
 from jaxgd._design.storage import is_sparse
@@ -87,6 +88,7 @@ CURVE_IN_LINEAR_FITS = 8  # a point of a curve costs about as much as this many 
 # Beyond, a fit that starts from a sample is quicker.
 _BATCHED_REFIT_PRODUCTS = 3e7
 _BATCHED_REFIT_ROWS = 100_000
+_DEVICE_REFITS = 256  # at once, at most
 
 
 class PassCosts(NamedTuple):
@@ -162,6 +164,8 @@ def sample_strides(spec: Spec, costs: PassCosts, n_blocks: int) -> list[int]:
         full_passes = np.log(_GAP_TO_REACH / strides) / np.log(rate)
         on_the_sample = 2 + hessian * (_FLOAT32_SHARE if hessian > FLOAT32_HESSIAN_COST else 1)
         fine = int(strides[(full_passes + on_the_sample / strides).argmin()])
+    if spec.is_on_device:  # there a second sample would save less time than its programs take to compile
+        return [fine]
     coarse = min(n_samples // max(_COARSE_ROWS_PER_PARAM * n_params, _FEWEST_ROWS), longest, _MOST_COARSER * fine)
     return [coarse, fine] if coarse >= 2 * fine else [fine]
 
@@ -181,4 +185,15 @@ def refits_in_batches(spec: Spec) -> bool:
     """Return whether many fits of this size are quickest in one compiled loop."""
     n_params = spec.layout.n_params
     is_short = spec.n_samples <= _BATCHED_REFIT_ROWS and spec.n_samples * n_params**2 <= _BATCHED_REFIT_PRODUCTS
-    return (is_short or spec.is_on_device) and n_params <= CHEAP_HESSIAN
+    return is_short and n_params <= CHEAP_HESSIAN
+
+
+def device_refits_at_once(spec: Spec, most_cells: int, count: int) -> int:
+    """Return how many of so many resamples an accelerator should fit together; 0 if they are quicker one by one.
+
+    Their Hessians share the products of each pair of columns, which pays if they outnumber the columns.
+    """
+    layout = spec.layout
+    affordable = 2 * most_cells // max(spec.n_samples, layout.n_params**2)  # few arrays are as large as their weights
+    size = min(_DEVICE_REFITS, padded_size(count), affordable)
+    return size if size > layout.n_features and layout.n_params <= CHEAP_HESSIAN else 0

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.arrays import padded_size
 from jaxgd._core.backend import Array, Scalar
 from jaxgd._core.errors import JaxgdError
 from jaxgd._core.jit import jit
@@ -39,7 +38,6 @@ from jaxgd._solvers.smoothing import Smoothing
 
 _BATCH = 25  # replicates in one compiled call
 _BATCHES_PER_CORE = 2  # between two updates of the progress bar
-_DEVICE_BATCH = 256
 # Steps from the fit itself; a replicate that needs more is fitted on its own.
 _SMOOTH_STEPS = 12
 _SMOOTHED_STEPS = 500
@@ -66,20 +64,31 @@ class Refitting:
     def _problem(self) -> Problem:
         return Problem.of(self.spec)
 
+    @cached_property
+    def _rows_on_device(self) -> DeviceRows | None:
+        rows = self._problem.rows if self.spec.is_on_device else None
+        return rows if isinstance(rows, DeviceRows) else None
+
+    @cached_property
+    def _resampling(self) -> Resampling:
+        """It draws where the rows are."""
+        return self.resampling if self._rows_on_device is None else self.resampling.on(self._rows_on_device.device)
+
     def replicates(self, count: int) -> Iterator[np.ndarray]:
         """Yield the flat parameters for each resample; NaN for those that it leaves undetermined."""
         for number, params in enumerate(self._in_batches(count)):
             if np.isnan(params).any():
-                params = _refit_one(self.spec, self.resampling.draw(number), self._settings, self.dependent)
+                params = _refit_one(self.spec, self._resampling.draw(number), self._settings, self.dependent)
             yield params
 
     def _in_batches(self, count: int) -> Iterator[np.ndarray]:
         """Yield what compiled loops make of each resample; NaN where it must be fitted on its own."""
-        if cost_model.refits_in_batches(self.spec):
-            if not self.spec.is_on_device:
-                return self._on_cores(count)
-            if isinstance(self._problem.rows, DeviceRows):
-                return self._on_device(self._problem.rows, count)
+        if (rows := self._rows_on_device) and (
+            size := cost_model.device_refits_at_once(self.spec, rows.most_cells, count)
+        ):
+            return self._on_device(replace(rows, n_resamples=size), count)
+        if not self.spec.is_on_device and cost_model.refits_in_batches(self.spec):
+            return self._on_cores(count)
         return itertools.repeat(np.array(np.nan), count)
 
     def _on_cores(self, count: int) -> Iterator[np.ndarray]:
@@ -101,13 +110,11 @@ class Refitting:
 
     def _on_device(self, rows: DeviceRows, count: int) -> Iterator[np.ndarray]:
         """A batch takes its steps together, so that one read of X serves all its replicates."""
-        cells_each = max(rows.n_samples, self.spec.layout.n_params**2)
-        size = max(1, min(_DEVICE_BATCH, padded_size(count), rows.most_cells // cells_each))
-        replicate = upload(self._replicate(replace(rows, n_resamples=size)), rows.device)
-        resampling = self.resampling.on(rows.device)
+        size = rows.n_resamples
+        replicate = upload(self._replicate(rows), rows.device)
         for first in range(0, count, size):
             with jax.default_device(rows.device):
-                found = _side_by_side(replicate, resampling.draw_many(first + np.arange(size)))
+                found = _side_by_side(replicate, self._resampling.draw_many(first + np.arange(size)))
             yield from self._problem.to_user(np.asarray(found)[: count - first])
 
     def _replicate(self, rows: XlaRows | DeviceRows) -> "_Replicate":

@@ -47,7 +47,10 @@ class Resampling:
         """Return the weights of these resamples, as rows."""
         if self.draws_copies:
             return np.array(list(map(self.draw, numbers.tolist())))
-        return (_draw_units if namespace(self.weights) is np else _draw_units_compiled)(self, numbers)
+        if not isinstance(self.weights, jax.Array):
+            return _draw_units(self, numbers)
+        with jax.default_device(self.weights.device):
+            return _draw_units_compiled(self, numbers)
 
 
 def _draw_units(resampling: Resampling, numbers: Array) -> Array:

@@ -132,7 +132,7 @@ def clustered_errors(put: Callable) -> Any:
 
 @feature
 def bootstrap(put: Callable) -> Any:
-    return jaxgd.fit(put(X), put(BINARY), "logistic").summary("bootstrap", replicates=20).draws[:, 1:]
+    return jaxgd.fit(put(X), put(BINARY), "logistic").summary("bootstrap", replicates=48).draws[:, 1:]
 
 
 @feature

@@ -185,7 +185,7 @@ def bootstrap(scale: float) -> dict[str, Any]:
     X, y = host_data(max(1e5 * scale, 4000), 50)
     summary = partial(jaxgd.fit(X, y, "logistic").summary, "bootstrap")
     return beside_the_host(
-        lambda: summary(replicates=max(10, int(1000 * scale))).stderr, partial(summary, replicates=10)
+        lambda: summary(replicates=max(64, int(1000 * scale))).stderr, partial(summary, replicates=10)
     )
 
 

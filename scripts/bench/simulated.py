@@ -72,7 +72,7 @@ def lower_for_cuda() -> set[str]:
     lowered: set[str] = set()
 
     def lower(compiled: Any, args: tuple, named: dict) -> None:
-        key = repr((compiled, jax.tree.map(lambda leaf: getattr(leaf, "shape", None), (args, named))))
+        key = repr((compiled, jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), (args, named))))
         if key not in lowered:
             lowered.add(key)
             compiled.trace(*args, **named).lower(lowering_platforms=("cuda",))
