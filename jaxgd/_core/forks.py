@@ -10,9 +10,10 @@ _forked_from_running_jax = False
 
 def _note_fork() -> None:
     global _forked_from_running_jax
-    # JAX has no public way to ask this without starting its threads.
-    is_running = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
-    _forked_from_running_jax = bool(is_running)
+    if "jax" in sys.modules:
+        from jaxgd._core.jax_internals import has_started
+
+        _forked_from_running_jax = has_started()
 
 
 def watch_for_forks() -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -48,6 +49,11 @@ def _untransformed() -> object:
 def inside_transformation() -> bool:
     """Return whether the caller runs under `jit`, `vmap`, `grad` or the like."""
     return _core().get_opaque_trace_state() != _untransformed()
+
+
+def has_started() -> bool:
+    """Return whether JAX's threads are running. There is no public way to ask that without starting them."""
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
 
 def is_traced(value: object) -> TypeGuard[jax.Array]:

@@ -1,172 +1,40 @@
-"""Newton's method on a linear model: the first run, and the remedy for each finding."""
+"""Newton's method on a linear model, with the remedy for each finding."""
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from jaxgd import losses
 from jaxgd._core import tolerances
-from jaxgd._core.backend import Array
 from jaxgd._core.errors import InputError, NoOptimumError
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import evaluate
 from jaxgd._core.result import Status
-from jaxgd._fitting import kink_screening
-from jaxgd._fitting.collinearity import dependent_among_bounded, with_independent_columns
+from jaxgd._fitting.collinearity import dependent_among_bounded
 from jaxgd._fitting.messages import complete_separation
+from jaxgd._fitting.newton_search import PAUSE, NewtonSearch, is_smoothed
 from jaxgd._fitting.nonfinite import bad_start, require_sound_loss
 from jaxgd._fitting.problem import Problem, Solution, WarmHessian
-from jaxgd._fitting.separation import LinearExaminer
-from jaxgd._fitting.subsample import warm_start
-from jaxgd._fitting.supervisor import Remedy, Search, supervise
+from jaxgd._fitting.supervisor import Remedy, supervise
 from jaxgd._fitting.verdict import Finding, Verdict
-from jaxgd._objectives.evaluators import HostObjective
 from jaxgd._objectives.linear import Form
 from jaxgd._objectives.penalties import Penalties
 from jaxgd._objectives.pointwise import RowLoss
-from jaxgd._solvers.base import Solver, SolverState
+from jaxgd._solvers.base import Solver
 from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.newton_cg import MOST_PRODUCTS, NewtonCG
-from jaxgd._solvers.run import Run, Settings
-from jaxgd._solvers.smoothing import Smoothing
+from jaxgd._solvers.run import Settings
 
-_PAUSE = 20  # steps before an unfinished run is first judged; a smooth fit seldom needs half as many
 SMOOTH_STEPS = 400  # after which a loss is taken to have a kink
 _HARD_LOSS_PAUSES = 4  # a loss that is not convex, or has several arguments, often has damped steps for this long
-# Where passes are expensive, a run is judged early if its steps stay long and parallel while little is left to gain.
-_LONG_STEP = 0.2
-_PARALLEL = 0.9
-_LITTLE_LEFT = 1e-4
-_EARLY_LOOKS = 3
 _MOST_BLAMED = 20  # levels that are tried in turn as the one that is redundant
 _MEDIAN_START = Settings(None, max_steps=200, tol=1e-4, progress=False)  # it need only come near most rows
 _UNSOLVED = "The loss may have a jump, a kink that involves several outputs at once, or a range where it is NaN."
 _UNSOLVED_WITH_PENALTY = "If the penalty has kinks away from 0, give their places as `kinks` in a jaxgd.Penalty."
 _ILL_CONDITIONED = "The columns may be too nearly collinear to fit with no Hessian. Drop some, or add l2."
 _LEVELLED_OFF = "Every row is where the loss has levelled off. Start nearer with init, or widen the loss."
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Search(Search):
-    given: Problem
-    problem: Problem  # with independent columns, once they have been examined
-    solver: Solver  # for a smooth loss
-    strides: list[int]
-    objective: HostObjective | None = None  # of the last smooth run
-    is_examined: bool = False
-    is_subsampled: bool = False  # a sample of the rows gave the start, and a Hessian of full rank
-    early_looks: int = _EARLY_LOOKS
-    blamed: tuple[int, ...] = ()  # columns that may not be set aside as redundant
-    unbounded: tuple[int, ...] = ()
-
-    @property
-    def form(self) -> Form:
-        return Form.DIAGONAL if isinstance(self.solver, NewtonCG) else Form.MATRIX
-
-    @property
-    def singular_pivot(self) -> float:
-        """Small data gets full digits in its coefficients; for large data that would cost whole passes."""
-        return tolerances.SUSPECT_PIVOT if self.problem.rows.small else tolerances.SINGULAR_PIVOT
-
-    @property
-    def is_smoothed(self) -> bool:
-        return _is_smoothed(self.run)
-
-    @property
-    def steps_taken(self) -> int:
-        """By the last solver since it was started."""
-        assert self.run.state is not None
-        return int(np.asarray(self.run.state.query.number))
-
-    def examiner(self) -> LinearExaminer:
-        problem = self.problem
-        is_cut_short = self.settings.takes_every_step or (self.steps_left <= 0 and not self.run.converged)
-        return problem.examiner()._replace(
-            objective=None if is_cut_short else problem.objective(self.form),
-            singular_pivot=0.0 if self.is_examined or is_cut_short else self.singular_pivot,
-            may_lag=self.steps_left > 0 and not problem.spec.is_quadratic(),
-            is_at_limit=np.bool_(bool(self.unbounded)),
-        )
-
-    def user_records(self, run: Run) -> np.ndarray:
-        return self.problem.run_to_user(run).records
-
-    def started(self) -> "_Search":
-        """Return the search after a first run, smoothed if the loss needs that."""
-        properties = self.problem.properties
-        if properties.is_piecewise_linear and not properties.redescends and (search := self.smoothed(None)):
-            return search
-        return (self.examined() if self.form is Form.DIAGONAL else self).started_smooth()
-
-    def started_smooth(self) -> "_Search":
-        objective, x, is_subsampled = warm_start(self.problem, self.strides, self.form)
-        search = replace(self, objective=objective, is_subsampled=is_subsampled)
-        if self.settings.takes_every_step:
-            return search.continued(self.solver.init(x), self.steps_left)
-        # Where passes are expensive, see that the first Hessian has full rank before making more.
-        is_known = self.problem.rows.small or is_subsampled or self.is_examined
-        return search.watched(self.solver.init(x), _PAUSE if is_known else 1)
-
-    def continued(self, state: SolverState | None, steps: int, aim: float | None = None) -> "_Search":
-        assert self.objective is not None and state is not None
-        return self.advanced(self.objective, self.solver, state, steps, aim)
-
-    def watched(self, state: SolverState | None, steps: int) -> "_Search":
-        """Go on for so many steps, or to the first sign that the iterates diverge."""
-        assert state is not None
-        if self.problem.rows.small or self.settings.max_steps is not None or not self.early_looks:
-            return self.continued(state, steps)
-        search = self
-        for _ in range(steps):
-            before = state.query.params - state.params
-            search = search.continued(state, 1)
-            state = search.run.state
-            assert state is not None
-            if search.run.status != Status.MAX_STEPS:
-                break
-            if state.optimality < _LITTLE_LEFT and _are_long_and_parallel(before, state.query.params - state.params):
-                return replace(search, early_looks=self.early_looks - 1)
-        return search
-
-    def examined(self) -> "_Search":
-        """Return the search with redundant columns set aside, and nearly redundant ones re-expressed."""
-        if self.is_examined:
-            return self
-        problem = with_independent_columns(self.given, self.singular_pivot, self.blamed, self.form)
-        return replace(self, problem=problem or self.given, is_examined=True)
-
-    def smoothed(self, x: np.ndarray | None) -> "_Search | None":
-        """Return the search after a whole run on the smoothed loss; None if this loss cannot be smoothed."""
-        bandwidth = self.problem.first_bandwidth(self.problem.start() if x is None else x)
-        if not 0 < bandwidth < np.inf or self.form is Form.DIAGONAL:
-            return None
-        search = self.examined()  # the Hessians of a kink are singular anyway, so they cannot warn of collinearity
-        keeps_coordinates = x is not None and search.problem is self.problem
-        solver = Smoothing(np.float64(bandwidth))
-        return search.run_smoothed(solver, solver.init(np.asarray(x) if keeps_coordinates else search.problem.start()))
-
-    def run_smoothed(self, solver: Smoothing, state: SolverState) -> "_Search":
-        """On large data, go part of the way on all the rows, and most of the rest on those near a kink."""
-        objective = self.problem.looped_objective(smoothing=True)
-        if objective.compiled or self.settings.max_steps is not None or self.settings.tol >= kink_screening.ROUGH_GAP:
-            return self.advanced(objective, solver, state, self.steps_left)
-        search = self.advanced(objective, solver, state, self.steps_left - 2, kink_screening.ROUGH_GAP)
-        rough = search.run
-        assert rough.state is not None
-        if screened := kink_screening.screened_start(self.problem, rough, self.settings):
-            search = search.advanced(objective, solver, screened, 1)
-        return search if search.run.converged else search.advanced(objective, solver, rough.state, search.steps_left)
-
-
-def _is_smoothed(run: Run) -> bool:
-    return run.diagnostics is not None and bool(run.diagnostics.bandwidth > 0)
-
-
-def _are_long_and_parallel(first: Array, second: Array) -> bool:
-    lengths = [float(np.linalg.norm(step)) for step in (first, second)]
-    return bool(_LONG_STEP < min(lengths) < np.inf and first @ second > _PARALLEL * math.prod(lengths))
 
 
 def by_newton(problem: Problem, settings: Settings, strides: list[int]) -> Solution:
@@ -188,12 +56,14 @@ def _solve(problem: Problem, settings: Settings, solver: Solver, strides: list[i
     if problem.properties.redescends and problem.spec.init is None and isinstance(solver, Newton):
         problem = _started_from_median_regression(problem)
     with ProgressBar(settings.progress, settings.budget(solver)) as bar:
-        search = _Search(settings=settings, bar=bar, given=problem, problem=problem, solver=solver, strides=strides)
+        search = NewtonSearch(
+            settings=settings, bar=bar, given=problem, problem=problem, solver=solver, strides=strides
+        )
         search, verdict = supervise(search.started(), _REMEDIES)
     return _solution(search, verdict)
 
 
-def _solution(search: _Search, verdict: Verdict) -> Solution:
+def _solution(search: NewtonSearch, verdict: Verdict) -> Solution:
     problem = search.problem
     x = search.run.params
     run = search.joined(verdict)
@@ -214,7 +84,7 @@ def _solution(search: _Search, verdict: Verdict) -> Solution:
     return Solution(run, dependent, sorted(unbounded), bandwidth, _warm_hessian(search))
 
 
-def _cause(search: _Search, verdict: Verdict) -> str:
+def _cause(search: NewtonSearch, verdict: Verdict) -> str:
     if verdict.has(Finding.PLATEAU):
         return _LEVELLED_OFF
     if not verdict.has(Finding.UNFINISHED) or search.steps_left <= 0:
@@ -224,7 +94,7 @@ def _cause(search: _Search, verdict: Verdict) -> str:
     return _UNSOLVED if search.problem.spec.penalties.custom is None else f"{_UNSOLVED} {_UNSOLVED_WITH_PENALTY}"
 
 
-def _warm_hessian(search: _Search) -> WarmHessian | None:
+def _warm_hessian(search: NewtonSearch) -> WarmHessian | None:
     """Return the last Hessian, if it can serve the next fit along a path."""
     if search.objective is None or search.objective.lagged is None or search.problem is not search.given:
         return None
@@ -234,35 +104,35 @@ def _warm_hessian(search: _Search) -> WarmHessian | None:
     )
 
 
-def _refuse_start(search: _Search, verdict: Verdict) -> None:
+def _refuse_start(search: NewtonSearch, verdict: Verdict) -> None:
     raise bad_start(search.problem, search.run.params)
 
 
-def _refuse_unbounded(search: _Search, verdict: Verdict) -> None:
+def _refuse_unbounded(search: NewtonSearch, verdict: Verdict) -> None:
     raise NoOptimumError("The loss is unbounded below on this data. Check its sign and the range of y.")
 
 
-def _refuse_separated(search: _Search, verdict: Verdict) -> None:
+def _refuse_separated(search: NewtonSearch, verdict: Verdict) -> None:
     raise complete_separation(search.problem.spec, search.run.params * np.asarray(verdict.examination.parameters))
 
 
-def _examine_columns(search: _Search, verdict: Verdict) -> _Search | None:
+def _examine_columns(search: NewtonSearch, verdict: Verdict) -> NewtonSearch | None:
     examined = search.examined()
     if examined.problem is search.problem or search.steps_left <= 0:
         return replace(search, is_examined=True)
     return examined.started_smooth()
 
 
-def _refresh_hessian(search: _Search, verdict: Verdict) -> _Search | None:
+def _refresh_hessian(search: NewtonSearch, verdict: Verdict) -> NewtonSearch | None:
     state = search.run.state
     assert state is not None
     # The solver starts afresh, because a step that is lost in rounding would be rejected along with its Hessian.
     fresh = search.solver.restart(state, search.run.params)
     memory = state.memory.restarted()
-    return search.watched(fresh._replace(query=fresh.query._replace(refresh=np.True_), memory=memory), _PAUSE)
+    return search.watched(fresh._replace(query=fresh.query._replace(refresh=np.True_), memory=memory), PAUSE)
 
 
-def _go_to_the_limit(search: _Search, verdict: Verdict) -> _Search | None:
+def _go_to_the_limit(search: NewtonSearch, verdict: Verdict) -> NewtonSearch | None:
     """Go so far that the separated rows no longer pull, and then settle the other parameters."""
     if search.steps_left <= 0:
         return None
@@ -280,7 +150,7 @@ def _go_to_the_limit(search: _Search, verdict: Verdict) -> _Search | None:
     return search.continued(search.solver.init(verdict.examination.restart), SMOOTH_STEPS)
 
 
-def _start_cold(search: _Search, verdict: Verdict) -> _Search | None:
+def _start_cold(search: NewtonSearch, verdict: Verdict) -> NewtonSearch | None:
     """Only a run from afar can tell why some curvature is gone, as it is at an earlier fit's limit."""
     if search.settings.max_steps is not None:
         return None
@@ -288,37 +158,37 @@ def _start_cold(search: _Search, verdict: Verdict) -> _Search | None:
     return replace(search, given=cold, problem=cold, is_examined=False, runs=(), records=()).started()
 
 
-def _go_to_rounding(search: _Search, verdict: Verdict) -> _Search | None:
+def _go_to_rounding(search: NewtonSearch, verdict: Verdict) -> NewtonSearch | None:
     """A light row, or a wild one whose curvature is still fading, can hide behind a small gap."""
     if search.steps_left <= 0 or search.settings.takes_every_step:
         return None
     return search.continued(search.run.state, SMOOTH_STEPS, tolerances.ROUNDING_LIMIT_GAP)
 
 
-def _smooth_if_damped(search: _Search, verdict: Verdict) -> _Search | None:
+def _smooth_if_damped(search: NewtonSearch, verdict: Verdict) -> NewtonSearch | None:
     """Steps that are still damped after so many suggest a kink."""
     problem = search.problem
     layout = problem.spec.layout
     is_easy = problem.properties.is_convex and layout.n_outputs + layout.n_extras == 1
-    is_late = search.steps_taken >= (_PAUSE if is_easy else _HARD_LOSS_PAUSES * _PAUSE)
+    is_late = search.steps_taken >= (PAUSE if is_easy else _HARD_LOSS_PAUSES * PAUSE)
     assert search.run.diagnostics is not None
     return (
         _smooth(search, verdict) if is_late and search.run.diagnostics.is_damped and problem.spec.may_kink() else None
     )
 
 
-def _go_on(search: _Search, verdict: Verdict) -> _Search | None:
+def _go_on(search: NewtonSearch, verdict: Verdict) -> NewtonSearch | None:
     has_steps = search.steps_left > 0 and search.steps_taken <= SMOOTH_STEPS
     if search.run.status != Status.MAX_STEPS or search.is_smoothed or not has_steps:
         return None
-    return search.watched(search.run.state, max(_PAUSE - 1, search.steps_taken // 2))
+    return search.watched(search.run.state, max(PAUSE - 1, search.steps_taken // 2))
 
 
-def _smooth(search: _Search, verdict: Verdict) -> _Search | None:
+def _smooth(search: NewtonSearch, verdict: Verdict) -> NewtonSearch | None:
     """Go on with the loss smoothed, unless that has been tried or cannot be done."""
     plain = search.run
     assert plain.state is not None and plain.diagnostics is not None
-    if search.steps_left <= 0 or any(map(_is_smoothed, search.runs)):
+    if search.steps_left <= 0 or any(map(is_smoothed, search.runs)):
         return None
     require_sound_loss(search.problem, np.asarray(plain.state.query.params), value_too=False)
     with suppress(InputError):
