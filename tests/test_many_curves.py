@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from bench.nonlinear import peak, peaks
 from numpy.testing import assert_allclose, assert_array_equal
@@ -38,11 +39,60 @@ def test_weights_leave_points_out_and_each_curve_may_have_its_own_x():
     random = np.random.default_rng(1)
     x = X + random.normal(0, 0.02, Y.shape)
     weights = random.uniform(0.5, 2, Y.shape) * (random.random(Y.shape) < 0.9)
-    fits = jaxgd.fit_curves(peak, x, np.where(weights > 0, Y, np.nan), INIT, weights=weights)
+    holed_x, holed_y = np.where(weights > 0, [x, Y], np.nan)
+    fits = jaxgd.fit_curves(peak, pd.DataFrame(holed_x), holed_y, INIT, weights=weights)
     for index in range(0, len(Y), 15):
         kept = weights[index] > 0
         sigma = weights[index, kept] ** -0.5
         assert_as_scipy(fits, index, by_scipy(peak, x[index, kept], Y[index, kept], INIT[index], sigma=sigma))
+
+
+def test_shared_weights_masked_points_and_a_curve_with_none():
+    weights = np.linspace(1, 2, 100)
+    masked = np.ma.masked_array(Y[:3], np.arange(100) < [[0], [10], [100]])
+    with pytest.warns(FitWarning, match="1 of 3"):
+        fits = jaxgd.fit_curves(peak, X, masked, INIT[:3], weights=weights)
+    assert_as_scipy(fits, 1, by_scipy(peak, X[10:], Y[1, 10:], INIT[1], sigma=weights[10:] ** -0.5))
+    assert fits.status[2] == Status.BAD_START and np.isnan(fits.params[2]).all()
+    shared = jaxgd.fit_curves(peak, X, Y[:3], INIT[:3], weights=weights)
+    assert_as_scipy(shared, 0, by_scipy(peak, X, Y[0], INIT[0], sigma=weights**-0.5))
+
+
+@pytest.mark.filterwarnings("ignore::jaxgd.FitWarning")
+def test_curves_of_pure_noise_end():
+    random = np.random.default_rng(0)
+    random.uniform(size=32)
+    x, noise = np.linspace(0, 4, 30), random.normal(0, 0.05, (32, 30))
+    fits = jaxgd.fit_curves(lambda p, x: peak((*p, 0), x), x, noise, np.tile([1, 2, 0.3], (32, 1)))
+    assert (fits.status != Status.RUNNING).all()
+    assert (fits.value <= (noise**2).mean(1) / 2 * (1 + 1e-9)).all()
+
+
+@pytest.mark.parametrize("units", [1e3, 1e4, 1e6])
+def test_a_curve_that_runs_off_along_a_valley_is_not_converged(units):
+    def decay(p, x, xp=jnp):
+        return p[0] * xp.exp(-p[1] * x) + p[2]
+
+    x = np.linspace(0, 4, 30)
+    y = units * (decay([3, np.linspace(0.5, 2, 12)[:, None], 1], x, np) + np.random.default_rng(0).normal(0, 0.05, 30))
+    with pytest.warns(FitWarning):
+        fits = jaxgd.fit_curves(decay, x, y, np.tile([1, 1, 0], (12, 1)))
+    best = np.array([by_scipy(decay, x, row, [3 * units, 1, units])[0] for row in y])
+    assert_allclose(fits.params[fits.converged], best[fits.converged], rtol=1e-5)
+    with pytest.raises(jaxgd.ConvergenceError, match="has grown huge"):
+        jaxgd.fit_curve(decay, x, y[~fits.converged][-1], np.array([1, 1, 0]))
+
+
+def test_a_fit_that_is_ill_conditioned_or_ignores_its_scale_has_not_run_off():
+    years = np.arange(1990, 2020.0)
+    y = np.sin(years / 5)
+    cubic = jaxgd.fit_curve(lambda p, powers: powers @ p, np.vander(years, 4), y, np.zeros(4))
+    assert cubic.value == pytest.approx(np.linalg.lstsq(np.vander(years - 2005, 4), y)[1][0] / 60, rel=1e-5)
+    x = np.linspace(0.1, 4, 30)
+    y = 2 * x / (1 + x) + y / 100
+    ratio = jaxgd.fit_curve(lambda p, x: p[0] * x / (p[1] + p[2] * x), x, y, np.array([1, 0, 1]))
+    expected, _ = by_scipy(lambda p, x, _: p[0] * x / (p[1] + x), x, y, [2, 1])
+    assert_allclose(ratio.params[:2] / ratio.params[2], expected, rtol=1e-6)
 
 
 def test_a_bad_curve_spoils_no_other():
@@ -112,6 +162,7 @@ def test_parameters_that_only_act_together_get_no_errors():
     [
         ({"y": Y[0]}, "a row for each curve"),
         ({"init": INIT[0]}, "there are 300 curves"),
+        ({"y": Y[:4], "init": [1, 0, 1, 0]}, "a list of numbers"),
         ({"x": X[1:]}, "each curve has 100 points"),
         ({"weights": np.ones(300)}, "one for each point"),
         ({"weights": -np.ones(Y.shape)}, "at curve 0, point 0"),

@@ -16,9 +16,8 @@ from jaxgd._core.jit import double_precision
 from jaxgd._core.result import has_converged
 from jaxgd._design.placement import stays_resident
 from jaxgd._design.resident import committed
-from jaxgd._fitting.many_curves import Curves, fit_all
+from jaxgd._fitting.many_curves import Curves, device_for_curves, fit_all
 from jaxgd._fitting.nonlinear_inputs import read_bounds
-from jaxgd._fitting.planner import device_for_curves
 from jaxgd._io.types import MATRIX_NDIM
 from jaxgd._objectives.curve import CurveObjective
 from jaxgd._objectives.function import Flat, is_number_list
@@ -75,9 +74,11 @@ def fit_curves(
     if inside_transformation():
         raise InputError("fit_curves does not run inside a JAX transformation; minimize does")
     with double_precision():
+        mask = np.ma.getmask(y) if isinstance(y, np.ma.MaskedArray) else np.False_
         y = _read_y(y)
+        weights = _read_weights(weights, y.shape, mask)
         per_curve = _read_init(init, len(y))
-        x = read_x(x)
+        x = _read_inputs(x, y.shape, weights)
         own_inputs = {place: leaf for place, leaf in enumerate(jax.tree.leaves(x)) if leaf.shape == y.shape}
         first_x = jax.tree.map(lambda leaf: leaf[0] if leaf.shape == y.shape else leaf, x)
         function, first = Flat.of("fun", fun, jax.tree.map(lambda leaf: np.ones(leaf.shape[1:]), per_curve), (first_x,))
@@ -87,8 +88,8 @@ def fit_curves(
         starts = np.hstack([leaf.reshape(len(y), -1) for leaf in jax.tree.leaves(per_curve)], dtype=float)
         row_loss, _ = read_loss(losses.squared, np.zeros(1), None, None)
         objective = CurveObjective(function, row_loss, None, 0.0, penalty, squared=True)
-        curves = Curves(objective, y, _read_weights(weights, y.shape), own_inputs)
-        with devices.on_host() as accelerator, jax.default_device(device_for_curves(y, accelerator)):
+        curves = Curves(objective, y, weights, own_inputs)
+        with devices.on_host() as accelerator, jax.default_device(device_for_curves(curves, accelerator)):
             found = fit_all(curves, np.asarray(penalty.project_on_domain(starts)), settings)
     unpack = function.packing.unpack
     fits = CurveFits(unpack(found.params), unpack(found.stderr), found.value, found.status)
@@ -116,7 +117,28 @@ def _read_init(init: PyTree, n_curves: int) -> PyTree:
             )
         return values if values.ndim else np.full(n_curves, values)
 
+    if is_number_list(init) and np.ndim(init) == 1:
+        raise InputError(
+            "init is a list of numbers, which could be of one curve or of all. "
+            "Give an array with a row for each curve, or a tuple or a dict to start all the curves alike"
+        )
     return jax.tree.map(per_curve, init, is_leaf=is_number_list)
+
+
+def _read_inputs(x: PyTree, shape: tuple[int, ...], weights: np.ndarray | None) -> PyTree:
+    """Return x as `fit_curve` reads it. A curve's own x may be NaN at a point of no weight, and is filled in there."""
+
+    def filled(leaf: PyTree) -> PyTree:
+        if np.shape(leaf) != shape:
+            return leaf
+        values = real_array("x", leaf)
+        if weights is None or values.dtype.kind != "f":
+            return values
+        heaviest = np.broadcast_to(weights, shape).argmax(1)
+        stand_in = np.nan_to_num(values[np.arange(len(values)), heaviest])  # a value that the function can take
+        return np.where(np.isnan(values) & (weights == 0), stand_in[:, None], values)
+
+    return read_x(jax.tree.map(filled, x, is_leaf=is_number_list))
 
 
 def _require_one_curve(function: Flat, n_params: int, n_points: int) -> None:
@@ -127,12 +149,13 @@ def _require_one_curve(function: Flat, n_params: int, n_points: int) -> None:
         raise InputError(f"fit_curves takes up to {MOST_PARAMS} parameters a curve, not {n_params:,}; use fit_curve")
 
 
-def _read_weights(given: PyTree, shape: tuple[int, ...]) -> np.ndarray | None:
+def _read_weights(given: PyTree, shape: tuple[int, ...], is_masked: np.ndarray | np.bool_) -> np.ndarray | None:
+    """Return a weight for each point or for each cell of y; None if all count alike."""
     if given is None:
-        return None
+        return ~np.asarray(is_masked) if is_masked.any() else None
     weights = real_array("weights", given)
     if weights.shape not in (shape, shape[1:]):
         raise InputError(f"weights has shape {weights.shape}; give one for each point, or the shape of y, {shape}")
     is_valid = (weights >= 0) & (weights < np.inf)
     reject("weights", weights, ~is_valid, "they must be finite and >= 0", ("curve", "point")[-weights.ndim :])
-    return np.broadcast_to(weights, shape)
+    return np.where(is_masked, 0, weights) if is_masked.any() else weights

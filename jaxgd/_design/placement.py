@@ -75,12 +75,17 @@ def _count_entries(X: Matrix) -> int:
     return 0 if isinstance(X, DesignMatrix) else int(X.nnz)  # type: ignore[union-attr]
 
 
+def has_room(device: jax.Device, n_bytes: int) -> bool:
+    """Say whether so much data fits on the device, beside what is in use and the work on it."""
+    return n_bytes <= _DEVICE_SHARE * devices.free_bytes(device)
+
+
 def _fits(X: Matrix, device: jax.Device) -> bool:
-    room = _DEVICE_SHARE * devices.free_bytes(device)
     if isinstance(X, np.ndarray):
-        return X.nbytes <= room
+        return has_room(device, X.nbytes)
     n_entries = _count_entries(X)
-    return 0 < n_entries <= MOST_ENTRIES and 2 * ENTRY_BYTES * n_entries <= room  # twice, while they are rearranged
+    n_bytes = 2 * ENTRY_BYTES * n_entries  # twice, while they are rearranged
+    return 0 < n_entries <= MOST_ENTRIES and has_room(device, n_bytes)
 
 
 def arrange(data: Data, copy: DeviceCopy | None = None) -> Rows:

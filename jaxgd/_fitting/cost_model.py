@@ -84,7 +84,7 @@ BLOCKED_CURVE_POINTS = 60_000  # from here, blocks on all cores beat one compile
 CURVE_SAMPLE_BLOCKS = 24
 UPLOADED_CURVE_POINTS = 4096  # fewer are quicker to hand to each compiled call than to place on the device once
 ACCELERATED_FUNCTION_CELLS = 1 << 20  # in a function's largest array, over all its starts; fewer stay on the host
-CURVE_IN_LINEAR_FITS = 8  # a point of a curve costs about as much as this many cells of a linear model
+UPLOADED_POINTS = 1 << 21  # of many curves together, from which they go to an accelerator
 # Beyond, a fit that starts from a sample is quicker.
 _BATCHED_REFIT_PRODUCTS = 3e7
 _BATCHED_REFIT_ROWS = 100_000

@@ -20,7 +20,9 @@ from jaxgd._core.parallel import in_parallel
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.result import Status, has_converged
 from jaxgd._design.device_rows import temporary_cells, upload
+from jaxgd._design.placement import has_room
 from jaxgd._design.resident import fetch_rows
+from jaxgd._fitting import cost_model
 from jaxgd._fitting.nonlinear_remedies import descend
 from jaxgd._fitting.plateau import FunctionExaminer
 from jaxgd._fitting.verdict import Candidate, judge
@@ -40,19 +42,21 @@ class Curves:
 
     objective: CurveObjective  # its y, its weights and its `own_inputs` are placeholders
     y: Array
-    weights: Array | None
+    weights: Array | None  # or one row for all
     own_inputs: dict[int, Array]  # by their place among the function's arrays
 
     def one(self, y: Array, weights: Array | None, own_inputs: dict[int, Array]) -> CurveObjective:
         """Return the objective of one curve, from its rows."""
         function = self.objective.function
         inputs = [own_inputs.get(place, shared) for place, shared in enumerate(function.arrays)]
+        weights = self.weights if weights is None else weights
         shares = np.float64(1 / len(y)) if weights is None else weights / weights.sum(dtype=float)
         return replace(self.objective, function=replace(function, arrays=inputs), y=y.astype(float), weights=shares)
 
     @property
     def per_curve(self) -> tuple[Array, Array | None, dict[int, Array]]:
-        return self.y, self.weights, self.own_inputs
+        has_own_weights = self.weights is not None and self.weights.shape == self.y.shape
+        return self.y, self.weights if has_own_weights else None, self.own_inputs
 
 
 class Fits(NamedTuple):
@@ -91,6 +95,16 @@ class _Batches:
             list(map(run_batch, batches))
         else:
             in_parallel(run_batch, batches)
+
+
+def device_for_curves(curves: Curves, accelerator: jax.Device | None) -> jax.Device:
+    """Return the device to fit them on: where y is, or else an accelerator if they are many and it has room."""
+    if devices.is_resident(curves.y):
+        return next(iter(curves.y.devices()))
+    if accelerator is None or curves.y.size < cost_model.UPLOADED_POINTS:
+        return devices.host()
+    n_bytes = sum(array.nbytes for array in jax.tree.leaves(curves.per_curve))
+    return accelerator if has_room(accelerator, n_bytes) else devices.host()
 
 
 def fit_all(curves: Curves, starts: np.ndarray, settings: Settings) -> Fits:
@@ -154,7 +168,7 @@ def _fit_batch(curves: Curves, members: Array, starts: Array, damping: Array, li
         examiner = FunctionExaminer(objective, probes=False, is_gauss_newton=True)
         verdict = judge(Candidate(iterate.x, value, status, assessed.diagnostics), examiner)
         status = jnp.where(verdict.is_clean, verdict.status, Status.RUNNING)
-        status = jnp.where(jnp.isfinite(value), status, Status.BAD_START)
+        status = jnp.where(jnp.isfinite(value) & jnp.any(objective.weights > 0), status, Status.BAD_START)
         return iterate.x, _stderr(objective, value, assessed), value, status, iterate.damping, ~iterate.has_derivatives
 
     rows = jax.tree.map(lambda array: array[members], curves.per_curve)

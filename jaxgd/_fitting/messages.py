@@ -40,6 +40,7 @@ _PROBE_CAUSES = {
     Finding.LOWER_POINT: "It is an inflection: there are lower points nearby.",
     Finding.UNBOUNDED: "Here {} moves the most.",
     Finding.PLATEAU: "It lies on a plateau, where {} has no effect. Try another start, or starts=N.",
+    Finding.CANCELLATION: "{} has grown huge, and other parameters cancel it. Try a nearer start, or starts=N.",
 }
 # A separation is blamed on a few parameters, and none far below the largest.
 _CHIEF_COUNT = 5

@@ -76,7 +76,8 @@ class _Search(Search):
     def examiner(self) -> FunctionExaminer:
         curve = self.curve
         is_gauss_newton = curve is not None and not curve.exact
-        return FunctionExaminer(self.objective, self.run.path, True, is_gauss_newton, np.bool_(not self.has_restarted))
+        is_convex = np.bool_(not self.has_restarted)
+        return FunctionExaminer(self.objective, self.run.path, True, is_gauss_newton, is_convex, self.start)
 
     def run_from(self, x: np.ndarray, objective: Nonlinear, solver: Solver) -> "_Search":
         """Return the search after a whole run from x."""

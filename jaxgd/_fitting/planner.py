@@ -13,7 +13,6 @@ from typing import TypeAlias
 import jax
 
 from jaxgd._core import devices
-from jaxgd._core.backend import Array
 from jaxgd._core.errors import InputError
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._design.placement import device_copy
@@ -55,14 +54,6 @@ def device_for(function: Flat, n_starts: int = 1) -> jax.Device | None:
     if is_large or (jax.default_device.value is not None and devices.on_accelerator()):
         return next(iter(holders), devices.default())
     return devices.host()
-
-
-def device_for_curves(y: Array, accelerator: jax.Device | None) -> jax.Device:
-    """Return the device to fit a curve to each row of y on."""
-    if devices.is_resident(y):
-        return next(iter(y.devices()))
-    copy = device_copy(y, accelerator, cost_model.CURVE_IN_LINEAR_FITS)
-    return devices.host() if copy is None else copy.device
 
 
 def solve(problem: Problem, settings: Settings) -> Solution:

@@ -29,6 +29,8 @@ _NEAREST = 3  # distances at each of which a continuous function has another val
 _NO_CURVATURE = 1e-12
 _NO_CURVATURE_ULPS = 4
 _SLOW_RATE = 0.1  # of one gap to the last; it is 0.125 at a cubic's inflection
+_CANCELLED = 1e6  # a ratio of squares, so effects a thousand times their sum
+_NOISE_IN_GAP = 1e-4  # of the value's rounding. A gap that is made of the gradient's rounding is far smaller still
 _STILL = 1e-9  # of a parameter; a smaller part of the last step is rounding
 _ERROR_MARGIN = 1e3  # the rounding and the gap are estimates, so a change in value must be well beyond both
 _SCALE_MARGIN = 1e-10  # and beyond this share of the tolerance scale
@@ -72,6 +74,7 @@ class FunctionExaminer(NamedTuple):
     probes: bool = True  # if not, doubts are only reported
     is_gauss_newton: bool = False  # its matrix cannot show a saddle, so a singular one calls for the exact Hessian
     is_convex: Flag = np.True_  # as far as earlier runs have seen
+    start: np.ndarray | None = None  # of the first run, for a search on the host
 
     def examine(self, candidate: Candidate) -> Examination:
         xp = namespace(candidate.x)
@@ -92,7 +95,14 @@ class FunctionExaminer(NamedTuple):
             probed = update_if(
                 is_doubtful, lambda blank: self._probe(candidate._replace(x=blank.restart), is_flat), probed
             )
+        is_cancelling: Flag = np.False_
+        if self.start is not None and is_done and not is_singular and not (is_resolved | ~free).all():
+            is_cancelling = self._has_run_off(candidate, self.start)
+            if is_cancelling and not probed.parameters.any():
+                effects = np.sqrt(found.diagonal) * abs(x)
+                probed = probed._replace(parameters=effects == effects.max())
         findings = {
+            Finding.CANCELLATION: is_cancelling,
             Finding.LOW_CURVATURE: is_low,
             Finding.SINGULAR: is_singular,
             Finding.NO_DERIVATIVE: probed.has_jumps,
@@ -102,6 +112,24 @@ class FunctionExaminer(NamedTuple):
         }
         is_convex = self.is_convex & ~found.saw_negative_curvature
         return Examination(findings, probed.parameters, probed.restart, is_convex, np.False_)
+
+    def _has_run_off(self, candidate: Candidate, start: np.ndarray) -> Flag:
+        """Return whether x is still moving along a valley that a singular Hessian no longer resolves.
+
+        So ends a * exp(-r t) + c as r goes to 0, with a and c huge and opposite. That valley bends, so no straight
+        probe finds its lower points. There are three signs. The gap is more than noise, unlike that of a fit which is
+        merely ill-conditioned. x has grown, unlike that of a function which ignores its scale. And H x is nearly zero.
+        """
+        x = np.asarray(candidate.x)
+        found = candidate.diagnostics
+        squared_effects = found.diagonal * x**2
+        total = float(squared_effects.sum())  # the curvature along x, if nothing cancelled
+        is_large = _CANCELLED * squared_effects > total
+        has_grown = total > _CANCELLED * (found.diagonal * start**2)[is_large].sum()
+        is_exact_fit = absolute(candidate.value) <= _ERROR_MARGIN * found.rounding
+        if is_exact_fit or not has_grown or found.gap <= _NOISE_IN_GAP * found.rounding:
+            return np.False_
+        return np.bool_(total > _CANCELLED * abs(x @ np.asarray(self.objective.hvp(x, x))))
 
     def _probe(self, candidate: Candidate, is_flat: Array) -> "_Probed":
         xp = namespace(candidate.x)

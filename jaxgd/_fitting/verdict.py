@@ -30,11 +30,12 @@ class Finding(Enum):
     UNBOUNDED = auto()  # the objective falls, or at least never stops falling, as the parameters move off
     LOWER_POINT = auto()  # the point is an inflection
     PLATEAU = auto()  # some parameter has no effect there
+    CANCELLATION = auto()  # the parameters have run off along a valley, until their effects cancel beyond resolving
     NO_DERIVATIVE = auto()  # some parameter acts only through jumps
 
 
 _NO_OPTIMUM = (Finding.COMPLETE_SEPARATION, Finding.UNBOUNDED)
-_NO_MINIMUM = (Finding.LOWER_POINT, Finding.PLATEAU, Finding.NO_DERIVATIVE)
+_NO_MINIMUM = (Finding.LOWER_POINT, Finding.PLATEAU, Finding.CANCELLATION, Finding.NO_DERIVATIVE)
 
 
 class Candidate(NamedTuple):

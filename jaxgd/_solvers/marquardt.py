@@ -102,10 +102,9 @@ def iterate_from(objective: Evaluable, x: Array, damping: Scalar, limit: Scalar,
     def evaluate(x: Array) -> Evaluation:
         return objective.evaluate(Query.first(x), True)
 
-    def goes_on(iterate: Iterate) -> Array:
+    def is_unfinished(iterate: Iterate) -> Array:
         is_usable = jnp.isfinite(iterate.evaluation.value) & iterate.has_derivatives
-        is_unfinished = is_usable & ~(assess(objective, iterate).optimality <= tol)
-        return (iterate.steps < 0) | (is_unfinished & (iterate.steps < limit))
+        return is_usable & (iterate.steps < limit) & ~(assess(objective, iterate).optimality <= tol)
 
     def advance(iterate: Iterate) -> Iterate:
         is_first = iterate.steps < 0  # it only evaluates the start, so that the objective is compiled once
@@ -118,5 +117,11 @@ def iterate_from(objective: Evaluable, x: Array, damping: Scalar, limit: Scalar,
         damping = jnp.where(is_lower, _FALL * iterate.damping, _RISE * jnp.maximum(iterate.damping, _LEAST_RETRY))
         return Iterate(*best, jnp.where(is_first, iterate.damping, damping), iterate.steps + 1)
 
+    def next_step(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+        # `vmap` computes a loop's condition twice, and would hang if the two rounded differently. So it is done here.
+        iterate = advance(carry[0])
+        return iterate, is_unfinished(iterate)
+
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, x))
-    return lax.while_loop(goes_on, advance, Iterate(x, blank, jnp.zeros_like(x), damping, jnp.int32(-1)))
+    first: tuple[Iterate, Array] = (Iterate(x, blank, jnp.zeros_like(x), damping, jnp.int32(-1)), jnp.bool_(True))
+    return lax.while_loop(lambda carry: carry[1], next_step, first)[0]

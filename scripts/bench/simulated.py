@@ -41,7 +41,9 @@ def small_thresholds() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(placement, RESIDENT_CELLS=150_000, UPLOADED_CELLS=150_000))
         stack.enter_context(mock.patch.object(device_rows, "MOST_CELLS", 1 << 17))
-        stack.enter_context(mock.patch.multiple(cost_model, ACCELERATED_FUNCTION_CELLS=5000, _WORTH_SAMPLING=0))
+        stack.enter_context(
+            mock.patch.multiple(cost_model, ACCELERATED_FUNCTION_CELLS=5000, UPLOADED_POINTS=150_000, _WORTH_SAMPLING=0)
+        )
         yield
 
 
