@@ -90,9 +90,8 @@ def fetched(tree: T) -> T:
     def fetch(leaf: object) -> object:
         if not is_resident(leaf):
             return leaf
-        return (
-            jax.device_put(leaf, host()) if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else np.asarray(leaf)
-        )
+        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return jax.device_put(leaf, host()) if is_key else np.asarray(leaf)
 
     return jax.tree.map(fetch, tree)
 

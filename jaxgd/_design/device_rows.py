@@ -46,9 +46,8 @@ class DeviceCopy:
 def upload(tree: PyTree, device: jax.Device) -> PyTree:
     """Return the arrays on the device."""
     # JAX ties each NumPy array to the precision that it first saw it in, so it is given views.
-    return jax.device_put(
-        jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree), device
-    )
+    views = jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
+    return jax.device_put(views, device)
 
 
 def temporary_cells(device: jax.Device) -> int:
@@ -100,10 +99,9 @@ class DeviceRows:
         """Return what the kernel gives for each row, along the last axis. Compiled code can call this."""
         n_blocks, of_block = self._by_block(lambda kernel, block: kernel(block), kernel, scaling)
         parts = lax.map(of_block, jnp.arange(n_blocks))
-        overlap = n_blocks * parts.shape[-1] - self.n_samples
-        all_but_last = jnp.moveaxis(parts[:-1], 0, -2).reshape(
-            *parts.shape[1:-1], self.n_samples + overlap - parts.shape[-1]
-        )
+        *leading, size = parts.shape[1:]
+        overlap = n_blocks * size - self.n_samples
+        all_but_last = jnp.moveaxis(parts[:-1], 0, -2).reshape(*leading, (n_blocks - 1) * size)
         return jnp.concatenate([all_but_last, parts[-1, ..., overlap:]], axis=-1)
 
     def sample(self, stride: int) -> "DeviceRows":
@@ -123,9 +121,7 @@ class DeviceRows:
             return work(kernel, replace(self, resample=resample)._block(0, self.n_samples, scaling))
 
         def on_all_resamples(*arguments: PyTree) -> PyTree:
-            copies = jax.tree.map(
-                partial(lax.broadcast, sizes=(self.n_resamples,)), jax.tree.map(jnp.asarray, arguments)
-            )
+            copies = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self.n_resamples, *jnp.shape(leaf))), arguments)
             return jax.vmap(on_all_rows)(*copies)
 
         traced = jax.make_jaxpr(on_all_rows if self.resample is None else on_all_resamples)(kernel, self.resample)

@@ -21,7 +21,8 @@ from jaxgd._design.scaling import Scaling
 from jaxgd._design.storage import is_sparse
 from jaxgd._design.xla_rows import compiled_rows, is_small
 
-# Cells from which an accelerator is quicker than the host.
+# Cells from which an accelerator is taken to be quicker than the host. They are estimates: a pass there costs a launch
+# and two small transfers whatever its size, and an upload is slower than a pass on the host.
 RESIDENT_CELLS = 1 << 20  # if they are there already
 UPLOADED_CELLS = 1 << 24  # if they must be sent there; summed over the fits that they then serve
 _CELLS_PER_ENTRY = 8  # of a sparse matrix, which the host reads that much more slowly
@@ -65,7 +66,8 @@ def device_copy(X: Matrix, accelerator: jax.Device | None, n_fits: int = 1) -> D
     if accelerator is None or devices.is_resident(X) or is_small(X.shape):
         return None
     cells = _count_entries(X) * _CELLS_PER_ENTRY if is_sparse(X) else X.shape[0] * X.shape[1]
-    return DeviceCopy(X, accelerator) if cells * n_fits >= UPLOADED_CELLS and _fits(X, accelerator) else None
+    pays = cells >= RESIDENT_CELLS and cells * n_fits >= UPLOADED_CELLS
+    return DeviceCopy(X, accelerator) if pays and _fits(X, accelerator) else None
 
 
 def _count_entries(X: Matrix) -> int:

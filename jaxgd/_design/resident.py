@@ -110,4 +110,4 @@ def rows_with(test: Callable[[Array], Array], array: jax.Array) -> np.ndarray:
 
 @partial(jit, static_argnums=0)
 def _any_by_row(test: Callable[[Array], Array], array: Array) -> Array:
-    return test(array).reshape(len(array), -1).any(1)
+    return jnp.any(test(array).reshape(len(array), -1), axis=1)

@@ -96,7 +96,11 @@ class ByColumns:
         weights, value, slope, curvature = by_row[:, counted]
         weights = weights / weights.sum()
         X = spec.matrix if counted.all() else spec.matrix[np.flatnonzero(counted)]
-        self._X = X.tocsr().tocsc().astype(float) if is_sparse(X) else X if is_resident(X) else np.asarray(X, float)
+        if is_sparse(X):
+            X = X.tocsr().tocsc().astype(float)
+        elif not is_resident(X):
+            X = np.asarray(X, float)
+        self._X = X
         self._centre = np.asarray(problem.scaling.centre)
         self._inv_scale = np.asarray(problem.scaling.inv_scale)
         precision = weights * curvature

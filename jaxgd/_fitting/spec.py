@@ -89,7 +89,7 @@ class Spec:
         return xp.where(self.positive, xp.exp(xp.where(self.positive, flat, 0)), flat)
 
     def in_memory(self, **changes: PyTree) -> "Spec":
-        """Return the problem of `data` alone, with these changes to it."""
+        """Return the problem of `data` alone, with these changes to it. A new X that is small moves to the host."""
         data = self.data._replace(**changes)
         if "X" in changes and not stays_resident(data.X):
             data = to_host(data)
