@@ -18,7 +18,6 @@ from jaxgd._core.jit import double_precision, jit, standard_promotion
 from jaxgd._core.result import Result
 from jaxgd._design.blocks import Data
 from jaxgd._design.checksum import Checksum
-from jaxgd._design.device_rows import upload
 from jaxgd._fitting.blocked_curve import fit_in_blocks, suits_blocks
 from jaxgd._fitting.cost_model import UPLOADED_CURVE_POINTS
 from jaxgd._fitting.messages import INSIDE_TRANSFORMATION, require_success, result_of
@@ -72,7 +71,9 @@ def minimize(
         device = device_for(function)
         many_starts = _starts(function, starts, seed)
         with _running_on(device):
-            objective, start = _objective(function if device is None else upload(function, device), start, bounds)
+            objective, start = _objective(
+                function if device is None else devices.upload(function, device), start, bounds
+            )
             result = _outside(objective, np.asarray(start), many_starts, settings)
     require_success(result, settings)
     return result

@@ -60,6 +60,11 @@ def padded_size(size: float, smallest: int = 1, per_doubling: int = 1) -> int:
     return ceil_div(size, step) * step
 
 
+def floor_power_of_two(size: float) -> int:
+    """Round a limit down to a power of two, so that nearby limits share a compiled program. It is at least 1."""
+    return 1 << (max(int(size), 1).bit_length() - 1)
+
+
 def real_array(name: str, value: object) -> np.ndarray:
     """Return `value` as an array of real numbers, not copied if it is one already. Masked cells become NaN."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):

@@ -14,6 +14,7 @@ from typing import TypeGuard, TypeVar
 import jax
 import numpy as np
 
+from jaxgd._core.backend import PyTree
 from jaxgd._core.jax_internals import is_traced
 
 T = TypeVar("T")
@@ -82,6 +83,13 @@ def is_resident(array: object) -> TypeGuard[jax.Array]:
         return False
     first, *others = array.devices()
     return bool(others) or is_accelerator(first)
+
+
+def upload(tree: PyTree, device: jax.Device) -> PyTree:
+    """Return the pytree with its arrays on the device."""
+    # JAX ties each NumPy array to the precision that it first saw it in, so it is given views.
+    views = jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
+    return jax.device_put(views, device)
 
 
 def fetched(tree: T) -> T:

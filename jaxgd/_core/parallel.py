@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
 import jax
 import numpy as np
 
+from jaxgd._core.devices import on_accelerator
 from jaxgd._core.jit import double_precision
 
 if TYPE_CHECKING:
@@ -42,6 +43,11 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     pending = [_pool(os.getpid()).submit(run, worker) for worker in range(1, n_workers)]
     by_worker = [run(0), *(future.result() for future in pending)]  # this thread is worker 0
     return [by_worker[index % n_workers][index // n_workers] for index in range(len(items))]
+
+
+def map_batches(work: Callable[[T], R], batches: Sequence[T]) -> list[R]:
+    """Return `work` of each batch: side by side on a CPU, and in turn on an accelerator, which has room for one."""
+    return list(map(work, batches)) if on_accelerator() else in_parallel(work, batches)
 
 
 def worker_share(n_items: int, worker: int, n_workers: int) -> slice:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import devices
-from jaxgd._core.arrays import ceil_div, padded_size, pytree, static
+from jaxgd._core.arrays import ceil_div, floor_power_of_two, pytree, static
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.jax_internals import largest_value
 from jaxgd._core.jit import jit
@@ -40,20 +40,13 @@ class DeviceCopy:
         if storage.is_sparse(self.X):
             with jax.default_device(self.device):
                 return Entries.of(self.X, self.device)
-        return storage.Whole(upload(self.X, self.device))
-
-
-def upload(tree: PyTree, device: jax.Device) -> PyTree:
-    """Return the arrays on the device."""
-    # JAX ties each NumPy array to the precision that it first saw it in, so it is given views.
-    views = jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
-    return jax.device_put(views, device)
+        return storage.Whole(devices.upload(self.X, self.device))
 
 
 def temporary_cells(device: jax.Device) -> int:
     """Return the size that a temporary array may have: a power of two, so that few programs are compiled."""
     affordable = min(MOST_CELLS, max(_LEAST_CELLS, devices.free_bytes(device) / _BYTES_PER_CELL))
-    return padded_size(affordable + 1) // 2
+    return floor_power_of_two(affordable)
 
 
 @pytree
@@ -71,7 +64,7 @@ class DeviceRows:
 
     @classmethod
     def of(cls, data: Data, copy: DeviceCopy) -> "DeviceRows":
-        others = jax.tree.map(storage.Whole, upload(data._replace(X=None), copy.device))
+        others = jax.tree.map(storage.Whole, devices.upload(data._replace(X=None), copy.device))
         return cls(others._replace(X=copy.stored), data.X.shape[0], copy.device, temporary_cells(copy.device))
 
     @property

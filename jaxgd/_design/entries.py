@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxgd._core.arrays import pytree, static
 from jaxgd._core.backend import Array
+from jaxgd._core.devices import upload
 from jaxgd._core.jit import jit
 from jaxgd._design.blocks import Dense, Design
 from jaxgd._design.categorical import CategoricalMatrix, Factor
@@ -52,12 +53,12 @@ class Entries:
         """Upload X's own arrays, and rearrange them on the device."""
         if isinstance(X, CategoricalMatrix):
             n_slots = len(X.factors)
-            parts = jax.device_put((X.factors, list(X.numbers.values()), X.dense_columns()), device)
+            parts = upload((X.factors, list(X.numbers.values()), X.dense_columns()), device)
             return _of_factors(_Shape(X.shape[1], n_slots, n_slots * _STRIP), *parts)
         strip_starts = np.r_[X.indptr[::_STRIP], X.indptr[-1:]]
         shape = _Shape(X.shape[1], int(np.diff(X.indptr).max()), int(np.diff(strip_starts).max()))
-        arrays = (X.data[: X.nnz], X.indices[: X.nnz], X.indptr.view(), dense_columns(X))
-        return _of_csr(shape, *jax.device_put(arrays, device))
+        arrays = (X.data[: X.nnz], X.indices[: X.nnz], X.indptr, dense_columns(X))
+        return _of_csr(shape, *upload(arrays, device))
 
     def scaled(self, start: Array, size: int, scaling: Scaling, mask: Array | None) -> Design:
         """Return the solver's columns for `size` rows from `start`, with zeros in those outside `mask`."""

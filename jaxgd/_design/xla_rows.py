@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import xla_cpu
-from jaxgd._core.arrays import ceil_div, padded_size, pytree, static
+from jaxgd._core.arrays import ceil_div, floor_power_of_two, padded_size, pytree, static
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.jit import jit
 from jaxgd._core.packing import Packed
@@ -239,8 +239,7 @@ def _block_size(shape: tuple[int, int]) -> int:
     """Return the number of rows in a block: a power of two, or else all of them."""
     n_samples, n_features = shape
     most_rows = BLOCK_CELLS // max(n_features, _LEAST_CELLS_IN_BLOCK)
-    rounded_down = padded_size(most_rows + 1) // 2
-    return min(n_samples, max(FEWEST_ROWS, rounded_down))
+    return min(n_samples, max(FEWEST_ROWS, floor_power_of_two(most_rows)))
 
 
 def _segment(stored: Data, shape: tuple[int, int], size: int) -> Segment:

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import devices, tolerances
-from jaxgd._core.arrays import padded_size, pytree
+from jaxgd._core.arrays import floor_power_of_two, padded_size, pytree
 from jaxgd._core.backend import Array, Scalar
 from jaxgd._core.errors import InputError
 from jaxgd._core.jit import jit
-from jaxgd._core.parallel import in_parallel
+from jaxgd._core.parallel import map_batches
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.result import Status, has_converged
-from jaxgd._design.device_rows import temporary_cells, upload
+from jaxgd._design.device_rows import temporary_cells
 from jaxgd._design.placement import has_room
 from jaxgd._design.resident import fetch_rows
 from jaxgd._fitting import cost_model
@@ -90,11 +90,7 @@ class _Batches:
             for whole, part in zip(self.fits, found, strict=True):
                 whole[members] = np.asarray(part)[: len(members)]
 
-        batches = np.split(chosen, range(size, len(chosen), size)) if len(chosen) else []
-        if devices.on_accelerator() or not batches:  # it has room for one at a time
-            list(map(run_batch, batches))
-        else:
-            in_parallel(run_batch, batches)
+        map_batches(run_batch, np.split(chosen, range(size, len(chosen), size)))
 
 
 def device_for_curves(curves: Curves, accelerator: jax.Device | None) -> jax.Device:
@@ -113,7 +109,7 @@ def fit_all(curves: Curves, starts: np.ndarray, settings: Settings) -> Fits:
     status = np.full(n_curves, Status.RUNNING, np.int32)
     damping = np.full(n_curves, marquardt.FIRST_DAMPING)
     fits = Fits(starts.copy(), np.empty_like(starts), np.empty(n_curves), status, damping, np.zeros(n_curves, bool))
-    batches = _Batches(upload(curves, devices.default()), fits, settings.tol)
+    batches = _Batches(devices.upload(curves, devices.default()), fits, settings.tol)
     size = _batch_size(curves, starts)
     step = size if devices.on_accelerator() else size * _HOST_BATCHES_AT_ONCE
     unfinished = np.arange(n_curves)
@@ -143,7 +139,7 @@ def _batch_size(curves: Curves, starts: np.ndarray) -> int:
     n_curves, n_params = starts.shape
     cells = temporary_cells(devices.default()) if devices.on_accelerator() else _HOST_BATCH_CELLS
     affordable = cells // (max(curves.objective.function.cells(), curves.y.shape[1], n_params) * n_params)
-    return min(padded_size(n_curves), max(1, padded_size(affordable + 1) // 2))
+    return min(padded_size(n_curves), floor_power_of_two(affordable))
 
 
 def _fit_alone(curves: Curves, index: int, start: np.ndarray, settings: Settings) -> tuple[np.ndarray, float, Status]:

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from jaxgd._core import devices
-from jaxgd._core.arrays import padded_size
+from jaxgd._core.arrays import floor_power_of_two, padded_size
 from jaxgd._core.backend import PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.packing import Packing
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import evaluate
 from jaxgd._core.result import Minimum, Result, Status, has_failed
-from jaxgd._design.device_rows import temporary_cells, upload
+from jaxgd._design.device_rows import temporary_cells
 from jaxgd._fitting.messages import result_of
 from jaxgd._fitting.nonlinear_inputs import box
 from jaxgd._fitting.nonlinear_remedies import Nonlinear, choose_solver, descend, for_kinks, with_exact_hessian
@@ -119,7 +119,7 @@ def _run_all(objective: Nonlinear, starts: np.ndarray, settings: Settings, devic
     objective, solver = for_kinks(objective, solver, starts[0])
     with ProgressBar(settings.progress, len(starts)) as bar, jax.default_device(device or devices.default()):
         size = _batch_size(objective, solver, starts)
-        placed = objective if device is None else upload(objective, device)
+        placed = objective if device is None else devices.upload(objective, device)
         states, records, thresholds = run_many(solver, placed, starts, size, limit, settings, bar)
     statuses = np.where(states.status == Status.RUNNING, Status.MAX_STEPS, states.status)
     statuses[is_optimal(states.optimality, states.status, thresholds)] = Status.CONVERGED
@@ -139,8 +139,8 @@ def _batch_size(objective: Nonlinear, solver: Solver, starts: np.ndarray) -> int
     if not devices.on_accelerator():
         return min(padded_size(n_starts), _CPU_BATCH)
     cells_each = max(objective.function.cells(), n_params) * (n_params if solver.uses_hessian else 1)
-    affordable = padded_size(temporary_cells(devices.default()) // cells_each + 1) // 2
-    return max(1, min(padded_size(n_starts), _DEVICE_BATCH, affordable))
+    affordable = floor_power_of_two(temporary_cells(devices.default()) // cells_each)
+    return min(padded_size(n_starts), _DEVICE_BATCH, affordable)
 
 
 def _with_leader_finished(objective: Nonlinear, runs: list[Run], settings: Settings) -> tuple[Run, list[Run]]:

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.backend import Array, Scalar
+from jaxgd._core.devices import upload
 from jaxgd._core.errors import JaxgdError
 from jaxgd._core.jit import jit
 from jaxgd._core.parallel import cores, in_parallel, one_blas_thread
 from jaxgd._core.result import Status
-from jaxgd._design.device_rows import DeviceRows, upload
+from jaxgd._design.device_rows import DeviceRows
 from jaxgd._design.resident import fetch_columns
 from jaxgd._design.storage import densified
 from jaxgd._design.xla_rows import XlaRows
@@ -83,9 +84,9 @@ class Refitting:
 
     def _in_batches(self, count: int) -> Iterator[np.ndarray]:
         """Yield what compiled loops make of each resample; NaN where it must be fitted on its own."""
-        if (rows := self._rows_on_device) and (
-            size := cost_model.device_refits_at_once(self.spec, rows.most_cells, count)
-        ):
+        rows = self._rows_on_device
+        size = 0 if rows is None else cost_model.device_refits_at_once(self.spec, rows.most_cells, count)
+        if rows is not None and size > 0:
             return self._on_device(replace(rows, n_resamples=size), count)
         if not self.spec.is_on_device and cost_model.refits_in_batches(self.spec):
             return self._on_cores(count)

@@ -5,8 +5,8 @@ import numpy as np
 
 from jaxgd._core.arrays import pytree, static
 from jaxgd._core.backend import Array, namespace
+from jaxgd._core.devices import upload
 from jaxgd._core.jit import jit
-from jaxgd._design.device_rows import upload
 
 # SplitMix64 (Steele, Lea and Flood, 2014). Its i-th output is a hash of seed + i * _GAMMA, so any can be had at once.
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)

@@ -14,7 +14,7 @@ from jaxgd._core.backend import Array, Scalar, to_host
 from jaxgd._core.jit import jit
 from jaxgd._core.protocols import Evaluable, Evaluation, Objective, Query
 from jaxgd._design.blocks import Block, Data, Kernel, Rows, Sums
-from jaxgd._design.device_rows import DeviceRows, upload
+from jaxgd._design.device_rows import DeviceRows
 from jaxgd._design.xla_rows import XlaRows
 from jaxgd._objectives.linear import Curvature, EvaluationKernel, Form, LinearModel, LinearTraits
 
@@ -139,7 +139,7 @@ class MiniBatches(Evaluable):
         shuffles = random.integers(1, len(order) + 1, (_EPOCH_ORDERS, 2))
         shuffles[np.gcd(shuffles[:, 0], len(order)) > 1, 0] = 1
         mean_weight = 1.0 if weights is None else weights[order].mean()
-        data, order, shuffles = upload(
+        data, order, shuffles = devices.upload(
             (data, order, shuffles), data.X.device if devices.is_resident(data.X) else devices.host()
         )
         return cls(model, data, order, shuffles, mean_weight, min(size, len(order)))

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 
 from jaxgd._core.backend import Array
-from jaxgd._core.devices import on_accelerator
 from jaxgd._core.jit import jit
-from jaxgd._core.parallel import in_parallel
+from jaxgd._core.parallel import map_batches
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import Evaluable
 from jaxgd._solvers.base import Solver, SolverState
@@ -61,8 +60,7 @@ def run_many(
     running = np.arange(len(starts))
     while len(running):
         batches = np.array_split(running, -(-len(running) // size))
-        # An accelerator has room for one batch at a time.
-        running = np.concatenate(list(map(advance, batches)) if on_accelerator() else in_parallel(advance, batches))
+        running = np.concatenate(map_batches(advance, batches))
         bar.update(len(starts) - len(running), np.nanmin(states.value))
     return Batch(states, [np.concatenate(pieces) for pieces in records], thresholds)
 
