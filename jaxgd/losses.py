@@ -1,7 +1,7 @@
 """Losses: each is a function of one row, `loss(eta, y)`. Autodiff supplies every derivative."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
@@ -58,7 +58,7 @@ class Loss:
     Attributes:
         function: `function(eta, y, **extra)`, returning a scalar.
         mean: maps one row's `eta` to what `predict` returns. Without it, `predict` returns `eta`.
-        outputs: the length of `eta`, when it is a vector.
+        outputs: the length of `eta`, when it is a vector; or a name for each entry, so that each can have a formula.
         extra: fitted parameters and their starting values, as for `fit(extra=...)`.
         target: checks `y` and turns it into numbers (see `jaxgd.targets`).
         pure: the function is a `jax.tree_util.Partial` that reads nothing but its arguments,
@@ -71,7 +71,7 @@ class Loss:
 
     function: Callable[..., Array]
     mean: Callable[[Array], Array] | None = None
-    outputs: int | None = None
+    outputs: int | Sequence[str] | None = None
     extra: Mapping[str, ArrayLike | Positive] = field(default_factory=dict)
     target: targets.Encoder = targets.numbers
     pure: bool = False
@@ -79,6 +79,25 @@ class Loss:
     convex: bool = False
     likelihood: Likelihood | None = None
     alias: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.outputs is None or (isinstance(self.outputs, int | np.integer) and self.outputs > 0):
+            return
+        names = self.output_names
+        if not (names and all(isinstance(name, str) for name in names) and len(set(names)) == len(names)):
+            raise InputError(
+                f"outputs must be a whole number above 0, or a tuple of distinct names, not {self.outputs!r}"
+            )
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """The names of its outputs; none if they have no names."""
+        return tuple(self.outputs) if isinstance(self.outputs, tuple | list) else ()
+
+    @property
+    def n_outputs(self) -> int | None:
+        """The length of `eta`; None if that is a scalar, or is for the data to say."""
+        return len(self.outputs) if isinstance(self.outputs, Sequence) else self.outputs
 
     @property
     def name(self) -> str:

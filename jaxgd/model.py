@@ -30,6 +30,7 @@ from jaxgd._io.tables.columns import missing_mask
 from jaxgd._io.tables.encoding import Encoding
 from jaxgd._io.tables.new_rows import read_new_rows
 from jaxgd._io.types import MATRIX_NDIM, UserData
+from jaxgd._objectives.layout import Layout
 from jaxgd._objectives.row_loss import read_x, require_offset_per_output
 from jaxgd.losses import MEANS, Loss, fixed_mean, mean_name, resolve
 
@@ -109,7 +110,7 @@ class _Fitted(Result):
 class Model(_Fitted):
     """A `Result` whose `params` is one vector: the intercept if any, `coef`, then `extra`."""
 
-    coef: np.ndarray  # (p,), or (p, K) for K outputs
+    coef: np.ndarray  # (p,), or (p, K) if each column enters each of K outputs
     intercept: np.ndarray  # a NumPy scalar, or (K,)
     extra: dict[str, np.ndarray]  # the loss's own parameters, such as a scale, by name
     classes: np.ndarray | None  # the labels of a classifier, in the order of their codes
@@ -125,6 +126,13 @@ class Model(_Fitted):
     def columns(self) -> list | None:
         """The name of each row of `coef`, if X was a table."""
         return None if self.encoding is None else self.encoding.names
+
+    @property
+    def _coef_by_output(self) -> np.ndarray:
+        """What X multiplies: `coef`, with a column for each output if each has a formula of its own."""
+        if self.encoding is None or not self.encoding.outputs:
+            return self.coef
+        return Layout.separate(self.encoding.widths_by_output, n_extras=0, intercept=False).split(self.coef)[1]
 
     def linear_predictor(
         self, X: UserData, offset: UserData = None, *, unseen: str = "error", missing: str | None = None
@@ -156,14 +164,14 @@ class Model(_Fitted):
 
     def _traced_predictor(self, X: UserData, offset: UserData) -> Array:
         """Return eta by JAX's operations. The values are not known, so they are not checked."""
-        eta = matmul(jnp.asarray(X, float), jnp.asarray(self.coef, float)) + self.intercept
+        eta = matmul(jnp.asarray(X, float), jnp.asarray(self._coef_by_output, float)) + self.intercept
         if offset is None:
             return eta
         return (eta.T + jnp.transpose(jnp.asarray(offset))).T  # transposed, so that one per row serves all outputs
 
     def _times(self, X: UserData, blank: np.ndarray) -> np.ndarray:
         """Return X @ coef, with 0 at the `blank` rows."""
-        coef = np.ascontiguousarray(self.coef, np.float64)
+        coef = np.ascontiguousarray(self._coef_by_output, np.float64)
         if devices.is_resident(X):
             eta = _resident_product(X, coef)
         elif is_sparse(X) or X.dtype == np.float64:

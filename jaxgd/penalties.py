@@ -1,9 +1,11 @@
 """Penalties for `penalty=`: the base class for your own, and MCP and SCAD."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,7 +25,7 @@ class Penalty:
     Attributes:
         kinks: where they lie; a number, or an array shaped like `coef`.
         strength: optional. If a subclass has it, `fit_path` fits at each value of its grid in place of it;
-            or times it, if it has an entry for each column.
+            or times it, if it has an entry for each column. With a table it may go by term, as `l1` may.
         keeps_all_levels: whether a factor keeps a column for its first level, as it does under `l1`.
 
     >>> import jax.numpy as jnp, jaxgd
@@ -44,34 +46,39 @@ class Penalty:
 
     def with_strength(self, strength: float) -> Self:
         """Return a copy for one place in a path. A single `strength` is replaced, and several are multiplied."""
-        own = np.asarray(self.strength, np.float64)  # type: ignore[attr-defined]
-        factors = own if own.size > 1 else np.ones(own.shape)
-        changed = copy.copy(self)
-        object.__setattr__(changed, "strength", strength * factors)  # a subclass may be a frozen dataclass
-        return changed
+        own = self.strength  # type: ignore[attr-defined]
+        if isinstance(own, Mapping):
+            return replace_strength(self, {name: strength * factor for name, factor in own.items()})
+        factors = np.asarray(own, np.float64) if np.size(own) > 1 else np.ones(np.shape(own))
+        return replace_strength(self, strength * factors)
+
+
+P = TypeVar("P", bound=Penalty)
+
+
+def replace_strength(penalty: P, strength: object) -> P:
+    """Return a copy of the penalty that has this `strength`."""
+    changed = copy.copy(penalty)
+    object.__setattr__(changed, "strength", strength)  # a subclass may be a frozen dataclass
+    return changed
 
 
 @dataclass(frozen=True)
 class _FoldedConcave(Penalty):
     """A lasso near zero that levels off, so that large coefficients are not shrunk."""
 
-    strength: ArrayLike
-    gamma: float
+    strength: ArrayLike | Mapping | None = None  # None is for `fit_path`
+    gamma: float = 0.0
     keeps_all_levels: ClassVar[bool] = True
     least_gamma: ClassVar[int]
 
-    def __post_init__(self) -> None:
-        name = type(self).__name__
-        if not is_traced(self.gamma) and not self.least_gamma < self.gamma < np.inf:
-            raise InputError(f"{name} needs gamma > {self.least_gamma}, not {self.gamma}")
-        if not is_traced(self.strength):
-            strength = real_array(f"{name}'s strength", self.strength)
-            is_valid = (strength >= 0) & (strength < np.inf)
-            reject(f"{name}'s strength", strength, ~is_valid, "it must be finite and >= 0", ("column",))
-
     def _settings(self, coef: Array) -> tuple[Array, Array]:
         """Return the strength for each row of `coef`, and gamma. As arrays, their values are not compiled in."""
-        strength, gamma = (each if is_traced(each) else np.array(each, float) for each in (self.strength, self.gamma))
+        name = type(self).__name__
+        gamma = self.gamma if is_traced(self.gamma) else np.array(self.gamma, float)
+        if not is_traced(gamma) and not self.least_gamma < gamma < np.inf:
+            raise InputError(f"{name} needs gamma > {self.least_gamma}, not {self.gamma}")
+        strength = self.strength if is_traced(self.strength) else _read_strength(name, self.strength)
         if strength.shape not in ((), coef.shape[:1]):
             raise InputError(
                 f"strength has shape {strength.shape}; give one number, or one for each of {len(coef)} columns"
@@ -79,6 +86,18 @@ class _FoldedConcave(Penalty):
         return strength.reshape(-1, *[1] * (coef.ndim - 1)), gamma.reshape(1)
 
 
+def _read_strength(name: str, given: object) -> np.ndarray:
+    if given is None:
+        raise InputError(f"{name} needs a strength, as in {name}(0.1), except in fit_path")
+    if isinstance(given, Mapping):
+        raise InputError(f"{name}'s strength can be given by name only if X is a table")
+    strength = real_array(f"{name}'s strength", given).astype(float)
+    is_valid = (strength >= 0) & (strength < np.inf)
+    reject(f"{name}'s strength", strength, ~is_valid, "it must be finite and >= 0", ("column",))
+    return strength
+
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MCP(_FoldedConcave):
     """The minimax concave penalty (Zhang, 2010). Its slope falls from `strength` at 0 to none at gamma * strength.
@@ -95,6 +114,7 @@ class MCP(_FoldedConcave):
         return jnp.sum(strength * size - size**2 / (2 * gamma))
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SCAD(_FoldedConcave):
     """The smoothly clipped absolute deviation (Fan and Li, 2001): a lasso up to `strength`, which then levels off.

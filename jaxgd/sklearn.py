@@ -157,7 +157,7 @@ class Classifier(ClassifierMixin, _Estimator):
     def _resolved_loss(self, n_classes: int) -> Loss:
         default = "logistic" if n_classes == _BINARY else "multinomial"
         loss = resolve(self.loss or default)
-        if not loss.classifies and n_classes > _BINARY and loss.outputs != n_classes:
+        if not loss.classifies and n_classes > _BINARY and loss.n_outputs != n_classes:
             raise InputError(f"for this many classes, give the loss as jaxgd.Loss(function, outputs={n_classes})")
         return loss
 

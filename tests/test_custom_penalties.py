@@ -118,6 +118,9 @@ def test_the_derivative_in_a_penalty():
         (lambda coef: jnp.sqrt(jnp.abs(coef)).sum(), "infinite slope"),
         (lambda coef: -jnp.log(coef).sum(), "penalty or its gradient is not finite"),
         (MCP([1, 2]), "one for each of 4 columns"),
+        (MCP(-1), "must be finite and >= 0"),
+        (MCP({"a": 1}), "only if X is a table"),
+        (SCAD(1, gamma=2), "needs gamma > 2"),
     ],
 )
 def test_a_penalty_that_cannot_be_solved_is_refused(penalty, message):
@@ -249,3 +252,40 @@ def test_a_penalty_that_holds_an_array_is_not_taken_for_a_quadratic():
     strengths = np.full(X.shape[1], 3.0)
     model = jaxgd.fit(X, Y, penalty=lambda coef: jnp.sum(strengths * coef**4))
     assert_allclose(X.T @ (model.predict(X) - Y) / len(Y), -4 * strengths * model.coef**3, atol=1e-9)
+
+
+def test_a_strength_by_term_leaves_the_other_terms_unpenalised():
+    table = {"a": X[:, 0], "kind": np.array(list("pqr"))[np.arange(len(X)) % 3], "b": X[:, 1]}
+    dense = np.c_[X[:, 0], np.eye(3)[np.arange(len(X)) % 3, 1:], X[:, 1]]
+    expected = jaxgd.fit(dense, Y, penalty=MCP([0.2, 0, 0, 0.1]))
+    for strength in ({"a": 0.2, "b": 0.1}, [0.2, 0, 0.1]):
+        assert_allclose(jaxgd.fit(table, Y, penalty=MCP(strength)).coef, expected.coef, atol=1e-8)
+    path = jaxgd.fit_path(table, Y, penalty=MCP({"a": 2, "b": 1}), l1=[0.1])
+    assert_allclose(path.coef[0], expected.coef, atol=1e-8)
+
+
+def test_a_path_needs_no_strength_but_a_fit_does():
+    path = jaxgd.fit_path(X, Y, penalty=MCP(gamma=5), l1=[0.1])
+    assert_allclose(path.coef[0], jaxgd.fit(X, Y, penalty=MCP(0.1, 5)).coef, atol=1e-8)
+    with pytest.raises(InputError, match="MCP needs a strength"):
+        jaxgd.fit(X, Y, penalty=MCP(gamma=5))
+
+
+def test_a_penalty_as_an_argument_of_jit():
+    @jaxgd.pytree
+    class Lasso(jaxgd.Penalty):
+        strength: float
+
+        def value(self, coef):
+            return self.strength * jnp.abs(coef).sum()
+
+    with jax.enable_x64(True):
+        fitted = jax.jit(lambda penalty: jaxgd.fit(X, Y, penalty=penalty).coef)
+        assert_allclose(fitted(Lasso(0.1)), jaxgd.fit(X, Y, l1=0.1).coef, atol=1e-6)
+        assert_allclose(fitted(MCP(0.1, 8)), jaxgd.fit(X, Y, penalty=MCP(0.1, 8)).coef, atol=1e-6)
+
+
+def test_an_infinite_adaptive_weight_is_named_as_the_cause():
+    weights = np.r_[np.inf, np.ones(X.shape[1] - 1)]
+    with pytest.raises(InputError, match="If a weight in it is infinite"):
+        jaxgd.fit(X, Y, penalty=lambda coef: weights @ jnp.abs(coef))

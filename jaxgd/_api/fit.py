@@ -25,6 +25,7 @@ from jaxgd._fitting.traced import fit_traced
 from jaxgd._fitting.traced_inputs import restore_tracers, stand_ins
 from jaxgd._fitting.validation import GivenPenalty, Options, PerColumn
 from jaxgd._io.streams.processes import Processes
+from jaxgd._io.tables.reading import are_formulas
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.optax_adapter import Optimiser
 from jaxgd._solvers.run import Settings
@@ -124,8 +125,13 @@ def fit(
             return solved(request, placed(spec, accelerator), target, settings)
 
 
-def fit_formula(formula: str, data: PyTree, loss: str | Callable[..., Array] = "squared", **options: PyTree) -> Model:
+def fit_formula(
+    formula: str | Mapping[str, str], data: PyTree, loss: str | Callable[..., Array] = "squared", **options: PyTree
+) -> Model:
     """`fit`, with the target and the columns given by a formula over a table.
+
+    For a loss with named outputs, `formula` may be a dict of them, such as {"mean": "y ~ x", "scale": "~ z"}.
+    A single one serves the first output, and an output with none has only an intercept.
 
     >>> import jaxgd
     >>> table = {"y": [1, 2, 4, 5, 3, 6], "x": [0, 1, 0, 1, 2, 2], "kind": list("aabbab")}
@@ -133,7 +139,7 @@ def fit_formula(formula: str, data: PyTree, loss: str | Callable[..., Array] = "
     >>> model.columns, model.coef.round(9).tolist()
     (['x', 'kind[T.b]'], [1.0, 3.0])
     """
-    if not isinstance(formula, str) or "~" not in formula:
+    if not (are_formulas(formula) or (isinstance(formula, str) and "~" in formula)):
         raise InputError(
             f'the first argument must be a formula of the form "y ~ a + b", not {str(formula)[:_LONGEST_QUOTE]!r}'
         )
@@ -144,7 +150,7 @@ def fit_batches(
     batches: Callable[[], Iterable],
     loss: str | Callable[..., Array] = "squared",
     *,
-    target: str | tuple[str, ...] | None = None,
+    target: str | tuple[str, ...] | Mapping[str, str] | None = None,
     weights: str | None = None,
     offset: str | None = None,
     mesh: jax.sharding.Mesh | None = None,

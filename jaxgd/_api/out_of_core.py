@@ -87,10 +87,10 @@ def _own_batches(
 ) -> Batches:
     """Return this process's batches. Rows that were given whole are a single batch."""
     reading = {
+        "loss": loss,
         "intercept": options.intercept,
         "categorical": options.categorical,
         "missing": options.missing,
-        "several_as_tuple": not loss.pure,
     }
     return Batches(batches or (lambda: [given]), given, loss, reading)
 

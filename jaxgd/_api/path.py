@@ -135,6 +135,7 @@ def fit_path(
         if clusters is not None:
             clusters = read_clusters(clusters, request.table, spec.n_samples, spec.data.weights)
         folds = [] if cv is None else make_folds(cv, spec, definition.classifies, clusters, seed)
+        scanned = None if scanned is None else _scanned_penalty(request.options.penalty)  # now by column
         penalties_at = cache(partial(_penalties_at, spec.penalties, scanned))
         n_fits = (count if grid is None else len(grid)) * (1 + len(folds))
         data = PreparedData(placed(spec, accelerator, n_fits))
@@ -213,11 +214,11 @@ def _run(
     if scores is not None:
         del fits[len(scores.loss) :]
 
-    intercepts, coefs, _ = spec.layout.split(np.array([solution.run.params for solution in fits]))
+    params = np.array([solution.run.params for solution in fits])
+    intercepts = spec.layout.split(params)[0]
     if spec.loss.outputs is None:
         intercepts = intercepts[..., 0]
-        coefs = coefs[..., 0]
-    path = Path(grid[: len(fits)], coefs, intercepts, model)
+    path = Path(grid[: len(fits)], np.asarray(spec.user_coef(params)), intercepts, model)
     if scores is not None:
         best = scores.best
         path = replace(path, best=model(best), best_l1=strengths[best], cv_loss=scores.loss, cv_stderr=scores.stderr)

@@ -25,12 +25,12 @@ _MOST_OTHERS_NAMED = 3  # of the columns that a redundant one depends on
 def parameters(request: Request, spec: Spec, target: Target, flat: Array) -> dict[str, PyTree]:
     """Return the fields of a `Model` that do not depend on how it was solved."""
     params = spec.natural(flat)
-    intercept, coef, extras = spec.layout.split(params.copy())
-    scalar = spec.loss.outputs is None
+    own = params.copy()
+    intercept, _, extras = spec.layout.split(own)
     return {
         "params": params,
-        "coef": coef[:, 0] if scalar else coef,
-        "intercept": intercept[0] if scalar else intercept,
+        "coef": spec.user_coef(own),
+        "intercept": intercept[0] if spec.loss.outputs is None else intercept,
         "extra": name_extras(spec.loss.extras, extras, lambda value: value),
         "classes": target.classes,
         "loss": request.loss.with_mean(spec.mean),

@@ -32,8 +32,7 @@ class Request:
     def of(cls, given: Data, loss: Loss, options: Options, aside: Sequence = ()) -> "Request":
         """Return the request for the complete rows. Any text in `aside` names a column that is not a feature."""
         given = as_table(given)
-        several_as_tuple = not loss.pure
-        reader = Reader.of(given, options.intercept, options.categorical, options.missing, several_as_tuple, aside)
+        reader = Reader.of(given, loss, options.intercept, options.categorical, options.missing, aside)
         data, mask, dropped, class_order = reader.complete_cases(given)
         if mask is not None and not mask.any():
             raise InputError(
@@ -49,7 +48,8 @@ class Request:
 
     def spec(self) -> tuple[Spec, Target]:
         """Return the checked problem, and `y` as the loss reads it."""
-        spec, target = read_spec(self.loss, self.data, self.options)
+        widths = None if self.encoding is None else self.encoding.widths_by_output
+        spec, target = read_spec(self.loss, self.data, self.options, widths)
         if self.loss.classifies:
             target = target.in_order(self.class_order)
             spec = spec.in_memory(y=target.values)

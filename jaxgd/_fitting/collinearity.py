@@ -8,7 +8,7 @@ With too many columns for a Gram matrix, a random vector's projection on its nul
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,14 @@ class _Dependence(NamedTuple):
     mix: np.ndarray | None = None  # the combinations that replace the columns, as columns
     least_pivot: float = 1.0
     unheld: frozenset[int] = frozenset()  # dependent columns that may not all be set to zero
+
+    def joined(self, other: "_Dependence") -> "_Dependence":
+        """Return what was found in two disjoint sets of columns."""
+        mix = None if self.mix is None or other.mix is None else self.mix @ other.mix
+        least_pivot = min(self.least_pivot, other.least_pivot)
+        return _Dependence(
+            self.dependent | other.dependent, self.squared_lengths, mix, least_pivot, self.unheld | other.unheld
+        )
 
 
 def with_independent_columns(
@@ -86,16 +94,23 @@ def dependent_among_bounded(problem: Problem, params: np.ndarray, form: Form) ->
     found = evaluate(problem.objective(Form.DIAGONAL), x, hessian=True)
     assert found.hessian is not None and found.rows is not None and spec.penalties.bounds is not None
     is_opposed = found.gradient**2 > _UNOPPOSED**2 * found.rows.dispersion * absolute(found.hessian)
-    is_held = layout.split(problem.model.traits.penalty.active(x) & is_opposed)[1] | np.equal(*spec.penalties.bounds)
+    is_held = layout.coefficients(problem.model.traits.penalty.active(x) & is_opposed) | np.equal(
+        *spec.penalties.bounds
+    )
     candidates = spec.penalties.unshrunk_columns(layout.n_features) & ~is_held.all(axis=1)
     dependent = _find(problem, candidates, np.flatnonzero(~bounded).tolist(), form).dependent
     return {column: others for column, others in dependent.items() if bounded[column]}
 
 
 def _find(problem: Problem, columns: Array, first: Sequence[int], form: Form) -> _Dependence:
-    positions = np.flatnonzero(np.r_[problem.spec.layout.intercept, columns])
-    order = positions[np.argsort(~np.isin(positions - 1, [-1, *first]), kind="stable")]
-    return _by_gram(problem, order) if form is Form.MATRIX else _by_products(problem, order)
+    """Return the dependence among the marked columns. Those of different blocks cannot stand in for each other."""
+    layout = problem.spec.layout
+    found = []
+    for block in layout.blocks:
+        positions = np.flatnonzero(np.r_[layout.intercept, columns & layout.in_block(block)])
+        order = positions[np.argsort(~np.isin(positions - 1, [-1, *first]), kind="stable")]
+        found.append(_by_gram(problem, order) if form is Form.MATRIX else _by_products(problem, order))
+    return reduce(_Dependence.joined, found)
 
 
 def _by_gram(problem: Problem, order: np.ndarray) -> _Dependence:
@@ -178,7 +193,7 @@ def _penalty_rows(problem: Problem) -> np.ndarray:
     rows = np.zeros((0, layout.n_features)) if l2 is None else np.diag(np.sqrt(l2) * problem.scaling.inv_scale)
     if model.custom is not None and model.custom.is_quadratic and model.custom.is_convex:
         own = np.asarray(model.custom_hessian(np.zeros(layout.n_params)))[layout.coef, layout.coef]
-        by_column = np.einsum("ikjk->ij", own.reshape((layout.n_features, layout.n_outputs) * 2)) / layout.n_outputs
+        by_column = np.einsum("ikjk->ij", own.reshape(layout.coef_shape * 2)) / layout.coef_shape[1]
         scale = np.sqrt(np.where(by_column.diagonal() > 0, by_column.diagonal(), 1))
         values, vectors = np.linalg.eigh(by_column / scale / scale[:, None])
         is_clear = values > _GRAM_ROUNDING * values[-1]

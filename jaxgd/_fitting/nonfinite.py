@@ -52,6 +52,7 @@ def bad_start(problem: Problem, x: np.ndarray) -> InputError:
         value, gradient = problem.model.smooth_penalty(x)
     if problem.model.custom is not None and not all_finite(value, gradient):
         return InputError(
-            "the penalty or its gradient is not finite at the starting point; give an init where both are"
+            "the penalty or its gradient is not finite at the starting point. If a weight in it is infinite, "
+            "drop that column or hold it at zero with bounds; otherwise give an init where both are finite"
         )
     return InputError("the objective overflows at the starting point; rescale X and y, or give another init")

@@ -95,7 +95,7 @@ class PathProblem:
         gradient = np.asarray(evaluate(problem.objective(smoothing=bandwidth > 0), x, bandwidth=bandwidth).gradient)
         if not np.isfinite(gradient).all():
             raise bad_start(problem, x)
-        return layout.split(gradient)[1]
+        return layout.coefficients(gradient)
 
     def column_scales(self) -> np.ndarray:
         """Return each column's standard deviation over its penalty's multiplier. All are 1 with `standardize`."""

@@ -97,7 +97,8 @@ def _plan_row_space(spec: Spec, settings: Settings) -> list[Route]:
     layout = spec.layout
     penalties = spec.penalties
     n_spanned = spec.n_counted * layout.n_outputs
-    if spec.n_counted >= layout.n_features or n_spanned > DENSE_LIMIT or penalties.custom is not None:
+    is_wide = layout.is_shared and spec.n_counted < layout.n_features
+    if not is_wide or n_spanned > DENSE_LIMIT or penalties.custom is not None:
         return []
     if layout.n_params <= CHEAP_HESSIAN and penalties.l2 is not None:
         return []
@@ -139,7 +140,8 @@ def _plan_newton(problem: Problem, settings: Settings) -> list[Route]:
     spec = problem.spec
     penalties = spec.penalties
     is_unpenalised = not penalties.shrinks and penalties.bounds is None
-    is_singular = is_unpenalised and spec.layout.n_features + spec.layout.intercept >= spec.n_samples
+    widest = max(len(block.columns) for block in spec.layout.blocks)
+    is_singular = is_unpenalised and widest + spec.layout.intercept >= spec.n_samples
     if settings.are_defaults and not settings.progress and cost_model.is_small_fit(spec) and not is_singular:
         return [by_damped_newton, trust_region]
     return [trust_region]

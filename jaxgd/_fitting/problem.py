@@ -84,7 +84,7 @@ class PreparedData:
 
     @property
     def is_shift_invariant(self) -> bool:
-        return self.spec.layout.n_outputs > 1 and bool(self.properties.is_shift_invariant)
+        return self.spec.layout.can_shift and bool(self.properties.is_shift_invariant)
 
     @cached_property
     def scaling(self) -> Scaling:
@@ -163,7 +163,7 @@ class Problem:
     @cached_property
     def model(self) -> LinearModel:
         spec = self.spec
-        needs_pilot = spec.layout.n_outputs > 1 or (spec.penalties.l2 is not None and not spec.convex)
+        needs_pilot = spec.layout.can_shift or (spec.penalties.l2 is not None and not spec.convex)
         properties = self.properties if needs_pilot else LossProperties()
         model = linear_model(spec, self.scaling, properties, cost_model.hessian_cost(spec, self.data.costs))
         sum_to_zero = model.sum_to_zero if self.sums_to_zero else None

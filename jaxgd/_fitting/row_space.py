@@ -15,6 +15,7 @@ from jaxgd._core.backend import to_host
 from jaxgd._design.storage import densified
 from jaxgd._fitting.nonfinite import require_finite_cells
 from jaxgd._fitting.problem import Problem, Solution
+from jaxgd._objectives.layout import Layout
 from jaxgd._objectives.penalties import Penalties
 from jaxgd._solvers.cholesky import cholesky
 from jaxgd._solvers.run import Settings
@@ -54,7 +55,7 @@ def in_row_space(problem: Problem, settings: Settings, solve: Callable[[Problem,
     scores[counted, rank:] = ridged.scores
     narrow = replace(
         spec.in_memory(X=scores),
-        layout=replace(layout, n_features=len(ridge)),
+        layout=Layout.shared(len(ridge), layout.n_outputs, layout.n_extras, layout.intercept),
         penalties=Penalties(l2=ridge),
         init=None,
         labels=["a combination of the columns"] * len(ridge),

@@ -27,6 +27,11 @@ class Labels(Protocol):
     def __getitem__(self, index: int, /) -> str: ...
 
 
+def coef_shape(layout: Layout, loss: RowLoss) -> tuple[int, ...]:
+    """Return the shape of `coef` as a user sees it: a matrix only if each column enters all of a vector of outputs."""
+    return layout.coef_shape if layout.is_shared and loss.outputs is not None else (layout.n_features,)
+
+
 @dataclass(frozen=True)
 class Spec:
     """The data, the loss and the penalties, in the user's own coordinates."""
@@ -81,6 +86,10 @@ class Spec:
         extras = [extra.positive for extra in self.loss.extras for _ in np.ndindex(extra.shape)]
         return np.concatenate([np.zeros(self.layout.coef.stop, bool), np.array(extras, bool)])
 
+    def user_coef(self, flat: Array) -> Array:
+        """Return the coefficients among flat parameters, as a user sees them. Leading axes are kept."""
+        return self.layout.coefficients(flat).reshape(*flat.shape[:-1], *coef_shape(self.layout, self.loss))
+
     def natural(self, flat: Array) -> Array:
         """Return flat parameters with the positive extras as themselves, not their logarithms."""
         if not self.loss.extras:
@@ -106,7 +115,7 @@ class Spec:
 
     def restricted(self, columns: np.ndarray, init: Array | None) -> "Spec":
         """Return the problem of these columns, which are copied. `init` has all the columns."""
-        layout = replace(self.layout, n_features=len(columns))
+        layout = self.layout.restricted(columns)
         if init is not None:
             intercept, coef, extras = self.layout.split(init)
             init = layout.join(intercept, coef[columns], extras)
@@ -154,6 +163,6 @@ class Spec:
         if index < coef.start:
             return "the intercept"
         if index < coef.stop:
-            return self.column((index - coef.start) // self.layout.n_outputs)
+            return self.column(*self.layout.columns([index]))
         names = [extra.name for extra in self.loss.extras for _ in np.ndindex(extra.shape)]
         return names[index - coef.stop]

@@ -1,6 +1,7 @@
 """A fit or a minimisation inside a user's `jit`, `vmap` or `grad`: no Python between steps, and the status as data."""
 
 from dataclasses import replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -105,7 +106,7 @@ def fit_traced(spec: Spec, standardize: bool, settings: Settings) -> TracedRun:
     intercept, coef, extras = layout.split(x)
     params = layout.join(*objective.model.scaling.restore(intercept, coef), extras)
     value = objective.evaluate(Query.first(x), False).value
-    unbounded = jnp.any(layout.split(found.unbounded)[1], axis=1)
+    unbounded = jnp.any(layout.coefficients(found.unbounded), axis=1)
     return TracedRun(params, value, status, steps, solver.name, unbounded, prepared.rank.dependent)
 
 
@@ -154,10 +155,10 @@ def _prepare(spec: Spec, standardize: bool, rescale: bool, is_dense: bool) -> _P
 
     rank = _Rank(jnp.zeros(layout.n_features, bool), np.True_, jnp.zeros(layout.n_features))
     if is_dense and rescale:
-        candidates = spec.penalties.unshrunk_columns(layout.n_features) & spec.penalties.unbounded_columns(
-            layout.n_features
-        )
-        rank = _rank_of(*stop_gradients((X, weights)), natural, candidates, layout.intercept)
+        penalties = spec.penalties
+        candidates = penalties.unshrunk_columns(layout.n_features) & penalties.unbounded_columns(layout.n_features)
+        rank_among = partial(_rank_of, *stop_gradients((X, weights)), natural, intercept=layout.intercept)
+        rank = reduce(_Rank.joined, (rank_among(candidates & layout.in_block(block)) for block in layout.blocks))
         # Any ridge holds a dependent column's coefficient at zero, at no cost to the fit.
         held = jnp.where(rank.dependent, properties.curvature * jnp.maximum(rank.squared_lengths, 1), 0)
         model = replace(model, ridge=model.ridge + layout.per_column(held))
@@ -189,6 +190,10 @@ class _Rank(NamedTuple):
     dependent: Array
     is_resolved: Flag  # no other column is so nearly dependent that this precision cannot fit it
     squared_lengths: Array  # of the scaled columns
+
+    def joined(self, other: "_Rank") -> "_Rank":
+        """Return what was found in two disjoint sets of columns."""
+        return _Rank(self.dependent | other.dependent, self.is_resolved & other.is_resolved, self.squared_lengths)
 
 
 def _rank_of(X: Array, weights: Array, scaling: Scaling, candidates: Array, intercept: bool) -> _Rank:

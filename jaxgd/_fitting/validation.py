@@ -12,7 +12,7 @@ from jaxgd._core.backend import Array, PyTree, Scalar
 from jaxgd._core.bounds import require_two_sides
 from jaxgd._core.errors import InputError, NoOptimumError
 from jaxgd._design.blocks import Data
-from jaxgd._fitting.spec import Spec
+from jaxgd._fitting.spec import Spec, coef_shape
 from jaxgd._io.arrays import read_data
 from jaxgd._objectives.custom_penalty import CustomPenalty
 from jaxgd._objectives.layout import Layout
@@ -43,15 +43,20 @@ class Options(NamedTuple):
     missing: str | None = None
 
 
-def read_spec(loss: Loss, given: Data, options: Options) -> tuple[Spec, Target]:
-    """Return the problem, and the target with its classes."""
+def read_spec(
+    loss: Loss, given: Data, options: Options, widths: Mapping[str, int] | None = None
+) -> tuple[Spec, Target]:
+    """Return the problem, and the target with its classes. `widths` gives each output columns of its own."""
     data, target = read_data(given, loss)
     if target.classes is not None and len(target.classes) == 1:
         raise NoOptimumError(f"y holds one class only ({target.classes.tolist()[0]!r}). The data needs another.")
     outputs = _read_outputs(loss, data, target, options.init)
     _require_matching_offset(data.offset, loss, outputs)
     row_loss, extras = read_loss(loss, data.y, outputs, options.extra)
-    layout = Layout(data.X.shape[1], outputs or 1, len(extras), bool(options.intercept))
+    if widths:
+        layout = Layout.separate(widths, len(extras), bool(options.intercept))
+    else:
+        layout = Layout.shared(data.X.shape[1], outputs or 1, len(extras), bool(options.intercept))
     if not layout.n_params:
         raise InputError("X has no columns and there is no intercept, so there is nothing to fit")
     eta_shape = () if outputs is None else (outputs,)
@@ -60,7 +65,7 @@ def read_spec(loss: Loss, given: Data, options: Options) -> tuple[Spec, Target]:
         l2=_read_strength("l2", options.l2, layout.n_features),
         groups=_read_groups(options.groups, layout.n_features),
         bounds=_read_bounds(options.bounds, layout),
-        custom=read_penalty(options.penalty, (layout.n_features, *eta_shape)),
+        custom=read_penalty(options.penalty, coef_shape(layout, row_loss)),
     )
     spec = Spec(data, row_loss, layout, extras, fixed_mean(loss.mean, eta_shape), loss.convex, penalties)
     return spec if options.init is None else replace(spec, init=_read_init(options.init, spec)), target
@@ -68,13 +73,11 @@ def read_spec(loss: Loss, given: Data, options: Options) -> tuple[Spec, Target]:
 
 def _read_outputs(loss: Loss, data: Data, target: Target, init: PyTree) -> int | None:
     """Return how many outputs a row has; None for a scalar."""
-    outputs = loss.outputs or target.outputs
+    outputs = loss.n_outputs or target.outputs
     if outputs is None and not loss.pure and np.ndim(init) == _MATRIX:
         return np.shape(init)[1]
     if outputs is None:
         return data.y.shape[1] if not isinstance(data.y, tuple) and data.y.ndim == _MATRIX else None
-    if not isinstance(outputs, int | np.integer) or outputs < 1:
-        raise InputError(f"outputs must be a whole number above 0, not {outputs!r}")
     return outputs
 
 
@@ -113,7 +116,7 @@ def _read_bounds(bounds: Sequence | Mapping | None, layout: Layout) -> tuple[np.
         return None
     usage = "bounds must be (lower, upper), each None, a number or an array with an entry per column"
     require_two_sides(bounds, usage)
-    shape = (layout.n_features, layout.n_outputs)
+    shape = layout.coef_shape
 
     def read_side(side: object, infinite: float) -> np.ndarray:
         cells = np.array(side, object)
@@ -149,8 +152,8 @@ def _read_init(init: PyTree, spec: Spec) -> np.ndarray:
     layout = spec.layout
     values = real_array("init", getattr(init, "params", init)).astype(np.float64)
     reject("init", values, ~np.isfinite(values), "it must be finite")
-    shape = (layout.n_features, layout.n_outputs)
-    if values.shape in ((), shape) or (values.shape == shape[:1] and layout.n_outputs == 1):
+    shape = layout.coef_shape
+    if values.shape in ((), shape) or (values.shape == shape[:1] and shape[1] == 1):
         coef = np.broadcast_to(values.reshape(shape if values.ndim else ()), shape)
         return layout.join(np.full(layout.n_outputs, np.nan), coef, spec.extras)
     if values.shape != (layout.n_params,):

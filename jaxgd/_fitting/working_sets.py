@@ -75,7 +75,7 @@ def _screen(problem: Problem, x: np.ndarray, bandwidth: float) -> _Screening:
         raise bad_start(problem, x)
 
     def by_column(values: object) -> np.ndarray:
-        return np.abs(layout.split(np.asarray(values))[1]).max(axis=1)
+        return np.abs(layout.coefficients(np.asarray(values))).max(axis=1)
 
     nearness = by_column(found.gradient)
     if problem.spec.penalties.has_kinks:
@@ -89,13 +89,14 @@ def _screen(problem: Problem, x: np.ndarray, bandwidth: float) -> _Screening:
 def _next_set(spec: Spec, screening: _Screening, working: np.ndarray, solutions: list[Solution]) -> np.ndarray:
     """Mark the columns to fit next; all of them, if there would be too many for a narrower problem to pay."""
     layout = spec.layout
+    per_column = layout.coef_shape[1]
     # With no progress, only rounding makes those columns violators. Keep them, so that the search ends.
     fall = solutions[-2].run.value - solutions[-1].run.value if len(solutions) > 1 else np.inf
     is_stuck = fall <= _CLEAR_OF_ROUNDING * screening.value_rounding
     kept = screening.in_use | (working & is_stuck)
-    smallest = max(_SPARE_COLUMNS, padded_size(FIRST_WORKING_SET // layout.n_outputs))
+    smallest = max(_SPARE_COLUMNS, padded_size(FIRST_WORKING_SET // per_column))
     size = padded_size(_GROWTH * kept.sum() + _SPARE_COLUMNS, smallest)
-    if size * layout.n_outputs > DENSE_LIMIT:
+    if size * per_column > DENSE_LIMIT:
         return np.ones(layout.n_features, bool)
     order = np.lexsort((-screening.nearness, ~(screening.violates & ~working), ~kept))
     chosen = np.isin(np.arange(layout.n_features), order[:size])
@@ -107,7 +108,7 @@ def _widened(spec: Spec, columns: np.ndarray, solution: Solution) -> Solution:
     """Return the solution for some columns as one for all."""
     layout = spec.layout
     intercept, coef, extras = layout.split(np.arange(layout.n_params))
-    places = replace(layout, n_features=len(columns)).join(intercept, coef[columns], extras)
+    places = layout.restricted(columns).join(intercept, coef[columns], extras)
     params = np.zeros(layout.n_params)
     params[places] = solution.run.params
     dependent = {int(columns[column]): columns[others].tolist() for column, others in solution.dependent.items()}

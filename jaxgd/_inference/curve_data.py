@@ -39,7 +39,7 @@ class CurveTrainingData(TrainingData):
         if np.isnan(jacobian).any():
             eta, jacobian = map(np.asarray, _linearised(replace(self.objective, differenced=True), x))
         data = Data(jacobian.T, self.objective.y, self.weights, offset=eta)
-        layout = Layout(n_features=len(x), n_outputs=1, n_extras=0, intercept=False)
+        layout = Layout.shared(n_features=len(x), n_outputs=1, n_extras=0, intercept=False)
         penalties = Penalties(bounds=self._bounds_on_moves())
         spec = Spec(data, self.objective.loss, layout, np.zeros(0), penalties=penalties)
         return spec, np.zeros(len(x))

@@ -17,6 +17,7 @@ from jaxgd._inference.inverse import SINGULAR, invert
 from jaxgd._inference.moments import Moments, has_kink
 from jaxgd._io.tables.reading import read_clusters
 from jaxgd._io.types import UserData
+from jaxgd._objectives.layout import Layout
 
 if TYPE_CHECKING:
     from jaxgd._inference.training_data import TrainingData
@@ -125,7 +126,7 @@ class Estimation:
         if self.spec.penalties.bounds is None:
             return np.zeros(layout.n_params, bool), False
         lower, upper = self.spec.penalties.bounds
-        _, coef, _ = layout.split(self.flat)
+        coef = layout.coefficients(self.flat)
         fixed = lower == upper
         binding = ((coef == lower) | (coef == upper)) & ~fixed
         return layout.per_coefficient(fixed, elsewhere=False), bool(binding.any())
@@ -179,6 +180,14 @@ class Estimation:
     def matrix(self, name: str) -> np.ndarray:
         """Return the weighted mean over the rows of their "information", or of the outer products of their "scores"."""
         return self.spec.layout.matrix(self._products[name], self.totals[name]) / self.totals["weight"]
+
+    def information_of_first_output(self) -> np.ndarray:
+        """Return the "information" that the first output would have if every column entered it."""
+        layout = self.spec.layout
+        shared = Layout.shared(layout.n_features, layout.n_outputs, layout.n_extras, layout.intercept)
+        first = slice(0, shared.coef.stop, shared.n_outputs)
+        matrix = shared.matrix(self._products["information"], self.totals["information"])
+        return matrix[first, first] / self.totals["weight"]
 
     def _unpenalised_columns(self) -> np.ndarray:
         return np.asarray(self.spec.penalties.unshrunk_columns(self.spec.layout.n_features))
@@ -307,7 +316,7 @@ class Estimation:
     def _set_aside(self, dependent: Mapping[int, list[int]]) -> tuple[np.ndarray, np.ndarray]:
         """Mark the parameters that are held as redundant or fixed, and those that have no standard error."""
         layout = self.spec.layout
-        _, coef, _ = layout.split(self.training_data.run.params)
+        coef = layout.coefficients(self.training_data.run.params)
         redundant_columns = np.zeros(layout.n_features, bool)
         arbitrary_columns = np.zeros(layout.n_features, bool)
         unknown = np.zeros(layout.n_params, bool)

@@ -36,7 +36,7 @@ from jaxgd._design.storage import is_sparse
 from jaxgd._inference.estimation import Estimation
 from jaxgd._inference.inverse import invert
 from jaxgd._inference.moments import Moments
-from jaxgd._objectives.layout import Layout
+from jaxgd._objectives.layout import Layout, ParameterBlock
 
 MOST_INFLATION = 25  # reached at a leverage of 0.96, where the sandwich is over three times too small
 _HIGH = 0.9  # a lower leverage cannot inflate a variance that much
@@ -110,14 +110,23 @@ def _high_leverage(has_ridge: bool) -> float:
 def rests_on_one_unit(estimation: Estimation) -> np.ndarray:
     """Mark the flat parameters that a single row, or a single cluster, determines."""
     layout = estimation.spec.layout
-    gram, inverse = _design_inverse(estimation)
+    column, output = layout.places
+    resting = np.zeros(layout.n_params, bool)
+    for block in layout.blocks:
+        resting[: layout.coef.stop] |= np.isin(output, block.outputs) & _resting_columns(estimation, block)[column]
+    return resting
+
+
+def _resting_columns(estimation: Estimation, block: ParameterBlock) -> np.ndarray:
+    """Mark the columns of a block's design that rest on one unit. Any column of ones comes first."""
+    gram, inverse = _design_inverse(estimation, block)
     root = _square_root(inverse).T
     if root.shape[1] > _SKETCH_COLUMNS:
         projection = np.random.default_rng(0).standard_normal((root.shape[1], _SKETCH_COLUMNS))
         root = root @ projection / _SKETCH_COLUMNS**0.5
     per_copy = estimation.options.counts and estimation.clusters is None
     suspect = _SKETCH_ERROR * _high_leverage(has_ridge=estimation.spec.penalties.has_curvature)
-    leverage = _Leverage(estimation.kernel, root, per_copy, suspect)
+    leverage = _Leverage(estimation.kernel, root, block.outputs, per_copy, suspect)
     rows = estimation.problem.rows
     scaling = estimation.problem.scaling
     if estimation.clusters is not None:
@@ -126,9 +135,8 @@ def rests_on_one_unit(estimation: Estimation) -> np.ndarray:
         jackknife = _Jackknife.of(estimation, gram, inverse)
         failures = rows.sum_blocks(Partial(_Leverage.count_failures, leverage, jackknife), scaling).totals
     else:
-        return np.zeros(layout.n_params, bool)
-    resting = (failures > 0).repeat(layout.n_outputs)
-    return np.append(resting, np.zeros(layout.n_extras, bool))
+        return np.zeros(len(inverse), bool)
+    return failures > 0
 
 
 def _n_constant_columns(layout: Layout) -> int:
@@ -136,26 +144,35 @@ def _n_constant_columns(layout: Layout) -> int:
     return 1 if layout.intercept else 0
 
 
-def _design_inverse(estimation: Estimation) -> tuple[np.ndarray, np.ndarray]:
-    """Return X' C X, and its inverse with any ridge added. A row's curvature is summed over its outputs."""
+def _design_inverse(estimation: Estimation, block: ParameterBlock) -> tuple[np.ndarray, np.ndarray]:
+    """Return X' C X, and its inverse with any ridge added, with zeros outside the block.
+
+    A row's curvature is summed over the block's outputs.
+    """
     layout = estimation.spec.layout
+    column, output = layout.places
     size = _n_constant_columns(layout) + layout.n_features
+    weight = estimation.totals["weight"]
 
     def over_outputs(matrix: Array) -> np.ndarray:
-        linear = matrix[: layout.coef.stop, : layout.coef.stop] * estimation.totals["weight"]
-        return np.einsum("ikjk->ij", linear.reshape(size, layout.n_outputs, size, layout.n_outputs))
+        total = np.zeros((size, size))
+        for own in (np.flatnonzero(output == k) for k in block.outputs):
+            total[np.ix_(column[own], column[own])] += matrix[np.ix_(own, own)]
+        return total * weight
 
     information = estimation.matrix("information")
-    if layout.n_params == size:  # one output and no extra parameter, so this is the Hessian itself
-        return over_outputs(information), estimation.inverse.matrix / estimation.totals["weight"]
+    if layout.n_outputs + layout.n_extras == 1:  # this is the Hessian itself
+        return information * weight, estimation.inverse.matrix / weight
     penalised = replace(estimation.problem.model, sum_to_zero=None).with_penalty_hessian(information, estimation.x)
-    free = np.any(estimation.inverted[: layout.coef.stop].reshape(size, layout.n_outputs), axis=1)
+    free = np.zeros(size, bool)
+    free[column[estimation.inverted[: layout.coef.stop] & np.isin(output, block.outputs)]] = True
     return over_outputs(information), invert(over_outputs(penalised), free, estimation.singular).matrix
 
 
 def _to_user_coordinates(estimation: Estimation, rows: Array) -> np.ndarray:
     """Map each row, a model of one output on the solver's columns, to the user's columns."""
-    layout = replace(estimation.spec.layout, n_outputs=1, n_extras=0)
+    fitted = estimation.spec.layout
+    layout = Layout.shared(fitted.n_features, n_outputs=1, n_extras=0, intercept=fitted.intercept)
     intercept, coef, extras = layout.split(rows)
     intercept, coef = estimation.problem.scaling.restore(intercept, coef)
     return np.asarray(layout.join(intercept, coef, extras))
@@ -167,6 +184,7 @@ class _Leverage:
 
     moments: Moments
     root: Array  # root @ root.T is V, or is V on average
+    outputs: range = static()  # whose curvatures add up to C
     per_copy: bool = static()  # a weight counts identical rows, each of which is an observation
     suspect: float = static()  # a lower estimate rules a unit out
 
@@ -178,7 +196,7 @@ class _Leverage:
         """Return each row's entry of C, and its estimated leverage."""
         xp = namespace(block.weights)
         information = self.moments.by_row(block)["information"]
-        curvature = sum(information[k, k] for k in range(self.moments.model.layout.n_outputs))
+        curvature = sum(information[k, k] for k in self.outputs)
         if self.per_copy:
             curvature = curvature / xp.maximum(block.weights, 1)
         if self.intercept:

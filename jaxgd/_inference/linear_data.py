@@ -28,21 +28,21 @@ class LinearTrainingData(TrainingData):
     def names(self, contrasts: bool) -> list[str]:
         """Return the names of the intercepts, the coefficients and the extras."""
         layout = self.spec.layout
-        names = ["Intercept"] if layout.intercept else []
-        if self.encoding is None:
-            names += [f"x{column}" for column in range(layout.n_features)]
-        else:
-            names += map(str, self.encoding.names)
-        if layout.n_outputs > 1:
-            outputs = self._output_names(contrasts)
-            names = [f"{name} ({output})" for name in names for output in outputs]
+        suffixes = [f" ({output})" for output in self._output_names(contrasts)] if layout.n_outputs > 1 else [""]
+        names = [f"Intercept{suffix}" for suffix in suffixes] if layout.intercept else []
+        columns = [f"x{index}" for index in range(layout.n_features)] if self.encoding is None else self.encoding.names
+        if layout.is_shared:
+            names += [f"{column}{suffix}" for column in columns for suffix in suffixes]
+        else:  # a column's name has its output's
+            names += columns
         for extra in self.spec.loss.extras:
             names += entry_names(extra.name, extra.shape)
         return names
 
     def _output_names(self, contrasts: bool) -> list[str]:
         """Return a name for each output, or for each one's difference from the first."""
-        labels = list(range(self.spec.layout.n_outputs)) if self.classes is None else self.classes.tolist()
+        own = self.loss.output_names or range(self.spec.layout.n_outputs)
+        labels = list(own) if self.classes is None else self.classes.tolist()
         if contrasts:
             return [f"{label} vs {labels[0]}" for label in labels[1:]]
         return [f"{label}" for label in labels]

@@ -63,10 +63,13 @@ def _classical(estimation: Estimation) -> _Meat:
     outputs = len(dispersion)
     if outputs == 1:
         variance = information * dispersion
-    else:  # the outputs share X and their residuals are correlated, which gives X'WX (Kronecker product) Sigma
+    else:  # the outputs' residuals are correlated, which gives the entries of X'WX (Kronecker product) Sigma
         curvature = estimation.totals["curvature"]
         scale = np.sqrt(curvature / curvature[0])
-        variance = np.kron(information[::outputs, ::outputs], dispersion * np.outer(scale, scale))
+        sigma = dispersion * np.outer(scale, scale)
+        gram = estimation.information_of_first_output() / estimation.totals["weight"]
+        column, output = estimation.spec.layout.places
+        variance = gram[np.ix_(column, column)] * sigma[np.ix_(output, output)]
     estimates = listed(f"{each:.6g}" for each in dispersion.diagonal())
     freedom = estimation.residual_freedom
     return _Meat(variance, freedom, f"classical, dispersion {estimates}; t on {freedom:,.10g} degrees of freedom")

@@ -111,6 +111,7 @@ def _encoding_entry(encoding: Encoding) -> dict[str, object]:
         "state": encoding.state,
         "offset": None if encoding.offset is None else encoding.offset._asdict(),
         "cells": [cells._asdict() for cells in encoding.cells],
+        "outputs": encoding.outputs,
     }
 
 
@@ -179,11 +180,12 @@ def _summary(saved: Json) -> Summary:
 def _model_fields(content: Json) -> dict[str, object]:
     shape = tuple(content["outputs"])
     classes = content["classes"]
-    coef = np.array(content["coef"], float).reshape(-1, *shape)
+    encoding = content["encoding"] and _encoding(content["encoding"])
+    per_column = () if encoding and encoding.outputs else shape
+    coef = np.array(content["coef"], float).reshape(-1, *per_column)
     has_intercept = content["intercept"] is not None
     intercept = np.array(content["intercept"], float).reshape(shape) if has_intercept else np.zeros(shape)
     extra = {str(name): np.array(value, float)[()] for name, value in content["extra"]}
-    encoding = content["encoding"] and _encoding(content["encoding"])
     if encoding and sum(encoding.widths) != len(coef):
         raise ValueError("its columns and its coefficients differ in number")
     params = [coef, *extra.values()]
@@ -213,14 +215,14 @@ def _encoding(saved: Json) -> Encoding:
         Variable(Source(_name(each["name"]), each["computed"]), each["levels"], each["parts"], each["shrunk"])
         for each in saved["variables"]
     ]
-    terms = [Term(tuple(term["variables"]), tuple(term["reduced"]), term["owner"]) for term in saved["terms"]]
+    terms = [Term(**term | {name: tuple(term[name]) for name in ("variables", "reduced")}) for term in saved["terms"]]
     offset = saved["offset"] and Source(**saved["offset"])
     sources = [variable.source for variable in variables]
     if offset:
         sources.append(offset)
     columns_of(sources)  # parses each expression, and so refuses now one that is not allowed
     cells = [SeenCells(tuple(each["variables"]), np.array(each["seen"], np.int64)) for each in saved["cells"]]
-    return Encoding(variables, terms, _with_number_keys(saved["state"]), offset, cells)
+    return Encoding(variables, terms, _with_number_keys(saved["state"]), offset, cells, tuple(saved.get("outputs", ())))
 
 
 def _name(saved: Json) -> Hashable:

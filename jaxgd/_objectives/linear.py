@@ -279,8 +279,9 @@ class _Remainder:
     layout: Layout = static()
 
     def __call__(self, x: Array) -> Array:
-        intercept, coef, _ = self.layout.split(x)
-        return self.penalty.remainder(self.scaling.restore(intercept, coef)[1])
+        intercept, coef, extras = self.layout.split(x)
+        restored = self.layout.join(*self.scaling.restore(intercept, coef), extras)
+        return self.penalty.remainder(self.layout.coefficients(restored))
 
     def concavity_on_kinks(self, x: Array, diagonal: Array) -> Scalar:
         """Return what lifts the diagonal to zero for the coefficients that are on a kink.
@@ -290,7 +291,7 @@ class _Remainder:
         """
         if not self.penalty.has_kinks:
             return 0.0
-        is_on_kink = self.layout.split(x)[1] * self.scaling.inv_scale[:, None] == self.penalty.l1_centre
+        is_on_kink = self.layout.coefficients(x) * self.scaling.inv_scale[:, None] == self.penalty.l1_centre
         return jnp.where(self.layout.per_coefficient(is_on_kink), jnp.maximum(-diagonal, 0), 0)
 
 

@@ -18,7 +18,7 @@ class Penalties:
     l1: np.ndarray | None = None
     l2: np.ndarray | None = None
     groups: np.ndarray | None = None  # numbered from 0
-    bounds: tuple[np.ndarray, np.ndarray] | None = None  # (n_features, n_outputs) each
+    bounds: tuple[np.ndarray, np.ndarray] | None = None  # each in the layout's `coef_shape`
     custom: CustomPenalty | None = None
 
     @property

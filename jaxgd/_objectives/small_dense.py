@@ -1,7 +1,5 @@
 """Small data copied into one matrix, so that an evaluation is a few calls to NumPy and one to the loss."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from jaxgd._core.arrays import padded_size
@@ -26,11 +24,12 @@ class SmallDenseObjective:
         n_ones = int(layout.intercept)
         size = padded_size(n_samples, FEWEST_ROWS, _SIZES_PER_DOUBLING)
         self.model = model
-        self._layout = replace(layout, n_features=n_ones + layout.n_features, intercept=False)
-        self._columns = np.empty((self._layout.n_features, size))
+        self._layout = layout
+        self._columns = np.empty((n_ones + layout.n_features, size))
+        self._features = self._columns[n_ones:]
         self._columns[:n_ones] = 1
-        self._columns[n_ones:, n_samples:] = 0
-        cells = self._columns[n_ones:, :n_samples]
+        self._features[:, n_samples:] = 0
+        cells = self._features[:, :n_samples]
         np.subtract(densified(X).T, model.scaling.centre[:, None], out=cells)
         if (model.scaling.inv_scale != 1).any():
             cells *= model.scaling.inv_scale[:, None]
@@ -46,13 +45,15 @@ class SmallDenseObjective:
         """Return the rows' terms, the value and the gradient."""
         layout = self._layout
         outputs = layout.n_outputs
-        eta = np.matmul(x[layout.coef].reshape(-1, outputs).T, self._columns, out=self._arguments[:outputs])
+        by_output = np.zeros((len(self._columns), outputs))
+        by_output[layout.places] = x[: layout.coef.stop]
+        eta = np.matmul(by_output.T, self._columns, out=self._arguments[:outputs])
         if self._offset is not None:
             eta += self._offset
         self._arguments[outputs:] = x[layout.coef.stop :, None]
         terms = row_terms(self.model.loss, self._arguments, self._y, self._weights, curvature=True)
         slopes = terms.slope * self._weights
-        gradient = np.concatenate([(self._columns @ slopes[:outputs].T).ravel(), slopes[outputs:].sum(1)])
+        gradient = np.concatenate([(self._columns @ slopes[:outputs].T)[layout.places], slopes[outputs:].sum(1)])
         penalty, penalty_gradient = self.model.smooth_penalty(x)
         value = terms.value @ self._weights + penalty + self.model.traits.penalty.value(x)
         return terms, float(value), gradient + penalty_gradient
@@ -63,7 +64,7 @@ class SmallDenseObjective:
         if len(curvature) == 1:
             hessian = gram(self._columns, curvature[0, 0])
         else:
-            hessian = self._layout.matrix(self._layout.products(Dense(self._columns, 1), curvature), curvature.sum(-1))
+            hessian = self._layout.matrix(self._layout.products(Dense(self._features, 1), curvature), curvature.sum(-1))
         return self.model.with_penalty_hessian(hessian, x)
 
     def mean_curvature(self, terms: Terms) -> float:
@@ -77,5 +78,5 @@ class SmallDenseObjective:
 
     def column_sizes(self) -> np.ndarray:
         """Return, for each flat parameter, half the range of its column; 1 for an intercept or an extra."""
-        largest = np.maximum(self._columns.max(axis=1), -self._columns.min(axis=1))
+        largest = np.maximum(self._features.max(axis=1), -self._features.min(axis=1))
         return self._layout.per_column(largest, 1)

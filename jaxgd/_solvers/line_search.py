@@ -49,15 +49,19 @@ class Trial(NamedTuple):
     gradient: Array
 
 
+def linear_decrease(x: Array, gradient: Array, point: Array, penalty: Nonsmooth) -> Scalar:
+    """Return how much lower `point` is than x, by the tangent at x and the nonsmooth penalty."""
+    return -(gradient * (point - x)).sum() - penalty.difference(x, point)
+
+
 def armijo(state: SolverState, gradient: Array, evaluation: Evaluation, penalty: Nonsmooth, is_first: Flag) -> Trial:
     """Compare the point just evaluated with the current iterate, whose gradient is given."""
     xp = namespace(evaluation.gradient)
     step = state.query.params - state.params
-    penalty_change = penalty.difference(state.params, state.query.params)
-    linear = -(gradient * step).sum() - penalty_change
+    linear = linear_decrease(state.params, gradient, state.query.params, penalty)
     by_values = state.value - evaluation.value
     # The trapezoid rule on the gradients stays informative long after the change in value is lost in rounding.
-    by_gradients = -((gradient + evaluation.gradient) * step).sum() / 2 - penalty_change
+    by_gradients = linear - ((evaluation.gradient - gradient) * step).sum() / 2
     is_lost = absolute(by_values) <= evaluation.rounding + evaluation.quadrature_error
     is_slight_rise = (by_values < 0) & (-by_values <= _ROUNDING_MARGIN * evaluation.rounding)
     actual = xp.where(is_lost | (is_slight_rise & (by_gradients >= _NEWTON_LIKE * linear)), by_gradients, by_values)

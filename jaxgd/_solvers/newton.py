@@ -6,6 +6,7 @@ to the predicted one (Nocedal and Wright, Numerical Optimization, algorithm 4.1)
 Hessian still gives fast progress, it is updated by the BFGS formula and not computed again.
 """
 
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from jaxgd._core.nonsmooth import Nonsmooth
 from jaxgd._core.protocols import Evaluation, Traits
 from jaxgd._solvers.base import Diagnostics, Solver, SolverState, Task
 from jaxgd._solvers.convergence import Progress, at_rounding_limit, relative_gap
-from jaxgd._solvers.line_search import Trial, armijo, status_after
+from jaxgd._solvers.line_search import Trial, armijo, linear_decrease, status_after
 from jaxgd._solvers.subproblem import Proposal, Region, solve_subproblem
 
 # The trust region shrinks after a step that gave under _POOR of its predicted decrease, and grows above _GOOD.
@@ -268,8 +269,7 @@ def _next_point(
     x = trial.params
     direction = proposal.negative_curvature
 
-    def linear_decrease(point: Array) -> Scalar:
-        return -(trial.gradient * (point - x)).sum() - penalty.difference(x, point)
+    decrease_at = partial(linear_decrease, x, trial.gradient, penalty=penalty)
 
     def off_the_saddle() -> Array:
         # On a ridge the gradient gives no hint of the way down, and at a saddle none of how far.
@@ -285,7 +285,7 @@ def _next_point(
         move = side * direction * xp.where(has_step, by_step, by_size)
         moved = penalty.move(proposal.target, move, -move)
         # A kink or a bound can turn the move uphill, and then no shorter step would be accepted either.
-        is_spoilt = linear_decrease(moved) < _KEPT_DECREASE * linear_decrease(proposal.target)
+        is_spoilt = decrease_at(moved) < _KEPT_DECREASE * decrease_at(proposal.target)
         return xp.where(is_spoilt & has_step, proposal.target, moved)
 
     target = cond((direction != 0).any(), off_the_saddle, lambda: proposal.target)

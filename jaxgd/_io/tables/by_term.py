@@ -12,7 +12,7 @@ from jaxgd._core.jax_internals import is_traced
 from jaxgd._io.tables.encoding import Encoding, Source
 from jaxgd._io.tables.model_spec import LevelCounts
 from jaxgd._io.types import UserData
-from jaxgd.penalties import Penalty
+from jaxgd.penalties import Penalty, replace_strength
 
 _BOUNDS_USAGE = "bounds must be (lower, upper), or a dict from a column's name to its (lower, upper)"
 
@@ -25,8 +25,12 @@ def by_column(options: dict[str, Any], counts: LevelCounts, offset: Source | Non
     groups = _by_term("groups", options["groups"], names, own_groups)
     sides = [_by_term("bounds", side, names, [None] * len(names)) for side in _sides(options["bounds"])]
 
-    keeps_all_levels = isinstance(options["penalty"], Penalty) and options["penalty"].keeps_all_levels
-    encoding = counts.encoding(_penalised_terms({"l1": 1} if keeps_all_levels else strengths, len(names)), offset)
+    penalty = options["penalty"]
+    own_strength: UserData = getattr(penalty, "strength", None) if isinstance(penalty, Penalty) else None
+    own_strength = _by_term("strength", own_strength, names, [0] * len(names))
+    if isinstance(penalty, Penalty) and penalty.keeps_all_levels:
+        strengths["strength"] = 1 if own_strength is None else own_strength
+    encoding = counts.encoding(_penalised_terms(strengths, len(names)), offset)
     owners = np.repeat([term.owner for term in encoding.terms], encoding.widths).astype(int)
 
     def repeated(option: str, value: UserData) -> object:
@@ -37,7 +41,10 @@ def by_column(options: dict[str, Any], counts: LevelCounts, offset: Source | Non
             return [value[owner] for owner in owners]
         return value
 
+    if np.ndim(own_strength) == 1 and not is_traced(own_strength):
+        penalty = replace_strength(penalty, np.array(repeated("strength", own_strength), float))
     return encoding, options | {
+        "penalty": penalty,
         "l1": repeated("l1", strengths["l1"]),
         "l2": repeated("l2", strengths["l2"]),
         "groups": repeated("groups", groups),

@@ -126,10 +126,16 @@ class Term(NamedTuple):
     variables: tuple[int, ...]
     reduced: tuple[bool, ...]  # for each, whether its first level, or a spline's first column, is left out
     owner: int  # the table's column or the formula's term that it comes from
+    output: int = 0  # the one that it enters, if each has a formula of its own
 
     def skipped(self) -> Iterator[tuple[int, int]]:
         """Yield the index of each variable, and the number of its leading columns that are left out."""
         return zip(self.variables, map(int, self.reduced), strict=True)
+
+
+def in_output(name: str, outputs: tuple[str, ...], index: int) -> str:
+    """Return the name of a term or a column, with that of its output if each has a formula of its own."""
+    return f"{name} ({outputs[index]})" if outputs else name
 
 
 class SeenCells(NamedTuple):
@@ -202,6 +208,7 @@ class Encoding:
     state: dict[str, dict] = field(default_factory=dict)  # what each transform has learnt
     offset: Source | None = None
     cells: list[SeenCells] = field(default_factory=list)  # of each unpenalised interaction that has an empty one
+    outputs: tuple[str, ...] = ()  # their names, if each has a formula of its own. The terms are then in their order
 
     @cached_property
     def inputs(self) -> list:
@@ -212,7 +219,8 @@ class Encoding:
     def is_plain(self) -> bool:
         """Whether the design is just the inputs, side by side."""
         as_given = all(each.levels is None and not each.source.computed for each in self.variables)
-        return as_given and [term.variables for term in self.terms] == [(i,) for i in range(len(self.variables))]
+        in_order = [term.variables for term in self.terms] == [(i,) for i in range(len(self.variables))]
+        return as_given and in_order and not self.outputs
 
     @cached_property
     def names(self) -> list:
@@ -222,7 +230,8 @@ class Encoding:
         names = []
         for term in self.terms:
             words = [self.variables[index].column_names(skipped) for index, skipped in term.skipped()]
-            names += [":".join(reversed(each)) for each in itertools.product(*reversed(words))]
+            products = (":".join(reversed(each)) for each in itertools.product(*reversed(words)))
+            names += [in_output(name, self.outputs, term.output) for name in products]
         return names
 
     @cached_property
@@ -233,6 +242,13 @@ class Encoding:
         return [
             math.prod(self.variables[index].width - skipped for index, skipped in term.skipped()) for term in self.terms
         ]
+
+    @cached_property
+    def widths_by_output(self) -> dict[str, int]:
+        """The number of columns of each output, if each has a formula of its own."""
+        outputs = [term.output for term in self.terms]
+        totals = np.bincount(np.array(outputs, int), self.widths, minlength=len(self.outputs))
+        return {name: int(totals[index]) for index, name in enumerate(self.outputs)}
 
     def encode(self, table: Table, mask: np.ndarray | None = None, unseen: str = "error") -> Encoded:
         """Return the design for a table. Rows outside `mask` may come out as anything."""

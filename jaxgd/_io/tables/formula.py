@@ -1,10 +1,10 @@
 """A formula's text as a `ModelSpec`. formulaic parses it, once its size is known to be within the limits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from jaxgd._core.errors import InputError, needs
+from jaxgd._core.errors import InputError, listed, needs
 from jaxgd._io.tables.encoding import Source
 from jaxgd._io.tables.expressions import LONGEST, too_deep
 from jaxgd._io.tables.model_spec import ModelSpec, Product
@@ -20,12 +20,74 @@ _USAGE = 'a formula has the form "y ~ a + b"'
 _INTERCEPT: Product = (Source("1", computed=True),)
 
 
-def parse_formula(formula: object, available: Sequence) -> ModelSpec:
-    """Return a formula's terms and targets. `available` are the columns that "." stands for."""
+def parse_model(formulas: str | Mapping, available: Sequence, outputs: tuple[str, ...]) -> ModelSpec:
+    """Return the terms and targets of a formula, or of one for each of a loss's named outputs.
+
+    A single formula serves the first of them. `available` are the columns that "." stands for.
+    """
+    if not outputs and isinstance(formulas, str):
+        return parse_formula(formulas, available)
+    if not outputs:
+        raise InputError(
+            'a formula for each output needs a loss that names them, as in jaxgd.Loss(function, outputs=("a", "b"))'
+        )
+    by_output = _parse_each(_by_name(formulas, outputs), available)
+    first = next(iter(by_output.values()))
+    if len(outputs) == 1:
+        return first
+    specs = [by_output.get(name, ModelSpec([], [])) for name in outputs]
+    if len({spec.intercept for spec in specs}) > 1:
+        raise InputError(
+            "either every output has an intercept or none does. Give each a formula with `0 +`, or leave that out"
+        )
+    return ModelSpec(
+        [term for spec in specs for term in spec.terms],
+        first.targets,
+        first.intercept,
+        frozenset().union(*(spec.named for spec in specs)),
+        outputs,
+        tuple(index for index, spec in enumerate(specs) for _ in spec.terms),
+    )
+
+
+def _by_name(formulas: str | Mapping, outputs: tuple[str, ...]) -> Mapping[str, str]:
+    if isinstance(formulas, str):
+        return {outputs[0]: formulas}
+    for name in formulas:
+        if name not in outputs:
+            raise InputError(f"there is a formula for {name!r}, but the loss's outputs are {listed(outputs)}")
+    return formulas
+
+
+def _parse_each(formulas: Mapping[str, str], available: Sequence) -> dict[str, ModelSpec]:
+    """Parse each formula with the one left side that they have, so that "." leaves out the target in all."""
+    for formula in formulas.values():
+        _require_formula(formula)
+    with_target = [formula for formula in formulas.values() if not _is_one_sided(formula)]
+    if len(with_target) != 1:
+        raise InputError('exactly one of the formulas must name the target, as in {"a": "y ~ x", "b": "~ z"}')
+    targets = parse_formula(with_target[0], available).targets
+    left = " + ".join(f"{{{source.name}}}" if source.computed else f"`{source.name}`" for source in targets)
+    return {
+        name: parse_formula(f"{left} {formula}" if _is_one_sided(formula) else formula, available)
+        for name, formula in formulas.items()
+    }
+
+
+def _is_one_sided(formula: str) -> bool:
+    return formula.lstrip().startswith("~")
+
+
+def _require_formula(formula: object) -> None:
     if not isinstance(formula, str) or "~" not in formula:
         raise InputError(f"{_USAGE}, not {formula!r}")
     if len(formula) > LONGEST_FORMULA:
         raise InputError(f"a formula may have {LONGEST_FORMULA:,} characters, not {len(formula):,}")
+
+
+def parse_formula(formula: str, available: Sequence) -> ModelSpec:
+    """Return the terms and targets of one formula."""
+    _require_formula(formula)
     left, right, named = _expand(formula, [name for name in available if isinstance(name, str)])
     targets = _targets(formula, left, right)
     terms = [term for term in right if term != _INTERCEPT]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgd._core.errors import InputError
 from jaxgd._io.tables.columns import Labels, Level, Table, as_labels, merged_order
-from jaxgd._io.tables.encoding import Encoding, SeenCells, Source, Term, Variable
+from jaxgd._io.tables.encoding import Encoding, SeenCells, Source, Term, Variable, in_output
 from jaxgd._io.tables.expressions import level_order
 from jaxgd._io.tables.text import named_like_an_id, require_category, require_other_than_an_id
 
@@ -33,6 +33,12 @@ class ModelSpec(NamedTuple):
     targets: list[Source]
     intercept: bool = True
     named: frozenset = frozenset()  # the columns that a formula writes out
+    outputs: tuple[str, ...] = ()  # their names, if each has a formula of its own
+    term_outputs: tuple[int, ...] = ()  # then the index of the output that each term enters
+
+    def output_of(self, term: int) -> int:
+        """Return the index of the formula that has this term."""
+        return self.term_outputs[term] if self.outputs else 0
 
     @property
     def sources(self) -> list[Source]:
@@ -46,7 +52,8 @@ class ModelSpec(NamedTuple):
 
     @property
     def term_names(self) -> list[str]:
-        return [":".join(str(source.name) for source in term) for term in self.terms]
+        names = [":".join(str(source.name) for source in term) for term in self.terms]
+        return [in_output(name, self.outputs, self.output_of(index)) for index, name in enumerate(names)]
 
 
 def columns_of(sources: Iterable[Source]) -> list:
@@ -195,7 +202,7 @@ class LevelCounts:
         terms = self._terms(penalised, index_of)
         unpenalised = {source for owner in np.flatnonzero(~penalised) for source in self.spec.terms[owner]}
         variables = [self._variable(source, source not in unpenalised) for source in index_of]
-        encoding = Encoding(variables, terms, self._state, offset)
+        encoding = Encoding(variables, terms, self._state, offset, outputs=self.spec.outputs)
         width = sum(encoding.widths)
         if width > MOST_COLUMNS:
             raise InputError(f"these terms would have {width:,} columns; the limit is {MOST_COLUMNS:,}")
@@ -209,20 +216,21 @@ class LevelCounts:
         return Variable(source, levels, self._parts.get(source), one_hot=is_always_penalised)
 
     def _terms(self, penalised: np.ndarray, index_of: dict[Source, int]) -> list[Term]:
-        """Return the terms by degree, with each unpenalised one coded so that the design keeps its full rank."""
+        """Return each formula's terms by degree, with each unpenalised one coded so that its design has full rank."""
+        spec = self.spec
         reducible = self._factors.keys() | self._partitions
-        spanned: set[_Subterm] = set()
-        if self.spec.intercept:
-            spanned.add((frozenset(), frozenset()))
+        constant: list[_Subterm] = [(frozenset(), frozenset())] if spec.intercept else []
+        spanned: dict[int, set[_Subterm]] = defaultdict(lambda: set(constant))  # by formula
         terms = []
-        for owner, product in sorted(enumerate(self.spec.terms), key=lambda each: len(each[1])):
+        for owner, product in sorted(enumerate(spec.terms), key=lambda each: (spec.output_of(each[0]), len(each[1]))):
+            output = spec.output_of(owner)
             self._require_few_products(product)
             factors = [source for source in product if source in reducible]
             if not reducible or (factors and penalised[owner]):
                 codings = [dict.fromkeys(factors, False)]
             else:
-                codings = _new_codings(frozenset(product) - set(factors), factors, spanned)
-            terms += [_coded_term(product, factors, coding, index_of, owner) for coding in codings]
+                codings = _new_codings(frozenset(product) - set(factors), factors, spanned[output])
+            terms += [Term(*_coded(product, factors, coding, index_of), owner, output) for coding in codings]
         return terms
 
     def _require_few_products(self, term: Product) -> None:
@@ -234,12 +242,14 @@ class LevelCounts:
         self, penalised: np.ndarray, index_of: dict[Source, int], variables: list[Variable]
     ) -> Iterator[SeenCells]:
         """Yield the cells seen, for each interaction that has an empty one."""
-        terms = set(map(frozenset, self.spec.terms))
-        if self.spec.intercept:
-            terms.add(frozenset())
+        constant: list[frozenset] = [frozenset()] if self.spec.intercept else []
+        by_formula: dict[int, set[frozenset]] = defaultdict(lambda: set(constant))
+        for owner, term in enumerate(self.spec.terms):
+            by_formula[self.spec.output_of(owner)].add(frozenset(term))
         for owner in sorted(self._cells):
             if penalised[owner]:  # the penalty gives an empty cell no effect
                 continue
+            terms = by_formula[self.spec.output_of(owner)]
             crossed = {index_of[source]: levels for source, levels in self._crossed(owner, terms).items()}
             if len(crossed) > 1 and (cells := SeenCells.of(crossed, variables)):
                 yield cells
@@ -300,14 +310,14 @@ def _one_row_per_combination(factors: list[Labels]) -> np.ndarray:
     return examples[examples >= 0]
 
 
-def _coded_term(
-    product: Product, factors: list[Source], coding: _Coding, index_of: dict[Source, int], owner: int
-) -> Term:
-    """Return the term that has the product's numbers, and those of its factors that are in the coding."""
+def _coded(
+    product: Product, factors: list[Source], coding: _Coding, index_of: dict[Source, int]
+) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+    """Return a `Term`'s variables and which are reduced: the product's numbers, and its factors in the coding."""
     used = [source for source in product if source in coding or source not in factors]
     variables = tuple(index_of[source] for source in used)
     reduced = tuple(coding.get(source, False) for source in used)
-    return Term(variables, reduced, owner)
+    return variables, reduced
 
 
 def _new_codings(numeric: frozenset[Source], factors: list[Source], spanned: set[_Subterm]) -> list[_Coding]:

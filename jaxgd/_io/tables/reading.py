@@ -1,7 +1,7 @@
 """The per-row arguments of a fit, from a table or from arrays, with incomplete rows left out."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -26,9 +26,10 @@ from jaxgd._io.tables.columns import (
     same_order,
 )
 from jaxgd._io.tables.encoding import Columns, Source, as_numbers, as_offset, missing_masks
-from jaxgd._io.tables.formula import parse_formula
+from jaxgd._io.tables.formula import parse_model
 from jaxgd._io.tables.model_spec import LevelCounts, ModelSpec, columns_of, source_of
 from jaxgd._io.types import UserData
+from jaxgd.losses import Loss
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,20 +98,21 @@ class Reader:
     def of(
         cls,
         given: Data,
+        loss: Loss,
         intercept: bool,
         categorical: str | Iterable[Hashable] | None,
         missing: str | None,
-        several_as_tuple: bool,
         aside: Sequence = (),
     ) -> "Reader":
         """Return the reader for rows like these. Columns that are named in `aside` do not become features."""
         check_missing(missing)
+        several_as_tuple = not loss.pure
         categories = [categorical] if isinstance(categorical, str) else list(categorical or ())
         if not isinstance(given.X, Table):
             _require_no_column_names(given, categories)
             return cls(None, {}, (), missing, several_as_tuple)
         given.X.require(categories)
-        spec, named = _read_spec(given, given.X, intercept, aside)
+        spec, named = _read_spec(given, given.X, intercept, aside, loss.output_names)
         return cls(spec, named, categories, missing, several_as_tuple)
 
     @property
@@ -124,7 +126,7 @@ class Reader:
 
     def complete_cases(self, given: Data) -> CompleteCases:
         """Return the rows with y, weights and offset as arrays, and a weight of zero wherever a value is missing."""
-        class_order = category_order(given.y)
+        class_order = [] if "y" in self.named else category_order(given.y)
         if self.spec is None and self.missing != "drop":
             return CompleteCases(given, None, Dropped(), class_order)
         X, rows, masks = self._read_features(given)
@@ -206,22 +208,27 @@ def _zero_at(rows: np.ndarray, weights: UserData) -> np.ndarray:
 
 def _require_no_column_names(given: Data, categorical: list) -> None:
     for name, value in given._asdict().items():
-        if isinstance(value, str):
+        if isinstance(value, str) or are_formulas(value):
             raise InputError(f"{name} is text. It can name a column or be a formula only when X is a table")
     if categorical:
         raise InputError("`categorical` needs a table: a data frame, or a dict of columns")
 
 
+def are_formulas(y: object) -> bool:
+    """Return whether this is a dict from names to text, which no table is."""
+    return isinstance(y, Mapping) and any(isinstance(value, str) for value in y.values())
+
+
 def _read_spec(
-    given: Data, table: Table, intercept: bool, aside: Sequence
+    given: Data, table: Table, intercept: bool, aside: Sequence, outputs: tuple[str, ...]
 ) -> tuple[ModelSpec, dict[str, list[Source]]]:
     """Return the model's terms, and the sources of those of y, weights and offset that are in the table."""
     y = given.y
-    is_formula = isinstance(y, str) and "~" in y and y not in table
+    is_formula = are_formulas(y) or (isinstance(y, str) and "~" in y and y not in table)
     named = _named_sources(given._replace(y=None) if is_formula else given, table)
     features = _unused_columns(table, named, aside)
     if is_formula:
-        spec = parse_formula(y, features)
+        spec = parse_model(y, features, outputs)
         _require_stateless(spec.targets)
         return spec._replace(intercept=spec.intercept and intercept), named | {"y": spec.targets}
     if hasattr(y, "iloc") and getattr(y, "name", None) in features:
