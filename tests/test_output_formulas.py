@@ -236,7 +236,9 @@ def test_a_path_starts_where_the_first_column_enters_and_scores_held_out_rows():
     path = jaxgd.fit_path(TABLE, formulas, NORMAL, count=4, ratio=0.01, cv=[halves, halves[::-1]])
     hand = ByHand(TABLE, TABLE[["x"]])
     assert path.coef.shape == (4, 3)
-    assert_allclose(path.l1[0], np.abs(hand.gradient(np.r_[TABLE.y.mean(), np.log(np.std(TABLE.y)), 0, 0, 0])).max(), rtol=1e-5)
+    assert_allclose(
+        path.l1[0], np.abs(hand.gradient(np.r_[TABLE.y.mean(), np.log(np.std(TABLE.y)), 0, 0, 0])).max(), rtol=1e-5
+    )
     fits = [fit(formulas, TABLE.iloc[half], l1=path.l1[2]) for half in halves]
     held_out = [ByHand(TABLE.iloc[half], TABLE[["x"]].iloc[half]) for half in halves[::-1]]
     expected = np.mean([rows.value(model.params) for rows, model in zip(held_out, fits, strict=True)])

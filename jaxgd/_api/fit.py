@@ -12,7 +12,7 @@ from jaxgd._api.out_of_core import fit_source, mesh_of, own_rows
 from jaxgd._api.report import parameters, solved
 from jaxgd._api.request import Request
 from jaxgd._core import devices, tolerances
-from jaxgd._core.backend import Array, PyTree
+from jaxgd._core.backend import Array
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import inside_transformation
 from jaxgd._core.jit import double_precision, standard_promotion
@@ -26,6 +26,7 @@ from jaxgd._fitting.traced_inputs import restore_tracers, stand_ins
 from jaxgd._fitting.validation import GivenPenalty, Options, PerColumn
 from jaxgd._io.streams.processes import Processes
 from jaxgd._io.tables.reading import are_formulas
+from jaxgd._io.types import UserData
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.optax_adapter import Optimiser
 from jaxgd._solvers.run import Settings
@@ -35,21 +36,21 @@ _LONGEST_QUOTE = 80  # characters of a wrong argument that an error repeats
 
 
 def fit(
-    X: PyTree,
-    y: PyTree,
+    X: UserData,
+    y: UserData,
     loss: str | Callable[..., Array] = "squared",
     *,
     l1: PerColumn = 0,
     l2: PerColumn = 0,
     groups: Sequence | Mapping | None = None,
-    weights: PyTree = None,
-    offset: PyTree = None,
+    weights: UserData = None,
+    offset: UserData = None,
     intercept: bool = True,
     bounds: Sequence | Mapping | None = None,
     penalty: GivenPenalty = None,
     standardize: bool = False,
     extra: Mapping[str, object] | None = None,
-    init: PyTree = None,
+    init: UserData = None,
     categorical: Sequence | str | None = None,
     missing: str | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -126,7 +127,7 @@ def fit(
 
 
 def fit_formula(
-    formula: str | Mapping[str, str], data: PyTree, loss: str | Callable[..., Array] = "squared", **options: PyTree
+    formula: str | Mapping[str, str], data: UserData, loss: str | Callable[..., Array] = "squared", **options: UserData
 ) -> Model:
     """`fit`, with the target and the columns given by a formula over a table.
 
@@ -159,7 +160,7 @@ def fit_batches(
     max_steps: int | None = None,
     tol: float | None = None,
     progress: bool | None = None,
-    **options: PyTree,
+    **options: UserData,
 ) -> Model:
     """`fit`, to the same optimum, on rows that need not fit in memory. It takes a few passes over them.
 

@@ -18,7 +18,7 @@ from jaxgd._design.placement import stays_resident
 from jaxgd._design.resident import committed
 from jaxgd._fitting.many_curves import Curves, device_for_curves, fit_all
 from jaxgd._fitting.nonlinear_inputs import read_bounds
-from jaxgd._io.types import MATRIX_NDIM
+from jaxgd._io.types import MATRIX_NDIM, UserData
 from jaxgd._objectives.curve import CurveObjective
 from jaxgd._objectives.function import Flat, is_number_list
 from jaxgd._objectives.row_loss import read_loss, read_x
@@ -47,7 +47,7 @@ def fit_curves(
     y: PyTree,
     init: PyTree,
     *,
-    weights: PyTree = None,
+    weights: UserData = None,
     bounds: PyTree = None,
     tol: float | None = None,
     progress: bool | None = None,
@@ -98,7 +98,7 @@ def fit_curves(
     return fits
 
 
-def _read_y(given: PyTree) -> Array:
+def _read_y(given: UserData) -> Array:
     y = committed(given) if stays_resident(given) and len(given.devices()) == 1 else real_array("y", given)
     if y.ndim != MATRIX_NDIM or not y.size:
         raise InputError(f"y has shape {y.shape}; it must have a row for each curve and a column for each point")
@@ -149,7 +149,7 @@ def _require_one_curve(function: Flat, n_params: int, n_points: int) -> None:
         raise InputError(f"fit_curves takes up to {MOST_PARAMS} parameters a curve, not {n_params:,}; use fit_curve")
 
 
-def _read_weights(given: PyTree, shape: tuple[int, ...], is_masked: np.ndarray | np.bool_) -> np.ndarray | None:
+def _read_weights(given: UserData, shape: tuple[int, ...], is_masked: np.ndarray | np.bool_) -> np.ndarray | None:
     """Return a weight for each point or for each cell of y; None if all count alike."""
     if given is None:
         return ~np.asarray(is_masked) if is_masked.any() else None

@@ -27,6 +27,7 @@ from jaxgd._fitting.nonlinear_remedies import Nonlinear, descend
 from jaxgd._fitting.planner import device_for
 from jaxgd._fitting.traced import minimize_traced
 from jaxgd._inference.curve_data import CurveTrainingData
+from jaxgd._io.types import UserData
 from jaxgd._objectives.curve import CurveObjective
 from jaxgd._objectives.function import Flat, FunctionObjective, FunctionTraits
 from jaxgd._objectives.row_loss import read_x
@@ -86,7 +87,7 @@ def fit_curve(
     init: PyTree,
     *,
     loss: str | Callable[..., PyTree] = "squared",
-    weights: PyTree = None,
+    weights: UserData = None,
     bounds: PyTree = None,
     starts: PyTree = None,
     seed: int = 0,

@@ -13,7 +13,7 @@ from jaxgd._api.report import model_of, notes
 from jaxgd._api.request import Request
 from jaxgd._core import devices, tolerances
 from jaxgd._core.arrays import real_array, reject
-from jaxgd._core.backend import Array, PyTree
+from jaxgd._core.backend import Array
 from jaxgd._core.errors import InputError, JaxgdError
 from jaxgd._core.jax_internals import inside_transformation
 from jaxgd._core.jit import double_precision
@@ -28,6 +28,7 @@ from jaxgd._fitting.problem import PreparedData, Solution
 from jaxgd._fitting.spec import Spec
 from jaxgd._fitting.validation import GivenPenalty, Options, PerColumn, read_penalty
 from jaxgd._io.tables.reading import read_clusters
+from jaxgd._io.types import UserData
 from jaxgd._objectives.penalties import Penalties
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.optax_adapter import Optimiser
@@ -61,20 +62,20 @@ class Path:
 
 
 def fit_path(
-    X: PyTree,
-    y: PyTree,
+    X: UserData,
+    y: UserData,
     loss: str | Callable[..., Array] = "squared",
     *,
     l1: ArrayLike | None = None,
     cv: int | Splitter | Splits | None = None,
     count: int = 100,
     ratio: float | None = None,
-    clusters: PyTree = None,
+    clusters: UserData = None,
     seed: int = 0,
     l2: PerColumn = 0,
     groups: Sequence | Mapping | None = None,
-    weights: PyTree = None,
-    offset: PyTree = None,
+    weights: UserData = None,
+    offset: UserData = None,
     intercept: bool = True,
     bounds: Sequence | Mapping | None = None,
     penalty: GivenPenalty | str = None,

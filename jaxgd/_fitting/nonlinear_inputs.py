@@ -15,6 +15,7 @@ from jaxgd._core.nonsmooth import Bounds, Nonsmooth
 from jaxgd._core.packing import Packing
 from jaxgd._io.arrays import read_targets
 from jaxgd._io.tables.columns import category_order
+from jaxgd._io.types import UserData
 from jaxgd._objectives.pointwise import RowLoss
 from jaxgd._objectives.row_loss import read_loss
 from jaxgd.losses import Loss
@@ -74,7 +75,7 @@ def box(penalty: Nonsmooth, n_params: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_points(
-    y: PyTree, weights: PyTree, loss: Loss, shape: tuple[int, ...]
+    y: PyTree, weights: UserData, loss: Loss, shape: tuple[int, ...]
 ) -> tuple[RowLoss, Target, np.ndarray | None]:
     """Return the loss, the flat targets, and their weights if any. `shape` is that of the predictions."""
     has_several = isinstance(y, tuple) and all(map(np.ndim, y))
@@ -96,7 +97,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _flat_weights(weights: PyTree, shape: tuple[int, ...]) -> np.ndarray | None:
+def _flat_weights(weights: UserData, shape: tuple[int, ...]) -> np.ndarray | None:
     if weights is None:
         return None
     if np.shape(weights) not in (shape, shape[:1]):

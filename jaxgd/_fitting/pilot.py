@@ -5,7 +5,7 @@ It only chooses routes, starting points and units. No answer's accuracy rests on
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxgd._core.backend import Array, Flag, PyTree, Scalar, absolute, cond, like, namespace
 from jaxgd._core.jit import jit
-from jaxgd._design.blocks import Block, Data
-from jaxgd._design.matrix import entry_sizes
+from jaxgd._design.blocks import Block, Data, RowIndex
+from jaxgd._design.matrix import DesignMatrix, entry_sizes
 from jaxgd._design.resident import fetch_rows
 from jaxgd._design.scaling import Scaling, power_of_two
 from jaxgd._design.storage import densified, is_sparse
@@ -22,6 +22,9 @@ from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.linear import LinearModel
 from jaxgd._objectives.pointwise import RowLoss, first_bandwidth
 from jaxgd.losses import MEANS
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 ROWS = 128
 _GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
@@ -100,7 +103,9 @@ def scaling_of(X: Array, intercept: bool) -> Scaling:
     return Scaling(centre, 1 / power_of_two(xp.where(spread > 0, spread, 1)))
 
 
-def sparse_scaling(of_dense: Scaling, X: PyTree, places: np.ndarray, by_entry_size: bool) -> Scaling:
+def sparse_scaling(
+    of_dense: Scaling, X: "DesignMatrix | csr_array", places: np.ndarray, by_entry_size: bool
+) -> Scaling:
     """Extend the scaling of the dense columns. The others stay uncentred, and so exactly zero where they are."""
     centre = np.zeros(X.shape[1])
     inv_scale = np.ones(X.shape[1])
@@ -134,7 +139,9 @@ def declared_properties(spec: Spec) -> LossProperties | None:
     return _with_intercept(spec.data.y[counted], spec.data.offset, counted, spec.mean)
 
 
-def _with_intercept(y: np.ndarray, offset: np.ndarray | None, counted: PyTree, mean: Callable | None) -> LossProperties:
+def _with_intercept(
+    y: np.ndarray, offset: np.ndarray | None, counted: RowIndex, mean: Callable | None
+) -> LossProperties:
     intercept = _LINKS[mean](y.mean(dtype=float))
     residual_scale = np.inf if mean is None else 1.0  # a quadratic's curvature never changes
     return LossProperties(intercept if offset is None else intercept - offset[counted].mean(), 1.0, residual_scale)

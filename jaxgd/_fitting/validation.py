@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxgd._core.arrays import real_array, reject
-from jaxgd._core.backend import Array, PyTree, Scalar
+from jaxgd._core.backend import Array, Scalar
 from jaxgd._core.bounds import require_two_sides
 from jaxgd._core.errors import InputError, NoOptimumError
 from jaxgd._design.blocks import Data
 from jaxgd._fitting.spec import Spec, coef_shape
 from jaxgd._io.arrays import read_data
+from jaxgd._io.types import UserData
 from jaxgd._objectives.custom_penalty import CustomPenalty
 from jaxgd._objectives.layout import Layout
 from jaxgd._objectives.penalties import Penalties
@@ -38,7 +39,7 @@ class Options(NamedTuple):
     intercept: bool = True
     standardize: bool = False
     extra: Mapping[str, object] | None = None
-    init: PyTree = None
+    init: UserData = None
     categorical: Sequence | str | None = None
     missing: str | None = None
 
@@ -71,7 +72,7 @@ def read_spec(
     return spec if options.init is None else replace(spec, init=_read_init(options.init, spec)), target
 
 
-def _read_outputs(loss: Loss, data: Data, target: Target, init: PyTree) -> int | None:
+def _read_outputs(loss: Loss, data: Data, target: Target, init: UserData) -> int | None:
     """Return how many outputs a row has; None for a scalar."""
     outputs = loss.n_outputs or target.outputs
     if outputs is None and not loss.pure and np.ndim(init) == _MATRIX:
@@ -147,7 +148,7 @@ def read_penalty(penalty: GivenPenalty, shape: tuple[int, ...]) -> CustomPenalty
     return CustomPenalty.of(penalty, shape) if shape[0] else None
 
 
-def _read_init(init: PyTree, spec: Spec) -> np.ndarray:
+def _read_init(init: UserData, spec: Spec) -> np.ndarray:
     """`init` is the coefficients, or an earlier model or its `params`."""
     layout = spec.layout
     values = real_array("init", getattr(init, "params", init)).astype(np.float64)

@@ -34,7 +34,7 @@ def require_offset_per_output(offset: Array, outputs: int | None) -> None:
 
 
 def read_loss(
-    loss: Loss, targets: PyTree, outputs: int | None, extra: Mapping[str, PyTree] | None
+    loss: Loss, targets: PyTree, outputs: int | None, extra: Mapping[str, object] | None
 ) -> tuple[RowLoss, np.ndarray]:
     """The loss as the objective calls it, and the starting values of its extra parameters."""
     if extra is not None and not isinstance(extra, Mapping):
@@ -50,7 +50,7 @@ def read_loss(
     return row_loss if loss.pure else replace(row_loss, function=traced(row_loss, targets, start)), start
 
 
-def _read_extra(loss: Loss, name: str, given: PyTree) -> tuple[Extra, np.ndarray]:
+def _read_extra(loss: Loss, name: str, given: object) -> tuple[Extra, np.ndarray]:
     if loss.pure and name not in loss.extra:
         raise InputError(f"extra has {name!r}, which this loss does not take")
     label = f"extra[{name!r}]"
