@@ -89,8 +89,6 @@ class _FoldedConcave(Penalty):
 def _read_strength(name: str, given: object) -> np.ndarray:
     if given is None:
         raise InputError(f"{name} needs a strength, as in {name}(0.1), except in fit_path")
-    if isinstance(given, Mapping):
-        raise InputError(f"{name}'s strength can be given by name only if X is a table")
     strength = real_array(f"{name}'s strength", given).astype(float)
     is_valid = (strength >= 0) & (strength < np.inf)
     reject(f"{name}'s strength", strength, ~is_valid, "it must be finite and >= 0", ("column",))

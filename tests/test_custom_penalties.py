@@ -283,6 +283,8 @@ def test_a_penalty_as_an_argument_of_jit():
         fitted = jax.jit(lambda penalty: jaxgd.fit(X, Y, penalty=penalty).coef)
         assert_allclose(fitted(Lasso(0.1)), jaxgd.fit(X, Y, l1=0.1).coef, atol=1e-6)
         assert_allclose(fitted(MCP(0.1, 8)), jaxgd.fit(X, Y, penalty=MCP(0.1, 8)).coef, atol=1e-6)
+        with pytest.raises(InputError, match="a traced strength cannot go by name"):
+            jax.jit(lambda penalty: jaxgd.fit({"a": X[:, 0]}, Y, penalty=penalty).coef)(MCP({"a": 0.1}))
 
 
 def test_an_infinite_adaptive_weight_is_named_as_the_cause():

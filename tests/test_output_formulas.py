@@ -6,6 +6,7 @@ written out here by hand.
 
 import json
 import pickle
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import routes
+import statsmodels.formula.api as smf
 from bench import simulated
 from jax.scipy.special import gammaln
 from numpy.testing import assert_allclose, assert_array_equal
@@ -144,19 +146,56 @@ def test_standard_errors():
     assert_allclose(model.summary("bootstrap", replicates=200).stderr, model.summary().stderr, rtol=0.2)
 
 
-def test_classical_errors_of_two_regressions_with_correlated_noise():
-    def squared(eta, y):
-        return ((eta[0] - y[0]) ** 2 + (eta[1] - y[1]) ** 2) / 2
+def squares(eta, y):
+    return ((eta[0] - y[0]) ** 2 + (eta[1] - y[1]) ** 2) / 2
 
-    table = TABLE.assign(w=TABLE.z + TABLE.y)
-    model = jaxgd.fit_formula({"a": "y + w ~ x", "b": "~ z"}, table, jaxgd.Loss(squared, outputs=("a", "b")))
-    solvers = [np.linalg.pinv(np.c_[np.ones(ROWS), table[name]]) for name in "xz"]
-    residuals = table[["y", "w"]].to_numpy() - model.predict(table)
-    sigma = residuals.T @ residuals / (ROWS - 4)
-    expected = np.block([[sigma[i, j] * solvers[i] @ solvers[j].T for j in (0, 1)] for i in (0, 1)])
-    order = [0, 2, 1, 3]
-    assert_allclose(model.params, np.r_[solvers[0] @ table.y, solvers[1] @ table.w][order])
-    assert_allclose(model.summary("classical").covariance, expected[np.ix_(order, order)], rtol=1e-7)
+
+@pytest.mark.parametrize("second", ["z", "x + z + kind"])
+@pytest.mark.parametrize("loss", [jaxgd.Loss(squares), jaxgd.losses.squared])
+def test_two_regressions_with_correlated_noise_each_have_their_own_degrees_of_freedom(loss, second):
+    table = TABLE[:30].assign(w=TABLE.z + TABLE.y)
+    model = jaxgd.fit_formula(
+        {"a": "y + w ~ x + z + kind", "b": f"~ {second}"}, table, replace(loss, outputs=("a", "b"))
+    )
+    apart = [smf.ols("y ~ x + z + kind", table), smf.ols(f"w ~ {second}", table)]
+    names = [f"{name} ({output})" for output, each in zip("ab", apart, strict=True) for name in each.exog_names]
+    order = [model.summary().names.index(name) for name in names]
+    clusters = np.arange(30) % 10
+    for ours, theirs in [
+        ({"cov": "robust"}, {"cov_type": "HC1"}),
+        ({"clusters": clusters}, {"cov_type": "cluster", "cov_kwds": {"groups": clusters}, "use_t": True}),
+        ({"cov": "classical"}, {}),
+    ]:
+        summary = model.summary(**ours)
+        fits = [each.fit(**theirs) for each in apart]
+        assert_allclose(summary.stderr[order], np.concatenate([each.bse for each in fits]), rtol=1e-6)
+        assert_allclose(summary.pvalue[order], np.concatenate([each.pvalues for each in fits]), rtol=1e-5)
+    a, b = fits
+    between = a.resid @ b.resid / np.sqrt(a.df_resid * b.df_resid) * a.model.pinv_wexog @ b.model.pinv_wexog.T
+    assert_allclose(summary.covariance[np.ix_(order[:5], order[5:])], between, rtol=1e-6, atol=1e-12)
+
+
+def test_a_new_level_has_no_effect_where_it_is_penalised_and_the_first_levels_elsewhere(tmp_path):
+    model = fit({"mean": "y ~ kind", "spread": "~ kind"}, l2={"kind (mean)": 0.01})
+    model.save(tmp_path / "model.json")
+    for each in (model, jaxgd.load(tmp_path / "model.json")):
+        assert_allclose(each.linear_predictor({"kind": ["new"]}, unseen="reference")[0], model.intercept)
+    model = jaxgd.fit_formula("y ~ 0 + kind + kind:z", TABLE, l2={"kind:z": 0.01})
+    assert_allclose(model.predict({"kind": ["new"], "z": [5.0]}, unseen="reference"), model.coef[0])
+
+
+def test_a_softmax_needs_its_classes_names_and_a_reference():
+    with pytest.raises(jaxgd.InputError, match="in the order a, b"):
+        jaxgd.fit(TABLE[["x", "kind"]], "kind", replace(jaxgd.losses.multinomial, outputs=("c", "b", "a")))
+    with pytest.raises(jaxgd.InputError, match="Take one as the reference"):
+        jaxgd.fit_formula({"b": "kind ~ x"}, TABLE, replace(jaxgd.losses.multinomial, outputs=("a", "b", "c")))
+
+    def against_a(eta, y):
+        return jaxgd.losses.multinomial(jnp.append(0, eta), y)
+
+    table = TABLE.assign(code=pd.Categorical(TABLE.kind).codes)
+    model = jaxgd.fit_formula({"b": "code ~ y", "c": "~ y"}, table, jaxgd.Loss(against_a, outputs=("b", "c")))
+    assert_allclose(model.params, smf.mnlogit("code ~ y", table).fit(disp=0).params.to_numpy().ravel(), rtol=1e-5)
 
 
 @pytest.mark.parametrize("route", ["trust-region Newton", "Newton-CG"])

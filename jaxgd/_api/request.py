@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jaxgd._core.errors import InputError, warn
+from jaxgd._core.errors import InputError, listed, warn
 from jaxgd._design.blocks import Data
 from jaxgd._design.checksum import Checksum
 from jaxgd._fitting.spec import Spec
@@ -53,6 +53,7 @@ class Request:
         if self.loss.classifies:
             target = target.in_order(self.class_order)
             spec = spec.in_memory(y=target.values)
+        _require_names_of_classes(self.loss, target)
         spec = replace(spec, checksum=Checksum.of(spec.data))
         if self.encoding is not None:
             spec = replace(spec, labels=_Labels(self.encoding))
@@ -62,6 +63,18 @@ class Request:
         """Give one warning of any dropped rows and of `notes`."""
         if message := f"{self.dropped} {notes}".strip():
             warn(message)
+
+
+def _require_names_of_classes(loss: Loss, target: Target) -> None:
+    """Refuse names that would put a formula, or a label in a summary, on another class's output."""
+    if not loss.output_names or target.classes is None or target.outputs != loss.n_outputs:
+        return
+    labels = tuple(map(str, target.classes.tolist()))
+    if labels != loss.output_names:
+        raise InputError(
+            f"the loss has an output for each class, in the order {listed(labels)}. "
+            "Give its outputs those names, in that order; or make y a categorical column in theirs"
+        )
 
 
 @dataclass(frozen=True)

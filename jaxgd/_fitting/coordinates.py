@@ -17,7 +17,7 @@ def linear_model(spec: Spec, scaling: Scaling, properties: LossProperties, hessi
         np.zeros(layout.n_params) if penalties.l2 is None else layout.per_column(penalties.l2 * scaling.inv_scale**2)
     )
     sum_to_zero = None
-    if layout.can_shift:
+    if layout.n_outputs > 1 and layout.is_shared:
         # A ridge and a group lasso are least where the sum is zero anyway. Other penalties choose for themselves.
         columns = penalties.unbounded_columns(layout.n_features) & penalties.untouched_by_custom(layout.n_features)
         if penalties.l1 is not None and penalties.groups is None:

@@ -104,10 +104,9 @@ def pass_costs(spec: Spec) -> PassCosts:
     outputs = spec.layout.n_outputs
     if is_sparse(X) and not is_small(X.shape):
         return _sparse_costs(X, outputs)
-    n_zeros = spec.layout.n_features * (
-        outputs - spec.layout.coef_shape[1]
-    )  # outside the blocks; X multiplies those too
-    size = spec.layout.n_params + n_zeros
+    layout = spec.layout
+    # X multiplies the zeros outside the blocks too.
+    size = layout.n_params + layout.n_features * (outputs - layout.coef_shape[1])
     gram = size**2 / (_DENSE_GRAM_SPEED * max(X.shape[1], _NARROWEST_GRAM) * outputs**_OUTPUT_POWER)
     return PassCosts(size + _DENSE_ROW, _HESSIAN_OVERHEAD + gram)
 

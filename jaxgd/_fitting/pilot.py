@@ -175,7 +175,7 @@ def loss_properties(rows: Data, spec: Spec) -> LossProperties:
         curvature=xp.where(curvature > 0, curvature, 1),
         residual_scale=xp.where((curvature > 0) & (slope > 0), slope / curvature, xp.inf),
         is_piecewise_linear=(probes.curvature[best] > 0).mean() < _FEW_CURVED,
-        is_shift_invariant=(shift_slope <= _ROUNDING * slope) & (slope > 0) & spec.layout.can_shift,
+        is_shift_invariant=(shift_slope <= _ROUNDING * slope) & (slope > 0) & (spec.layout.n_outputs > 1),
     )
     if spec.convex:
         return properties

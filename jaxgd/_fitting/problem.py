@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgd._core.backend import Array, Scalar
+from jaxgd._core.errors import InputError
 from jaxgd._design.blocks import Block, Data, Rows, Sums
 from jaxgd._design.matrix import dense_columns
 from jaxgd._design.placement import arrange
@@ -80,11 +81,17 @@ class PreparedData:
     @cached_property
     def properties(self) -> LossProperties:
         with np.errstate(all="ignore"):
-            return pilot.loss_properties(self.sample, self.spec)
+            properties = pilot.loss_properties(self.sample, self.spec)
+        if properties.is_shift_invariant and not self.spec.layout.is_shared:
+            raise InputError(
+                "this loss ignores a shift of all its outputs, so a formula for each does not determine them. "
+                "Take one as the reference: leave it out of outputs, and use 0 for it in the loss"
+            )
+        return properties
 
     @property
     def is_shift_invariant(self) -> bool:
-        return self.spec.layout.can_shift and bool(self.properties.is_shift_invariant)
+        return self.spec.layout.n_outputs > 1 and bool(self.properties.is_shift_invariant)
 
     @cached_property
     def scaling(self) -> Scaling:
@@ -163,7 +170,7 @@ class Problem:
     @cached_property
     def model(self) -> LinearModel:
         spec = self.spec
-        needs_pilot = spec.layout.can_shift or (spec.penalties.l2 is not None and not spec.convex)
+        needs_pilot = spec.layout.n_outputs > 1 or (spec.penalties.l2 is not None and not spec.convex)
         properties = self.properties if needs_pilot else LossProperties()
         model = linear_model(spec, self.scaling, properties, cost_model.hessian_cost(spec, self.data.costs))
         sum_to_zero = model.sum_to_zero if self.sums_to_zero else None

@@ -145,6 +145,8 @@ def read_penalty(penalty: GivenPenalty, shape: tuple[int, ...]) -> CustomPenalty
             "penalty must be a function of coef or a jaxgd.Penalty, such as jaxgd.penalties.MCP(0.1); "
             f"not {penalty!r}. For a lasso or a ridge, give l1 or l2"
         )
+    if isinstance(penalty, Penalty) and isinstance(getattr(penalty, "strength", None), Mapping):
+        raise InputError("a penalty's strength can be given by name only if X is a table")
     return CustomPenalty.of(penalty, shape) if shape[0] else None
 
 

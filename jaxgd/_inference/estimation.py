@@ -52,7 +52,7 @@ class CovarianceEstimate(NamedTuple):
 
     note: str  # how it was found
     covariance: np.ndarray | None = None
-    freedom: float = np.inf  # of Student's t
+    freedom: float | np.ndarray = np.inf  # of Student's t
     draws: np.ndarray | None = None  # the bootstrap's fits, as rows
 
 
@@ -60,6 +60,11 @@ def blank_out(covariance: np.ndarray, marked: np.ndarray) -> None:
     """Set the marked rows and columns to NaN, in place."""
     covariance[marked] = np.nan
     covariance[:, marked] = np.nan
+
+
+def pairwise(freedom: np.ndarray | np.float64) -> np.ndarray:
+    """Return the geometric mean of each pair of degrees of freedom, which is what their covariance has."""
+    return np.sqrt(np.multiply.outer(freedom, freedom))
 
 
 class Estimation:
@@ -250,13 +255,32 @@ class Estimation:
         return rank
 
     @cached_property
-    def residual_freedom(self) -> np.float64:
-        """n - k. Outputs that each have their own target are separate regressions, and k is that of one."""
+    def freedom_by_output(self) -> np.ndarray:
+        """n - k for each output. Those that each have their own target are separate regressions, each with its k."""
         y = self.spec.data.y
-        n_outputs = self.spec.layout.n_outputs
-        has_own_targets = not isinstance(y, tuple) and y.shape[1:] == (n_outputs,)
-        n_regressions = n_outputs if has_own_targets and not self.totals.get("coupling") else 1
-        return np.float64(self.rows - self.rank / n_regressions)
+        layout = self.spec.layout
+        n_outputs = layout.n_outputs
+        has_own_targets = len(y) == n_outputs if isinstance(y, tuple) else y.shape[1:] == (n_outputs,)
+        if not has_own_targets or self.totals.get("coupling"):
+            return np.full(n_outputs, self.rows - self.rank, float)
+        if layout.is_shared or self.cov in ("bootstrap", "none"):
+            return np.full(n_outputs, self.rows - self.rank / n_outputs)
+        hat_diagonal = np.sum(self.inverse.matrix * self.matrix("information"), axis=1)
+        ranks = np.bincount(layout.places[1], hat_diagonal[: layout.coef.stop], n_outputs)
+        return self.rows - (ranks if self.penalised else ranks.round())
+
+    @property
+    def residual_freedom(self) -> np.float64:
+        """n - k, for the output that has least."""
+        return self.freedom_by_output.min()
+
+    @property
+    def freedom_by_parameter(self) -> np.ndarray | np.float64:
+        """n - k for each flat parameter's output; one number if that is the same for all."""
+        layout = self.spec.layout
+        if not np.ptp(self.freedom_by_output) > 0:
+            return self.residual_freedom
+        return np.r_[self.freedom_by_output[layout.places[1]], np.full(layout.n_extras, self.residual_freedom)]
 
     @property
     def is_dispersed(self) -> bool:
@@ -274,7 +298,7 @@ class Estimation:
         """Pearson's chi-squared over its degrees of freedom, as a matrix with a row and a column for each output."""
         if not self.residual_freedom > 0:
             return self.totals["pearson"] * np.nan
-        dispersion = self.totals["pearson"] / self.residual_freedom
+        dispersion = self.totals["pearson"] / pairwise(self.freedom_by_output)
         return 0 * dispersion if self.is_exact else dispersion
 
     @cached_property

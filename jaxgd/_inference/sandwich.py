@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._core.errors import listed
-from jaxgd._inference.estimation import CovarianceEstimate, Estimation, blank_out
+from jaxgd._inference.estimation import CovarianceEstimate, Estimation, blank_out, pairwise
 from jaxgd._inference.inverse import undetermined
 from jaxgd._inference.moments import cluster_scores
 
@@ -14,7 +14,7 @@ class _Meat(NamedTuple):
     """The middle of the sandwich."""
 
     variance: np.ndarray  # of the gradient of the mean loss
-    freedom: float  # of Student's t
+    freedom: float | np.ndarray  # of Student's t
     description: str
 
 
@@ -39,7 +39,7 @@ def _clustered(estimation: Estimation) -> _Meat:
     """CR1: the outer products of the G clusters' scores, times G / (G - 1) * (n - 1) / (n - k)."""
     assert estimation.clusters is not None
     count = int(estimation.clusters.max()) + 1
-    correction = count / (count - 1) * (estimation.rows - 1) / estimation.residual_freedom
+    correction = count / (count - 1) * (estimation.rows - 1) / pairwise(estimation.freedom_by_parameter)
     scores = cluster_scores(estimation.problem, estimation.x, estimation.clusters)
     description = f"cluster-robust, {count:,} clusters; t on {count - 1:,} degrees of freedom"
     return _Meat(scores * correction / estimation.totals["weight"] ** 2, count - 1, description)
@@ -49,7 +49,9 @@ def _robust(estimation: Estimation) -> _Meat:
     """HC0: the outer products of the rows' scores. For least squares HC1, which is that times n / (n - k)."""
     scores = estimation.matrix("scores") / estimation.totals["weight"]
     if estimation.spec.loss_is_quadratic():
-        return _Meat(scores * estimation.rows / estimation.residual_freedom, np.inf, "robust (sandwich, HC1)")
+        return _Meat(
+            scores * estimation.rows / pairwise(estimation.freedom_by_parameter), np.inf, "robust (sandwich, HC1)"
+        )
     return _Meat(scores, np.inf, "robust (sandwich, HC0)")
 
 
@@ -71,5 +73,6 @@ def _classical(estimation: Estimation) -> _Meat:
         column, output = estimation.spec.layout.places
         variance = gram[np.ix_(column, column)] * sigma[np.ix_(output, output)]
     estimates = listed(f"{each:.6g}" for each in dispersion.diagonal())
-    freedom = estimation.residual_freedom
-    return _Meat(variance, freedom, f"classical, dispersion {estimates}; t on {freedom:,.10g} degrees of freedom")
+    freedom = estimation.freedom_by_parameter
+    shown = listed(f"{each:,.10g}" for each in (estimation.freedom_by_output if np.ndim(freedom) else [freedom]))
+    return _Meat(variance, freedom, f"classical, dispersion {estimates}; t on {shown} degrees of freedom")

@@ -98,7 +98,7 @@ def _has_no_noise(estimation: Estimation) -> bool:
     return estimation.is_exact and estimation.uses_residuals
 
 
-def _wald(estimate: np.ndarray, stderr: np.ndarray, freedom: float, tail: float) -> _Tests:
+def _wald(estimate: np.ndarray, stderr: np.ndarray, freedom: float | np.ndarray, tail: float) -> _Tests:
     """Return intervals and p-values from Student's t, which is the normal for infinite `freedom`."""
     from scipy import special
 

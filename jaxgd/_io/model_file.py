@@ -104,8 +104,7 @@ def _classes_entry(classes: np.ndarray) -> dict[str, object]:
 def _encoding_entry(encoding: Encoding) -> dict[str, object]:
     return {
         "variables": [
-            {**each.source._asdict(), "levels": each.levels, "parts": each.parts, "shrunk": each.one_hot}
-            for each in encoding.variables
+            {**each.source._asdict(), "levels": each.levels, "parts": each.parts} for each in encoding.variables
         ],
         "terms": [term._asdict() for term in encoding.terms],
         "state": encoding.state,
@@ -212,10 +211,10 @@ def _model_fields(content: Json) -> dict[str, object]:
 
 def _encoding(saved: Json) -> Encoding:
     variables = [
-        Variable(Source(_name(each["name"]), each["computed"]), each["levels"], each["parts"], each["shrunk"])
+        Variable(Source(_name(each["name"]), each["computed"]), each["levels"], each["parts"])
         for each in saved["variables"]
     ]
-    terms = [Term(**term | {name: tuple(term[name]) for name in ("variables", "reduced")}) for term in saved["terms"]]
+    terms = [_term(term, saved["variables"]) for term in saved["terms"]]
     offset = saved["offset"] and Source(**saved["offset"])
     sources = [variable.source for variable in variables]
     if offset:
@@ -223,6 +222,13 @@ def _encoding(saved: Json) -> Encoding:
     columns_of(sources)  # parses each expression, and so refuses now one that is not allowed
     cells = [SeenCells(tuple(each["variables"]), np.array(each["seen"], np.int64)) for each in saved["cells"]]
     return Encoding(variables, terms, _with_number_keys(saved["state"]), offset, cells, tuple(saved.get("outputs", ())))
+
+
+def _term(saved: Json, variables: Json) -> Term:
+    """Return a term. A file that has no "penalised" says it of each variable, as "shrunk"."""
+    penalised = saved.get("penalised", [index for index in saved["variables"] if variables[index].get("shrunk")])
+    output = saved.get("output", 0)
+    return Term(tuple(saved["variables"]), tuple(saved["reduced"]), saved["owner"], output, tuple(penalised))
 
 
 def _name(saved: Json) -> Hashable:

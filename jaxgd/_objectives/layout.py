@@ -75,11 +75,6 @@ class Layout:
         """Whether every column enters every output."""
         return self.coef_shape[1] == self.n_outputs
 
-    @property
-    def can_shift(self) -> bool:
-        """Whether a column's coefficients can add the same amount to each of several outputs."""
-        return self.is_shared and self.n_outputs > 1
-
     @cached_property
     def n_features(self) -> int:
         return self.blocks[-1].columns.stop

@@ -91,6 +91,8 @@ def _by_term(option: str, value: object, names: list[str], defaults: Iterable[ob
             raise _unknown(option, key, names)
         if place is None:  # a series may go by position, or by the design's own columns
             return value
+        if is_traced(entry):
+            raise InputError(f"a traced {option} cannot go by name; give one number, or an array with one per column")
         entries[place] = entry
     return entries
 

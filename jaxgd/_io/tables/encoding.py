@@ -96,7 +96,6 @@ class Variable(NamedTuple):
     source: Source
     levels: list[Level] | None = None  # of a factor
     parts: list[str] | None = None  # of a spline
-    one_hot: bool = False  # a penalised factor, for which no effect is the baseline; else its first level is
 
     @property
     def width(self) -> int:
@@ -127,6 +126,7 @@ class Term(NamedTuple):
     reduced: tuple[bool, ...]  # for each, whether its first level, or a spline's first column, is left out
     owner: int  # the table's column or the formula's term that it comes from
     output: int = 0  # the one that it enters, if each has a formula of its own
+    penalised: tuple[int, ...] = ()  # its factors in which a new level has no effect; in others, the first level's
 
     def skipped(self) -> Iterator[tuple[int, int]]:
         """Yield the index of each variable, and the number of its leading columns that are left out."""
@@ -298,7 +298,8 @@ class Encoding:
         for index, skipped in term.skipped():
             value = values[index]
             if isinstance(value, _Coded):
-                offsets = np.where(value.lookup < skipped, -1, (value.lookup - skipped) * stride)
+                level = value.lookup if index in term.penalised else np.maximum(value.lookup, 0)
+                offsets = np.where(level < skipped, -1, (level - skipped) * stride)
                 factor = _Coded(value.codes, offsets)
                 joint = factor if joint is None else _crossed(joint, factor)
             else:
@@ -350,7 +351,7 @@ def missing_masks(table: Table, names: list) -> dict[Hashable, np.ndarray]:
 def _cell_codes(values: _Values, side: int) -> np.ndarray:
     """Return each row's index into `Variable.cell_levels`, or `side` for a number that is not among them."""
     if isinstance(values, _Coded):
-        return values.lookup[values.codes]
+        return np.maximum(values.lookup, 0)[values.codes]
     other_side = 1 - side
     return np.where(values[0] == other_side, other_side, side)
 
@@ -389,7 +390,7 @@ def as_offset(name: Hashable, values: Columns) -> np.ndarray:
 
 
 def _recoded(variable: Variable, labels: Labels, unseen: _Unseen) -> _Coded:
-    """Return a factor with the index of the model's level for each of the table's."""
+    """Return a factor with the index of the model's level for each of the table's; -1 for a new one."""
     assert variable.levels is not None
     index_of = _level_indices(variable.levels, labels.levels)
     index = np.array([*(index_of.get(level, -1) for level in labels.levels), 0])
@@ -398,8 +399,7 @@ def _recoded(variable: Variable, labels: Labels, unseen: _Unseen) -> _Coded:
         if rows.any():
             level = labels.levels[labels.codes[rows.argmax()]]
             unseen.add(rows, f"column {variable.source.name!r} has the level {level!r}")
-    # An unseen level gets the baseline: no column in one-hot coding, and else the first level.
-    return _Coded(labels.codes, index if variable.one_hot else np.maximum(index, 0))
+    return _Coded(labels.codes, index)
 
 
 def _level_indices(known: list[Level], given: list[Level]) -> dict[Level, int]:

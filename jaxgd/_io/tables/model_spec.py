@@ -200,8 +200,7 @@ class LevelCounts:
         """Return the encoding of the rows seen. `penalised` is a mask of the terms that keep all their levels."""
         index_of = {source: index for index, source in enumerate(self.spec.sources)}
         terms = self._terms(penalised, index_of)
-        unpenalised = {source for owner in np.flatnonzero(~penalised) for source in self.spec.terms[owner]}
-        variables = [self._variable(source, source not in unpenalised) for source in index_of]
+        variables = list(map(self._variable, index_of))
         encoding = Encoding(variables, terms, self._state, offset, outputs=self.spec.outputs)
         width = sum(encoding.widths)
         if width > MOST_COLUMNS:
@@ -209,11 +208,11 @@ class LevelCounts:
         encoding.cells.extend(self._seen_cells(penalised, index_of, variables))
         return encoding
 
-    def _variable(self, source: Source, is_always_penalised: bool) -> Variable:
+    def _variable(self, source: Source) -> Variable:
         if source not in self._factors:
             return Variable(source, parts=self._parts.get(source))
         levels = self._factors[source].levels(source)
-        return Variable(source, levels, self._parts.get(source), one_hot=is_always_penalised)
+        return Variable(source, levels, self._parts.get(source))
 
     def _terms(self, penalised: np.ndarray, index_of: dict[Source, int]) -> list[Term]:
         """Return each formula's terms by degree, with each unpenalised one coded so that its design has full rank."""
@@ -230,7 +229,8 @@ class LevelCounts:
                 codings = [dict.fromkeys(factors, False)]
             else:
                 codings = _new_codings(frozenset(product) - set(factors), factors, spanned[output])
-            terms += [Term(*_coded(product, factors, coding, index_of), owner, output) for coding in codings]
+            shrunk = tuple(index_of[source] for source in factors if penalised[owner])
+            terms += [Term(*_coded(product, factors, coding, index_of), owner, output, shrunk) for coding in codings]
         return terms
 
     def _require_few_products(self, term: Product) -> None:
