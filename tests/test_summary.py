@@ -112,7 +112,7 @@ def test_each_bootstrap_replicate_is_the_optimum_for_its_weights():
 
 @pytest.mark.parametrize(
     ("options", "why"),
-    [({"l1": 0.02}, "after L1"), ({"bounds": (None, 0.5)}, "at a bound"), ({"loss": "absolute"}, "with a kink")],
+    [({"l1": 0.02}, "after L1"), ({"bounds": (None, 0.5)}, "at a bound")],
 )
 def test_the_bootstrap_stands_in_where_no_formula_holds(options, why):
     X, y = oracle.problem("squared")

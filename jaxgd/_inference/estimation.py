@@ -13,8 +13,9 @@ from jaxgd._fitting.collinearity import with_independent_columns
 from jaxgd._fitting.coordinates import to_solver
 from jaxgd._fitting.planner import placed
 from jaxgd._fitting.problem import Problem
+from jaxgd._inference import kinks
 from jaxgd._inference.inverse import SINGULAR, invert
-from jaxgd._inference.moments import Moments, has_kink
+from jaxgd._inference.moments import Moments
 from jaxgd._io.tables.reading import read_clusters
 from jaxgd._io.types import UserData
 from jaxgd._objectives.layout import Layout
@@ -80,6 +81,8 @@ class Estimation:
         totals: the sums over the rows that `Moments` names.
         rows: the number of observations.
         bandwidth: where smoothing starts in a refit, for a loss with a kink; else 0.
+        window: the half-width of Powell's kernel, if that gives the Hessian. See `kinks`.
+        window_rows: then the number of its rows that each parameter rests on.
         notes: for the summary, added to as the work goes on.
     """
 
@@ -102,10 +105,20 @@ class Estimation:
         self.names = training_data.names(self.contrasts)
         self.notes: list[str] = []
         self.bandwidth = 0.0
+        self.window: float | None = None
+        self.window_rows = np.zeros(0)
         self.fixed, at_a_bound = self._bounded()
         self.singular = _SINGULAR_AT_A_LIMIT if training_data.unbounded else SINGULAR
         self.clusters = self._read_clusters()
         self._settle_cov(at_a_bound)
+        if self.bandwidth > 0 and self.cov != "bootstrap":
+            if self._has_settled_window():
+                return
+            self._use_bootstrap("for a loss with a kink, with so few distinct rows near it")
+        self._measure()
+
+    def _measure(self) -> None:
+        """Take the sums, and invert the Hessian if it is needed."""
         self._take_sums()
         self._require_same_value()
         if self.kernel.matrices:
@@ -146,8 +159,28 @@ class Estimation:
         self.bandwidth = self._kink_bandwidth()
         obstacle = self._obstacle(at_a_bound)
         if obstacle is not None and self.cov != "bootstrap":
-            self.cov = "bootstrap"
-            self.notes.append(f"No formula is valid {obstacle}, so the bootstrap is used.")
+            self._use_bootstrap(obstacle)
+
+    def _use_bootstrap(self, obstacle: str) -> None:
+        self.cov = "bootstrap"
+        self.window = None
+        self.notes.append(f"No formula is valid {obstacle}, so the bootstrap is used.")
+
+    def _has_settled_window(self) -> bool:
+        """Widen Powell's kernel until each parameter rests on enough of its rows. Return whether one does that."""
+        asked = self.cov
+        problem = self.problem
+        self.cov = "robust" if asked == "classical" else asked
+        for window in kinks.windows(problem, to_solver(problem.model, self.flat), self.bandwidth, self.options.counts):
+            self.window = window
+            self._measure()
+            self.window_rows = kinks.effective_rows(self.problem, self.kernel, self.inverse.matrix)
+            if not len(self.inverse.flat) and (self.unknown | (self.window_rows >= kinks.FEWEST_ROWS)).all():
+                if asked == "classical":
+                    self.notes.append("A loss with a kink has no classical errors, so robust ones are given.")
+                return True
+            self.problem = problem  # an empty window can make columns seem dependent
+        return False
 
     def _kink_bandwidth(self) -> float:
         """Return the bandwidth at which refits start smoothing; 0 if the loss has no kink near the fit."""
@@ -155,14 +188,15 @@ class Estimation:
             return 0.0
         x = to_solver(self.problem.model, self.flat)
         bandwidth = self.problem.first_bandwidth(x)
-        if 0 < bandwidth < np.inf and has_kink(self.problem, x, _KINK_PROBE * bandwidth):
+        if 0 < bandwidth < np.inf and kinks.has_kink(self.problem, x, _KINK_PROBE * bandwidth):
             return _REFIT_BANDWIDTH * bandwidth
         return 0.0
 
     def _obstacle(self, at_a_bound: bool) -> str | None:
         """Return the end of the sentence "No formula is valid ...", or None if one is."""
-        if self.bandwidth > 0:
-            return "for a loss with a kink"
+        layout = self.spec.layout
+        if self.bandwidth > 0 and layout.n_outputs + layout.n_extras > 1:
+            return "for a loss with a kink and several outputs or extra parameters"
         if self.spec.penalties.has_kinks:
             return "after L1" if self.spec.penalties.l1 is not None else "after a penalty with kinks"
         return "at a bound" if at_a_bound else None

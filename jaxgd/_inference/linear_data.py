@@ -55,5 +55,16 @@ class LinearTrainingData(TrainingData):
         """Yield the flat parameters for each resample; NaN for those that it leaves undetermined."""
         count = estimation.options.replicates
         spec = replace(estimation.spec.in_memory(), rows=None, init=self.run.params)
+        layout = spec.layout
+        # A redundant column is left out, or a refit could share another's change with it, and so halve its spread.
+        is_redundant = np.isin(np.arange(layout.n_features), list(self.dependent))
+        is_kept = ~is_redundant | layout.coefficients(self.run.params).any(axis=1)
+        if not is_kept.all():
+            spec = spec.restricted(np.flatnonzero(is_kept), spec.init)
         spec = placed(spec, estimation.accelerator, count)
-        return Refitting(spec, estimation.bandwidth, resampling, self.dependent).replicates(count)
+        dependent = set(np.flatnonzero(is_redundant[is_kept]).tolist())
+        is_refitted = layout.per_column(is_kept, elsewhere=True)
+        for found in Refitting(spec, estimation.bandwidth, resampling, dependent).replicates(count):
+            params = np.full(layout.n_params, np.nan)
+            params[is_refitted] = found
+            yield params

@@ -21,9 +21,6 @@ from jaxgd._objectives.pointwise import RowLoss, Terms
 if TYPE_CHECKING:
     from jaxgd._inference.estimation import Estimation
 
-_KINK_SHARE = 0.01  # of the change in slope near the fit; if jumps make this much of it, the loss has a kink
-_CURVATURE_REACH = 3  # in bandwidths: the 2 that the slope changes over, and a margin for curvature that varies
-
 
 class _Needs(NamedTuple):
     """Which of the optional sums to take."""
@@ -58,6 +55,7 @@ class Moments:
     x: Array
     level: Scalar  # a typical y, so that its variance does not cancel
     counts: Flag  # whether a weight stands for that many rows
+    window: Scalar | None  # for a loss with a kink, the half-width over which its curvature is averaged
     needs: _Needs = static()
 
     @classmethod
@@ -79,7 +77,8 @@ class Moments:
         if needs.net_of_offset:
             y = y - _first_output(sample.offset.T)
         level = np.median(y)
-        return cls(estimation.problem.model, estimation.x, level, np.bool_(estimation.options.counts), needs)
+        counts = np.bool_(estimation.options.counts)
+        return cls(estimation.problem.model, estimation.x, level, counts, estimation.window, needs)
 
     @property
     def matrices(self) -> tuple[str, ...]:
@@ -99,9 +98,8 @@ class Moments:
     def by_row(self, block: Block) -> dict[str, Array]:
         """Return each row's share of each sum, with the rows along the last axis."""
         arguments = self.model.arguments(self.x, block)
-        shares = _of_rows(
-            self.model.loss, arguments, block.y, block.weights, block.offset, self.level, self.counts, self.needs
-        )
+        rows = (arguments, block.y, block.weights, block.offset)
+        shares = _of_rows(self.model.loss, *rows, self.level, self.counts, self.window, self.needs)
         return {name: like(arguments, values) for name, values in shares.items()}
 
     def __call__(self, block: Block) -> Sums:
@@ -114,7 +112,7 @@ def _first_output(values: Array) -> Array:
     return values[0] if values.ndim == MATRIX_NDIM else values
 
 
-@partial(jit, static_argnums=7)
+@partial(jit, static_argnums=8)
 def _of_rows(
     loss: RowLoss,
     arguments: Array,
@@ -123,11 +121,15 @@ def _of_rows(
     offset: Array | None,
     level: Scalar,
     counts: Flag,
+    window: Scalar | None,
     needs: _Needs,
 ) -> dict[str, Array]:
     """Return each row's share of each sum, with the rows along the last axis."""
     outputs = loss.outputs or 1
-    terms = loss.terms(arguments, y, needs.curvature)
+    terms = loss.terms(arguments, y, needs.curvature and window is None)
+    if window is not None:
+        below, above = (loss.terms(arguments + side * window, y, curvature=False).slope for side in (-1, 1))
+        terms = terms._replace(curvature=((above - below) / (2 * window))[None])
     target = _first_output(jax.tree.leaves(y)[0])
     if needs.net_of_offset:
         assert offset is not None
@@ -238,33 +240,3 @@ def _cluster_products(
 
 def _slopes(model: LinearModel, x: Array, block: Block) -> Array:
     return block.weights * model.terms(x, block, curvature=False).slope
-
-
-def has_kink(problem: Problem, x: Array, bandwidth: float) -> bool:
-    """Return whether the slope jumps near enough rows to matter. Huber's loss has branches, but no jump."""
-    kernel = jax.tree_util.Partial(_jumps, problem.model, x, bandwidth)
-    jumps, turns = problem.rows.sum_blocks(kernel, problem.scaling).by_row
-    return not jumps < _KINK_SHARE * turns
-
-
-def _jumps(model: LinearModel, x: Array, bandwidth: Array, block: Block) -> Sums:
-    arguments = model.arguments(x, block)
-    return Sums((), like(arguments, _unexplained_turns(model.loss, arguments, block.y, block.weights, bandwidth)))
-
-
-@jit
-def _unexplained_turns(loss: RowLoss, arguments: Array, y: PyTree, weights: Array, bandwidth: Array) -> Array:
-    """Return each row's jump and turn, weighted.
-
-    The turn is the change in slope from one bandwidth below the fit to one above. The jump is the part
-    of it that the curvature there cannot explain.
-    """
-    is_output = np.arange(len(arguments)) < (loss.outputs or 1)
-    mask = is_output[:, None]  # the extras stay where they are
-    sides = np.array([-1.0, 0.0, 1.0])
-    near = jax.vmap(lambda side: loss.terms(arguments + side * bandwidth * mask, y, True))(sides)
-    turn = jnp.abs((near.slope[-1] - near.slope[0]) * mask).sum(0)
-    curvature = (jnp.abs(near.curvature) * mask * mask[:, None]).sum((1, 2)).max(0)
-    jump = jnp.maximum(turn - _CURVATURE_REACH * bandwidth * curvature, 0)
-    both = jnp.stack([jump, turn])
-    return jnp.where((weights > 0) & jnp.isfinite(both), weights * both, 0)

@@ -32,7 +32,15 @@ def by_formula(estimation: Estimation) -> CovarianceEstimate:
     if unknown.any() and not (estimation.training_data.dependent or estimation.training_data.unbounded):
         estimation.notes.append(f"The data does not determine {estimation.named(unknown)}.")
     blank_out(covariance, unknown)
-    return CovarianceEstimate(f"Standard errors: {meat.description}.", covariance, meat.freedom)
+    if estimation.window is None:
+        return CovarianceEstimate(f"Standard errors: {meat.description}.", covariance, meat.freedom)
+    freedom = np.minimum(meat.freedom, estimation.window_rows / 2)
+    fewest = np.min(freedom, where=~unknown, initial=np.inf)
+    note = (
+        f"Standard errors: {meat.description}. The Hessian is Powell's, from the rows within {estimation.window:.3g} "
+        f"of a kink, which leaves t as few as {fewest:,.0f} degrees of freedom."
+    )
+    return CovarianceEstimate(note, covariance, freedom)
 
 
 def _clustered(estimation: Estimation) -> _Meat:

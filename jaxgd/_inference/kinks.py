@@ -1,0 +1,148 @@
+"""The curvature of a loss with a kink, for Powell's kernel sandwich.
+
+At a kink the slope jumps, so the expected curvature is the jump times the density of the rows there.
+Powell's estimate takes each row's curvature over a window of half-width h about its fit:
+
+    (slope(eta + h) - slope(eta - h)) / (2 h)
+
+That needs nothing but the loss. The window holds the share of the rows that Hall and Sheather's rule gives
+for a quantile tau, where tau is taken as the share of the rows that pull in the rarer direction:
+
+    2 n^(-1/3) z^(2/3) (1.5 phi(q)^2 / (2 q^2 + 1))^(1/3),   with q = Phi^-1(tau) and z = 1.96
+
+A standard error that rests on m rows of the window is uncertain by a factor of 1 +- m^(-1/2). So is one with
+m / 2 degrees of freedom, and intervals use Student's t with those, as in Satterthwaite's approximation.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from statistics import NormalDist
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgd._core.backend import Array, Flag, PyTree, like, namespace
+from jaxgd._core.jit import jit
+from jaxgd._design.blocks import Block, Sums
+from jaxgd._fitting.problem import Problem
+from jaxgd._inference.moments import Moments
+from jaxgd._objectives.linear import LinearModel
+from jaxgd._objectives.pointwise import RowLoss
+
+FEWEST_ROWS = 10  # of the window, for each parameter. The rows that are fitted exactly are then a small part of them
+_KINK_SHARE = 0.01  # of the change in slope near the fit; if jumps make this much of it, the loss has a kink
+_CURVATURE_REACH = 3  # in bandwidths: the 2 that the slope changes over, and a margin for curvature that varies
+_Z = 1.96
+_WIDENINGS = (1, 2, 3)  # times the rule's share. At 4, errors with very unequal noise come out a quarter too large
+_MOST_TRIALS = 12  # of a width; each changes it by at most _LARGEST_CHANGE
+_LARGEST_CHANGE = 8
+_NEAR_ENOUGH = 0.1  # of the number of rows that a window should hold
+_CORE = 1 / 64  # of a window's width
+_MOST_IN_CORE = 0.1  # of its rows, besides one for each parameter. More are tied, and so have no density
+_PARAMETERS_AT_ONCE = 64  # which bounds the memory of a block
+
+
+class _Census(NamedTuple):
+    """Sums over the rows, of what the slope does from one bandwidth below the fit to one above."""
+
+    turn: float  # its weighted change
+    jump: float  # the part of that which the curvature cannot explain
+    rows: float
+    at_a_kink: float  # the rows whose turn is mostly a jump
+    rising: float  # and those whose slope at the fit is above 0
+    falling: float
+
+
+def _census(problem: Problem, x: Array, bandwidth: float, counts: bool = False) -> _Census:
+    kernel = Partial(_block_census, problem.model, x, np.float64(bandwidth), np.bool_(counts))
+    return _Census(*problem.rows.sum_blocks(kernel, problem.scaling).by_row)
+
+
+def _block_census(model: LinearModel, x: Array, bandwidth: Array, counts: Flag, block: Block) -> Sums:
+    arguments = model.arguments(x, block)
+    return Sums((), like(arguments, _row_census(model.loss, arguments, block.y, block.weights, bandwidth, counts)))
+
+
+@partial(jit, elementwise=True)
+def _row_census(loss: RowLoss, arguments: Array, y: PyTree, weights: Array, bandwidth: Array, counts: Flag) -> Array:
+    is_output = np.arange(len(arguments)) < loss.n_outputs
+    mask = is_output[:, None]  # the extras stay where they are
+    sides = np.array([-1.0, 0.0, 1.0])
+    near = jax.vmap(lambda side: loss.terms(arguments + side * bandwidth * mask, y, True))(sides)
+    below, at_the_fit, above = near.slope
+    turn = jnp.abs((above - below) * mask).sum(0)
+    curvature = (jnp.abs(near.curvature) * mask * mask[:, None]).sum((1, 2)).max(0)
+    jump = jnp.maximum(turn - _CURVATURE_REACH * bandwidth * curvature, 0)
+    copies = jnp.where(counts, weights, 1)
+    marks = (2 * jump > turn, at_the_fit[0] > 0, at_the_fit[0] < 0)
+    shares = jnp.stack([weights * turn, weights * jump, copies, *(copies * mark for mark in marks)])
+    return jnp.where((weights > 0) & jnp.isfinite(shares), shares, 0)
+
+
+def has_kink(problem: Problem, x: Array, bandwidth: float) -> bool:
+    """Return whether the slope jumps near enough rows to matter. Huber's loss has branches, but no jump."""
+    found = _census(problem, x, bandwidth)
+    return not found.jump < _KINK_SHARE * found.turn
+
+
+def windows(problem: Problem, x: Array, bandwidth: float, counts: bool) -> Iterator[float]:
+    """Yield half-widths to try: Hall and Sheather's, and then wider ones, up to the share tau.
+
+    `bandwidth` is a first guess. There are none if the rows are too few, or if many lie exactly on a kink.
+    """
+    n_params = problem.spec.layout.n_params
+    census = partial(_census, problem, x, counts=counts)
+    found = census(bandwidth)
+    most = min(found.rising, found.falling)
+    if not most >= FEWEST_ROWS * n_params:
+        return
+    sizes = found.rows * _hall_sheather(found.rows, most / found.rows) * np.array(_WIDENINGS)
+    for wanted in sizes[(sizes >= FEWEST_ROWS * n_params) & (sizes <= most)]:
+        for _ in range(_MOST_TRIALS):
+            ratio = wanted / max(found.at_a_kink, 1)
+            if abs(ratio - 1) <= _NEAR_ENOUGH:
+                break
+            bandwidth *= np.clip(ratio, 1 / _LARGEST_CHANGE, _LARGEST_CHANGE)
+            found = census(bandwidth)
+        else:
+            return
+        if census(_CORE * bandwidth).at_a_kink > n_params + _MOST_IN_CORE * wanted:
+            return
+        yield bandwidth
+
+
+def _hall_sheather(n_rows: float, tau: float) -> float:
+    """Return the share of the rows that the window should hold."""
+    normal = NormalDist()
+    quantile = normal.inv_cdf(tau)
+    return 2 * (1.5 * _Z**2 * normal.pdf(quantile) ** 2 / (2 * quantile**2 + 1) / n_rows) ** (1 / 3)
+
+
+def effective_rows(problem: Problem, moments: Moments, inverse: np.ndarray) -> np.ndarray:
+    """Return how many rows of the window each of the user's parameters rests on.
+
+    With v its column of the inverse Hessian, a row of curvature c has the part a = c (x'v)^2 in v'Hv. The number
+    is Kish's effective sample size, (sum a)^2 / sum a^2.
+    """
+    columns = problem.to_user(inverse).T
+    columns /= np.abs(columns).max(axis=1, keepdims=True)  # or fourth powers could overflow
+    size = min(len(columns), _PARAMETERS_AT_ONCE)
+    padded = np.pad(np.nan_to_num(columns), ((0, -len(columns) % size), (0, 0)))
+    found = []
+    for some in padded.reshape(-1, size, len(columns)):
+        intercepts, coefs, _ = problem.spec.layout.split(some)
+        kernel = Partial(_parts, moments, intercepts, coefs[..., 0].T)
+        total, of_squares = problem.rows.sum_blocks(kernel, problem.scaling).totals
+        found.append(total**2 / of_squares)
+    return np.concatenate(found)[: len(columns)]
+
+
+def _parts(moments: Moments, intercepts: Array, coefs: Array, block: Block) -> Sums:
+    xp = namespace(block.weights)
+    curvature = moments.by_row(block)["information"][0, 0]
+    copies = xp.where(moments.counts & (block.weights > 0), block.weights, 1)
+    parts = xp.where(curvature != 0, curvature * (block.design.matvec(coefs) + intercepts) ** 2, 0)
+    return Sums((parts.sum(1), (parts**2 / copies).sum(1)), ())
