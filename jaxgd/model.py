@@ -92,7 +92,8 @@ class _Fitted(Result):
 
         Args:
             cov: "classical", "robust", "cluster" or "bootstrap". By default it is classical for a likelihood and
-                robust otherwise. Where no formula is valid (after L1, at a bound, with a kink) it is the bootstrap.
+                robust otherwise. Where no formula is valid (after L1, at a bound, or with too few rows near a loss's
+                kink) it is the bootstrap.
             clusters: a label per row, or the name of a column of the table.
             level: of the intervals.
             counts: the weights count identical rows. Otherwise each row is one observation.
