@@ -76,6 +76,12 @@ def test_against_the_asymptotic_variance_of_a_median():
     assert_allclose(summary.stderr, np.sqrt(np.pi / 2 * np.linalg.inv(A.T @ A).diagonal()), rtol=0.12)
 
 
+def test_columns_that_need_no_scaling():
+    signs = 2 * np.sign(X - X.mean(0))
+    summary = jaxgd.fit(signs, NOISE, "absolute", intercept=False).summary()
+    assert_allclose(summary.stderr, np.sqrt(np.pi / 2 / (4 * ROWS)), rtol=0.12)
+
+
 @pytest.mark.parametrize(("tau", "noise", "unequal"), [(0.5, "normal", False), (0.25, "skewed", True)])
 def test_intervals_cover(tau, noise, unequal):
     make = partial(kink_coverage.sample, np.random.default_rng(1), 4000, noise, tau, unequal)
@@ -136,3 +142,9 @@ def test_a_repeated_column_changes_no_other_error(cov):
         twice = jaxgd.fit(np.c_[X, X[:, 0]], Y, QUANTILE).summary(cov, replicates=25)
     once = jaxgd.fit(X, Y, QUANTILE).summary(cov, replicates=25)
     assert_allclose(twice.stderr, [*once.stderr, np.nan], rtol=0.05)
+
+
+def test_a_bootstrap_with_only_a_redundant_column():
+    with pytest.warns(jaxgd.FitWarning, match="constant"):
+        model = jaxgd.fit(np.zeros((ROWS, 1)), Y, intercept=False)
+    assert np.isnan(model.summary("bootstrap", replicates=20).stderr).all()

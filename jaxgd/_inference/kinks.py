@@ -128,7 +128,7 @@ def effective_rows(problem: Problem, moments: Moments, inverse: np.ndarray) -> n
     is Kish's effective sample size, (sum a)^2 / sum a^2.
     """
     columns = problem.to_user(inverse).T
-    columns /= np.abs(columns).max(axis=1, keepdims=True)  # or fourth powers could overflow
+    columns = columns / np.abs(columns).max(axis=1, keepdims=True)  # or fourth powers could overflow
     size = min(len(columns), _PARAMETERS_AT_ONCE)
     padded = np.pad(np.nan_to_num(columns), ((0, -len(columns) % size), (0, 0)))
     found = []

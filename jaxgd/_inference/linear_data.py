@@ -59,11 +59,14 @@ class LinearTrainingData(TrainingData):
         # A redundant column is left out, or a refit could share another's change with it, and so halve its spread.
         is_redundant = np.isin(np.arange(layout.n_features), list(self.dependent))
         is_kept = ~is_redundant | layout.coefficients(self.run.params).any(axis=1)
+        is_refitted = layout.per_column(is_kept, elsewhere=True)
+        if not is_refitted.any():
+            yield from np.full((count, layout.n_params), np.nan)
+            return
         if not is_kept.all():
             spec = spec.restricted(np.flatnonzero(is_kept), spec.init)
         spec = placed(spec, estimation.accelerator, count)
         dependent = set(np.flatnonzero(is_redundant[is_kept]).tolist())
-        is_refitted = layout.per_column(is_kept, elsewhere=True)
         for found in Refitting(spec, estimation.bandwidth, resampling, dependent).replicates(count):
             params = np.full(layout.n_params, np.nan)
             params[is_refitted] = found
