@@ -12,6 +12,8 @@ simulated.watch_programs()
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 QUICK = {"designs", "extending", "gradients", "hard_data", "losses", "routes", "saving", "shortcuts", "tables"}
+# Those of their tests that are large, or that compile a whole loop for each case.
+SLOW = "jit|vmap|50000|thousand|ill_conditioned|weights_are_counts|flat_stretch|hinge|(smooth_losses|bound).*L-BFGS"
 
 
 @pytest.fixture
@@ -39,5 +41,5 @@ def compilations(monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.stem.removeprefix("test_") in QUICK and not re.search("jit|vmap|50000|thousand", item.name):
+        if item.path.stem.removeprefix("test_") in QUICK and not re.search(SLOW, item.name):
             item.add_marker("quick")
