@@ -169,9 +169,9 @@ class Estimation:
     def _has_settled_window(self) -> bool:
         """Widen Powell's kernel until each parameter rests on enough of its rows. Return whether one does that."""
         asked = self.cov
-        problem = self.problem
         self.cov = "robust" if asked == "classical" else asked
-        for window in kinks.windows(problem, to_solver(problem.model, self.flat), self.bandwidth, self.options.counts):
+        x = to_solver(self.problem.model, self.flat)
+        for window in kinks.windows(self.problem, x, self.bandwidth, self.options.counts):
             self.window = window
             self._measure()
             self.window_rows = kinks.effective_rows(self.problem, self.kernel, self.inverse.matrix)
@@ -179,7 +179,6 @@ class Estimation:
                 if asked == "classical":
                     self.notes.append("A loss with a kink has no classical errors, so robust ones are given.")
                 return True
-            self.problem = problem  # an empty window can make columns seem dependent
         return False
 
     def _kink_bandwidth(self) -> float:
