@@ -63,7 +63,7 @@ def blank_out(covariance: np.ndarray, marked: np.ndarray) -> None:
     covariance[:, marked] = np.nan
 
 
-def pairwise(freedom: np.ndarray | np.float64) -> np.ndarray:
+def geometric_means(freedom: np.ndarray | np.float64) -> np.ndarray:
     """Return the geometric mean of each pair of degrees of freedom, which is what their covariance has."""
     return np.sqrt(np.multiply.outer(freedom, freedom))
 
@@ -266,10 +266,15 @@ class Estimation:
         """
         if self.cov in ("bootstrap", "none"):
             return self._counted_rank()
-        trace = float(np.sum(self.inverse.matrix * self.matrix("information")))
+        trace = float(self._rank_by_parameter.sum())
         rank = trace if self.penalised else round(trace)
         n_faded = len(self.inverse.flat) if self.training_data.unbounded else 0
         return rank + n_faded
+
+    @cached_property
+    def _rank_by_parameter(self) -> np.ndarray:
+        """The diagonal of H^-1 times the information, whose trace is that of the hat matrix."""
+        return np.sum(self.inverse.matrix * self.matrix("information"), axis=1)
 
     def _counted_rank(self) -> float:
         """Return `rank` without a Hessian, by counting parameters."""
@@ -298,8 +303,7 @@ class Estimation:
             return np.full(n_outputs, self.rows - self.rank, float)
         if layout.is_shared or self.cov in ("bootstrap", "none"):
             return np.full(n_outputs, self.rows - self.rank / n_outputs)
-        hat_diagonal = np.sum(self.inverse.matrix * self.matrix("information"), axis=1)
-        ranks = np.bincount(layout.places[1], hat_diagonal[: layout.coef.stop], n_outputs)
+        ranks = np.bincount(layout.places[1], self._rank_by_parameter[: layout.coef.stop], n_outputs)
         return self.rows - (ranks if self.penalised else ranks.round())
 
     @property
@@ -331,7 +335,7 @@ class Estimation:
         """Pearson's chi-squared over its degrees of freedom, as a matrix with a row and a column for each output."""
         if not self.residual_freedom > 0:
             return self.totals["pearson"] * np.nan
-        dispersion = self.totals["pearson"] / pairwise(self.freedom_by_output)
+        dispersion = self.totals["pearson"] / geometric_means(self.freedom_by_output)
         return 0 * dispersion if self.is_exact else dispersion
 
     @cached_property

@@ -45,47 +45,49 @@ _MOST_IN_CORE = 0.1  # of its rows, besides one for each parameter. More are tie
 _PARAMETERS_AT_ONCE = 64  # which bounds the memory of a block
 
 
-class _Census(NamedTuple):
+class _SlopeSums(NamedTuple):
     """Sums over the rows, of what the slope does from one bandwidth below the fit to one above."""
 
-    turn: float  # its weighted change
+    change: float  # its weighted change
     jump: float  # the part of that which the curvature cannot explain
     rows: float
-    at_a_kink: float  # the rows whose turn is mostly a jump
+    at_a_kink: float  # the rows whose change is mostly a jump
     rising: float  # and those whose slope at the fit is above 0
     falling: float
 
 
-def _census(problem: Problem, x: Array, bandwidth: float, counts: bool = False) -> _Census:
-    kernel = Partial(_block_census, problem.model, x, np.float64(bandwidth), np.bool_(counts))
-    return _Census(*problem.rows.sum_blocks(kernel, problem.scaling).by_row)
+def _slope_sums(problem: Problem, x: Array, bandwidth: float, counts: bool = False) -> _SlopeSums:
+    kernel = Partial(_block_slope_sums, problem.model, x, np.float64(bandwidth), np.bool_(counts))
+    return _SlopeSums(*problem.rows.sum_blocks(kernel, problem.scaling).by_row)
 
 
-def _block_census(model: LinearModel, x: Array, bandwidth: Array, counts: Flag, block: Block) -> Sums:
+def _block_slope_sums(model: LinearModel, x: Array, bandwidth: Array, counts: Flag, block: Block) -> Sums:
     arguments = model.arguments(x, block)
-    return Sums((), like(arguments, _row_census(model.loss, arguments, block.y, block.weights, bandwidth, counts)))
+    return Sums((), like(arguments, _row_slope_terms(model.loss, arguments, block.y, block.weights, bandwidth, counts)))
 
 
 @partial(jit, elementwise=True)
-def _row_census(loss: RowLoss, arguments: Array, y: PyTree, weights: Array, bandwidth: Array, counts: Flag) -> Array:
+def _row_slope_terms(
+    loss: RowLoss, arguments: Array, y: PyTree, weights: Array, bandwidth: Array, counts: Flag
+) -> Array:
     is_output = np.arange(len(arguments)) < loss.n_outputs
     mask = is_output[:, None]  # the extras stay where they are
     sides = np.array([-1.0, 0.0, 1.0])
     near = jax.vmap(lambda side: loss.terms(arguments + side * bandwidth * mask, y, True))(sides)
     below, at_the_fit, above = near.slope
-    turn = jnp.abs((above - below) * mask).sum(0)
+    change = jnp.abs((above - below) * mask).sum(0)
     curvature = (jnp.abs(near.curvature) * mask * mask[:, None]).sum((1, 2)).max(0)
-    jump = jnp.maximum(turn - _CURVATURE_REACH * bandwidth * curvature, 0)
+    jump = jnp.maximum(change - _CURVATURE_REACH * bandwidth * curvature, 0)
     copies = jnp.where(counts, weights, 1)
-    marks = (2 * jump > turn, at_the_fit[0] > 0, at_the_fit[0] < 0)
-    shares = jnp.stack([weights * turn, weights * jump, copies, *(copies * mark for mark in marks)])
+    marks = (2 * jump > change, at_the_fit[0] > 0, at_the_fit[0] < 0)
+    shares = jnp.stack([weights * change, weights * jump, copies, *(copies * mark for mark in marks)])
     return jnp.where((weights > 0) & jnp.isfinite(shares), shares, 0)
 
 
 def has_kink(problem: Problem, x: Array, bandwidth: float) -> bool:
     """Return whether the slope jumps near enough rows to matter. Huber's loss has branches, but no jump."""
-    found = _census(problem, x, bandwidth)
-    return not found.jump < _KINK_SHARE * found.turn
+    found = _slope_sums(problem, x, bandwidth)
+    return not found.jump < _KINK_SHARE * found.change
 
 
 def windows(problem: Problem, x: Array, bandwidth: float, counts: bool) -> Iterator[float]:
@@ -94,8 +96,8 @@ def windows(problem: Problem, x: Array, bandwidth: float, counts: bool) -> Itera
     `bandwidth` is a first guess. There are none if the rows are too few, or if many lie exactly on a kink.
     """
     n_params = problem.spec.layout.n_params
-    census = partial(_census, problem, x, counts=counts)
-    found = census(bandwidth)
+    sums_at = partial(_slope_sums, problem, x, counts=counts)
+    found = sums_at(bandwidth)
     most = min(found.rising, found.falling)
     if not most >= FEWEST_ROWS * n_params:
         return
@@ -106,10 +108,10 @@ def windows(problem: Problem, x: Array, bandwidth: float, counts: bool) -> Itera
             if abs(ratio - 1) <= _NEAR_ENOUGH:
                 break
             bandwidth *= np.clip(ratio, 1 / _LARGEST_CHANGE, _LARGEST_CHANGE)
-            found = census(bandwidth)
+            found = sums_at(bandwidth)
         else:
             return
-        if census(_CORE * bandwidth).at_a_kink > n_params + _MOST_IN_CORE * wanted:
+        if sums_at(_CORE * bandwidth).at_a_kink > n_params + _MOST_IN_CORE * wanted:
             return
         yield bandwidth
 

@@ -125,7 +125,7 @@ def _of_rows(
     needs: _Needs,
 ) -> dict[str, Array]:
     """Return each row's share of each sum, with the rows along the last axis."""
-    outputs = loss.outputs or 1
+    outputs = loss.n_outputs
     terms = loss.terms(arguments, y, needs.curvature and window is None)
     if window is not None:
         below, above = (loss.terms(arguments + side * window, y, curvature=False).slope for side in (-1, 1))
@@ -158,7 +158,7 @@ def _of_rows(
 
 def _of_curvature(loss: RowLoss, arguments: Array, terms: Terms, needs: _Needs) -> dict[str, Array]:
     """Return each row's unweighted share of the sums that need second derivatives."""
-    outputs = loss.outputs or 1
+    outputs = loss.n_outputs
     observed = terms.curvature
     expected = observed if needs.mean is None else loss.terms(arguments, needs.mean(arguments[0]), True).curvature
     slope = terms.slope[:outputs]

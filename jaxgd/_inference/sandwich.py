@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._core.errors import listed
-from jaxgd._inference.estimation import CovarianceEstimate, Estimation, blank_out, pairwise
+from jaxgd._inference.estimation import CovarianceEstimate, Estimation, blank_out, geometric_means
 from jaxgd._inference.inverse import undetermined
 from jaxgd._inference.moments import cluster_scores
 
@@ -47,7 +47,7 @@ def _clustered(estimation: Estimation) -> _Meat:
     """CR1: the outer products of the G clusters' scores, times G / (G - 1) * (n - 1) / (n - k)."""
     assert estimation.clusters is not None
     count = int(estimation.clusters.max()) + 1
-    correction = count / (count - 1) * (estimation.rows - 1) / pairwise(estimation.freedom_by_parameter)
+    correction = count / (count - 1) * (estimation.rows - 1) / geometric_means(estimation.freedom_by_parameter)
     scores = cluster_scores(estimation.problem, estimation.x, estimation.clusters)
     description = f"cluster-robust, {count:,} clusters; t on {count - 1:,} degrees of freedom"
     return _Meat(scores * correction / estimation.totals["weight"] ** 2, count - 1, description)
@@ -57,9 +57,8 @@ def _robust(estimation: Estimation) -> _Meat:
     """HC0: the outer products of the rows' scores. For least squares HC1, which is that times n / (n - k)."""
     scores = estimation.matrix("scores") / estimation.totals["weight"]
     if estimation.spec.loss_is_quadratic():
-        return _Meat(
-            scores * estimation.rows / pairwise(estimation.freedom_by_parameter), np.inf, "robust (sandwich, HC1)"
-        )
+        correction = estimation.rows / geometric_means(estimation.freedom_by_parameter)
+        return _Meat(scores * correction, np.inf, "robust (sandwich, HC1)")
     return _Meat(scores, np.inf, "robust (sandwich, HC0)")
 
 

@@ -246,9 +246,10 @@ class Encoding:
     @cached_property
     def widths_by_output(self) -> dict[str, int]:
         """The number of columns of each output, if each has a formula of its own."""
-        outputs = [term.output for term in self.terms]
-        totals = np.bincount(np.array(outputs, int), self.widths, minlength=len(self.outputs))
-        return {name: int(totals[index]) for index, name in enumerate(self.outputs)}
+        return {
+            name: sum(width for term, width in zip(self.terms, self.widths, strict=True) if term.output == output)
+            for output, name in enumerate(self.outputs)
+        }
 
     def encode(self, table: Table, mask: np.ndarray | None = None, unseen: str = "error") -> Encoded:
         """Return the design for a table. Rows outside `mask` may come out as anything."""
