@@ -185,7 +185,7 @@ def test_labels_stay_text_and_a_failure_leaves_the_output(tmp_path):
 
 def test_the_command_keeps_compiled_code_in_a_private_folder(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    words = [sys.executable, "-m", "jaxgd", "fit", "boston", "--target", "MEDV"]
+    words = [sys.executable, "-m", "jaxgd", "fit", "boston", "--target", "MEDV", "--cov", "bootstrap"]
     subprocess.run(words, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, check=True, capture_output=True)
     assert (tmp_path / "jaxgd").stat().st_mode & 0o777 == 0o700 and any((tmp_path / "jaxgd").iterdir())
 

@@ -73,17 +73,17 @@ def test_an_array_that_float32_code_has_seen_keeps_its_digits():
 @pytest.mark.parametrize(
     ("call", "most"),
     [
-        (lambda X, y, loss: jaxgd.fit(X, y, loss).predict(X), 2),
-        (lambda X, y, loss: jaxgd.fit(X, y, loss, l1=0.01), 2),
-        (lambda X, y, loss: jaxgd.fit(X, y, loss).summary(), 3),
-        (lambda X, y, loss: jaxgd.fit(X, y, loss).summary("bootstrap", replicates=30), 4),
-        (lambda X, y, loss: jaxgd.fit(X, y, loss, solver=jaxgd.GradientDescent(0.1), max_steps=9), 4),
-        (lambda X, y, loss: jaxgd.fit({"x": X[:, 0], "kind": np.where(X[:, 1] > 0, "a", "b")}, y, loss), 2),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss).predict(X), 0),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss, l1=0.01), 0),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss).summary(), 0),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss).summary("bootstrap", replicates=30), 2),
+        (lambda X, y, loss: jaxgd.fit(X, y, loss, solver=jaxgd.GradientDescent(0.1), max_steps=9), 1),
+        (lambda X, y, loss: jaxgd.fit({"x": X[:, 0], "kind": np.where(X[:, 1] > 0, "a", "b")}, y, loss), 0),
         (lambda X, y, loss: jaxgd.fit(X.repeat(1000, 0), y.repeat(1000), loss), 3),
         (lambda X, y, loss: jaxgd.fit_batches(lambda: [(X, y)], loss), 3),
-        (lambda X, y, loss: jaxgd.fit_path(X, y, loss, cv=3, count=5), 4),
-        (lambda X, y, loss: jaxgd.fit_curve(lambda p, x: p[0] + p[1] * x, X[:, 0], y, [0.0, 1.0], loss=loss), 2),
-        (lambda X, y, loss: jaxgd.minimize(lambda x: loss(x, 1.0), 0.0), 2),
+        (lambda X, y, loss: jaxgd.fit_path(X, y, loss, cv=3, count=5), 0),
+        (lambda X, y, loss: jaxgd.fit_curve(lambda p, x: p[0] + p[1] * x, X[:, 0], y, [0.0, 1.0], loss=loss), 0),
+        (lambda X, y, loss: jaxgd.minimize(lambda x: loss(x, 1.0), 0.0), 0),
     ],
     ids=["fit", "l1", "summary", "bootstrap", "descent", "table", "tall", "batches", "path", "curve", "minimize"],
 )
@@ -93,7 +93,7 @@ def test_how_many_programs_each_entry_point_compiles(call, most, compilations):
 
     jax.clear_caches()
     call(X, Y, loss)
-    assert 0 < len(compilations) <= most, compilations
+    assert len(compilations) <= most, compilations
     compilations.clear()
     call(X + 1, Y, lambda eta, y: loss(eta, y))
     assert compilations == []

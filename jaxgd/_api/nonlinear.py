@@ -14,8 +14,9 @@ from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.fitted_function import FittedFunction
 from jaxgd._core.jax_internals import inside_transformation
-from jaxgd._core.jit import double_precision, jit, standard_promotion
+from jaxgd._core.jit import double_precision, standard_promotion
 from jaxgd._core.result import Result
+from jaxgd._core.tiered import tiered
 from jaxgd._design.blocks import Data
 from jaxgd._design.checksum import Checksum
 from jaxgd._fitting.blocked_curve import fit_in_blocks, suits_blocks
@@ -163,7 +164,7 @@ def _objective(function: Flat, start: Array, bounds: PyTree) -> tuple[FunctionOb
     return FunctionObjective(function, FunctionTraits(penalty, start, _value(function, start))), start
 
 
-@jit
+@tiered
 def _value(function: Flat, params: Array) -> Array:
     return function(params).reshape(())
 

@@ -99,12 +99,19 @@ def assign(array: Array, index: Index, values: Scalar) -> Array:
     return array
 
 
-def plus_diagonal(matrix: Array, diagonal: Scalar) -> Array:
-    """Return a copy of a square matrix with `diagonal` added to its own."""
-    if namespace(matrix, diagonal) is not np:
-        return matrix + diagonal * jnp.eye(len(matrix), dtype=matrix.dtype)
+def diagonal(matrices: Array) -> Array:
+    """Return the diagonal of the first two axes, as the first. A slice is quicker to compile than JAX's gather."""
+    size = len(matrices)
+    flat = matrices.reshape(size * size, *matrices.shape[2:])
+    return flat[:: size + 1] if namespace(flat) is np else lax.slice_in_dim(flat, 0, None, size + 1)
+
+
+def plus_diagonal(matrix: Array, addition: Scalar) -> Array:
+    """Return a copy of a square matrix with `addition` added to its diagonal."""
+    if namespace(matrix, addition) is not np:
+        return matrix + addition * jnp.eye(len(matrix), dtype=matrix.dtype)
     changed = np.array(matrix, order="C")
-    changed.ravel()[:: len(matrix) + 1] += diagonal
+    changed.ravel()[:: len(matrix) + 1] += addition
     return changed
 
 

@@ -1,4 +1,4 @@
-"""All that jaxgd reads of JAX's trace state and of its intermediate language, the jaxpr.
+"""What jaxgd reads of JAX's trace state and of its intermediate language, the jaxpr. `interpreter` also runs one.
 
 JAX does not promise these interfaces. They are looked up only when used, so a change to one cannot
 stop the import. The analyses take a primitive that they do not know for the general case.
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _CUSTOM_RULES = ("custom_jvp", "custom_vjp")
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}  # with the parameter
 _CHOICES = frozenset({"max", "min", "abs", "select_n", "sign", "clamp", "cond", "reduce_max", "reduce_min"})
 _SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"})
 _MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "copy", "concatenate"})
@@ -76,6 +77,21 @@ def without_constants(closed: PyTree) -> Jaxpr:
     return closed.jaxpr.replace(constvars=closed.jaxpr.constvars)
 
 
+def opened(code: PyTree) -> tuple[Jaxpr, Sequence[Array]]:
+    """Return a jaxpr and its constants, whether or not it is closed."""
+    return getattr(code, "jaxpr", code), getattr(code, "consts", ())
+
+
+def is_literal(atom: object) -> bool:
+    """Return whether an operand is a number that is written into the code."""
+    return isinstance(atom, _core().Literal)
+
+
+def callee(equation: JaxprEqn) -> PyTree:
+    """Return the jaxpr that an equation calls once on its operands; None if it is any other kind."""
+    return equation.params.get(_CALLS.get(equation.primitive.name, ""))
+
+
 def has_foreign_call(jaxpr: Jaxpr) -> bool:
     """Return whether any part may have come from JAX's cache of the trace of a function that is not JAX's own."""
     for equation in jaxpr.eqns:
@@ -119,7 +135,7 @@ def _degrees(jaxpr: Jaxpr, inputs: list[float]) -> list[float]:
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def of(atoms: Sequence) -> Iterator[float]:
-        return (0 if isinstance(atom, _core().Literal) else known.get(atom, 0) for atom in atoms)
+        return (0 if is_literal(atom) else known.get(atom, 0) for atom in atoms)
 
     for equation in jaxpr.eqns:
         known.update(dict.fromkeys(equation.outvars, _degree(equation, list(of(equation.invars)))))
@@ -150,7 +166,7 @@ def content_key(jaxpr: Jaxpr, with_rules: bool = True) -> tuple:
     number = {var: index for index, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def name(atom: PyTree) -> Hashable:
-        return array_key(atom.val) if isinstance(atom, _core().Literal) else number[atom]
+        return array_key(atom.val) if is_literal(atom) else number[atom]
 
     parts: list[Hashable] = [tuple(var.aval for var in number)]
     for equation in jaxpr.eqns:
@@ -203,7 +219,7 @@ class _SameRule:
 def _rule_key(rule: _SameRule) -> Hashable:
     """A custom derivative is code that the trace does not show, so trace the derivative too."""
     equation = rule.equation
-    inputs = list(dict.fromkeys(atom for atom in equation.invars if not isinstance(atom, _core().Literal)))
+    inputs = list(dict.fromkeys(atom for atom in equation.invars if not is_literal(atom)))
     alone = rule.jaxpr.replace(constvars=[], invars=inputs, outvars=equation.outvars, eqns=[equation])
 
     def pulled_back(*args: Array) -> PyTree:

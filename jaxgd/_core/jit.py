@@ -8,6 +8,7 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from jaxgd._core import devices, xla_cpu
+from jaxgd._core.backend import PyTree
 from jaxgd._core.jax_internals import inside_transformation
 
 P = ParamSpec("P")
@@ -20,10 +21,8 @@ class _CacheFullError(Exception):
     """A new program is needed, and there is no room for it."""
 
 
-def jit(
-    function: Callable[P, T], elementwise: bool = False, inline: bool = False, static_argnums: int | tuple = ()
-) -> Callable[P, T]:
-    """Compile `function`. `elementwise` says that it has no matrix product; the other options are JAX's."""
+def jit(function: Callable[P, T], elementwise: bool = False, **settings: PyTree) -> Callable[P, T]:
+    """Compile `function`. `elementwise` says that it has no matrix product; the `settings` are JAX's."""
     traces = 0
     options = xla_cpu.OPTIONS | (xla_cpu.ELEMENTWISE_OPTIONS if elementwise else {})
 
@@ -38,7 +37,7 @@ def jit(
     @cache
     def compiled(tuned: bool) -> jax.stages.Wrapped:
         chosen = options if tuned else None
-        return jax.jit(counted, compiler_options=chosen, inline=inline, static_argnums=static_argnums)
+        return jax.jit(counted, compiler_options=chosen, **settings)
 
     @wraps(function)
     def call(*args: P.args, **named: P.kwargs) -> T:

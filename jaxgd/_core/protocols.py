@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jaxgd._core.backend import Array, Flag, Scalar, to_host
-from jaxgd._core.jit import jit
 from jaxgd._core.nonsmooth import Nonsmooth
+from jaxgd._core.tiered import CALLS_IN_A_FIT, tiered
 
 
 class Query(NamedTuple):
@@ -86,6 +86,11 @@ class Evaluable(Protocol):
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation: ...
 
+    @property
+    def is_hot(self) -> bool:
+        """Whether it is known to be evaluated often enough to repay compiling a loop."""
+        return False
+
     def hoisted(self) -> "Evaluable":
         """Return the same objective, with any work that its evaluations share done once, before a loop."""
         return self
@@ -100,10 +105,14 @@ class Objective(Evaluable, Protocol):
 
 def evaluate(objective: Evaluable, params: Array, hessian: bool = False, bandwidth: Scalar = 0) -> Evaluation:
     """Return one evaluation with a fresh Hessian, if any. Outside a JAX transformation, it holds NumPy's arrays."""
-    query = Query.first(params, bandwidth)._replace(refresh=np.True_)
-    return to_host(_compiled(objective, query, hessian) if objective.compiled else objective.evaluate(query, hessian))
+    return to_host(answer(objective, Query.first(params, bandwidth)._replace(refresh=np.True_), hessian))
 
 
-@partial(jit, static_argnums=2)
-def _compiled(objective: Evaluable, query: Query, hessian: bool) -> Evaluation:
+def answer(objective: Evaluable, query: Query, hessian: bool) -> Evaluation:
+    """Return the evaluation that a solver on the host has asked for."""
+    return _of_pytree(objective, query, hessian=hessian) if objective.compiled else objective.evaluate(query, hessian)
+
+
+@partial(tiered, calls=CALLS_IN_A_FIT, static=("hessian",))
+def _of_pytree(objective: Evaluable, query: Query, hessian: bool) -> Evaluation:
     return objective.evaluate(query, hessian)

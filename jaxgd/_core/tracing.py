@@ -53,6 +53,8 @@ class _Program:
     jaxpr: "Jaxpr" = field(compare=False)
     key: tuple
     context: object = field(compare=False)  # the value of `cache_context` that it was traced under
+    # Equal to no other trace's. The jaxpr may refer to a small array of the user's, which can change later.
+    identity: object = field(compare=False, default_factory=object)
 
     def __hash__(self) -> int:
         return self._hash

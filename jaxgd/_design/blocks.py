@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _SYMMETRY_PAYS = 32  # features. From here a symmetric product saves more than taking sqrt(w) costs
 _FEW_FEATURES = 4  # XLA multiplies so few up to seven times as fast one by one
+_FEW_ROWS = 1024  # for which that saves less than the loop costs to compile
 _CACHED_ROWS = 4096  # the most rows in one product, so that their weighted copy stays in the cache
 _TRANSPOSED_ROWS = 640  # BLAS gathers rows into columns, which is quick only within the cache
 _UNPACKED_PRODUCTS = 1_000_000  # up to here OpenBLAS multiplies without copying, three times as fast
@@ -72,7 +73,7 @@ class Dense:
         if namespace(self.values, weights) is np:
             return self._numpy_gram(np.asarray(weights), single_precision)
         feature_axis = 1 - self.row_axis
-        if len(weights) == 1 and self.values.shape[feature_axis] <= _FEW_FEATURES:
+        if len(weights) == 1 and self.values.shape[feature_axis] <= _FEW_FEATURES and weights.size > _FEW_ROWS:
             if on_accelerator():  # a matrix product with so small a result would leave most of it idle
                 return (self._columns[:, None] * self._columns * weights).sum(-1)[None]
             return jax.lax.map(lambda column: self.rmatvec(weights * column)[0], self._columns)[None]

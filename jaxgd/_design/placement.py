@@ -98,12 +98,10 @@ def arrange(data: Data, copy: DeviceCopy | None = None) -> Rows:
         return spread(data, holders) if len(holders) > 1 else DeviceRows.of(data, DeviceCopy(X, holders[0]))
     if copy is not None:
         return DeviceRows.of(data, copy)
-    if is_small(X.shape) or is_sparse(X):
+    if is_small(X.shape) or is_sparse(X) or X.size <= KEPT_CELLS:
         return NumpyRows(data)
     if X.shape[1] < _WIDE:
         return compiled_rows(data)
-    if X.size <= KEPT_CELLS:
-        return NumpyRows(data)
     return _WideRows(compiled_rows(data), NumpyRows(data))
 
 

@@ -25,6 +25,10 @@ PARAMS_PER_LBFGS_STEP = 8  # so many steps of L-BFGS cost about what Newton's fa
 PRODUCTS_BEFORE_HESSIAN = 3000  # Newton-CG needs a few hundred, unless the columns are nearly collinear
 _PARAMS_FOR_BLAS_THREADS = 32  # with fewer, BLAS does not wake its threads
 
+# Compiling the loss.
+_HOT_ROWS = 200_000  # over all the fits
+_ROWS_PER_CALL = 1000  # a call of the interpreter costs as much as these
+
 # Damped Newton, on a copy of small data.
 _SMALL_FIT_CELLS = 1_000_000  # beyond, two cores and a sample's head start save more than Python costs
 _SMALL_FIT_PRODUCTS = 2e8
@@ -69,6 +73,12 @@ _SAMPLED_PASSES = 5
 _QUADRATIC_PASSES = 2  # a quadratic needs only one Hessian and one check
 _SAMPLE_ERROR = 1.5  # times parameters over sampled rows, it is about the share of the gap that a pass leaves
 _GAP_TO_REACH = 1e-11
+
+# A loss with one kink.
+INTERIOR_POINT_LIMIT = 2 * CHEAP_HESSIAN  # parameters
+INTERIOR_POINT_CELLS = 1 << 25  # that are copied, which is 256 MB
+SHORTEST_SCREENING_STRIDE = 3  # with a shorter one, the two programs together are as large as the whole
+_RARER_ROWS_PER_PARAM = 4  # that a sample has on the rarer side of the kink, at least
 
 # Wide data. The row space costs n^2 / (p times this) gradients.
 _SPAN_IN_GRADIENTS = 2
@@ -126,6 +136,12 @@ def hessian_cost(spec: Spec, costs: PassCosts) -> float:
     return costs.hessian / _STREAM_READING if spec.is_streamed else costs.hessian
 
 
+def loss_is_hot(spec: Spec, n_fits: int) -> bool:
+    """Return whether so many fits evaluate the loss on enough rows to repay compiling it, whatever it is."""
+    n_evaluating = 1 if spec.loss_is_quadratic() else n_fits  # fits of a quadratic share their evaluations
+    return n_evaluating * max(spec.n_samples, _ROWS_PER_CALL) > _HOT_ROWS
+
+
 def is_small_fit(spec: Spec) -> bool:
     """Return whether Python's overhead would be most of the general solver's time."""
     layout = spec.layout
@@ -170,6 +186,11 @@ def sample_strides(spec: Spec, costs: PassCosts, n_blocks: int) -> list[int]:
         return [fine]
     coarse = min(n_samples // max(_COARSE_ROWS_PER_PARAM * n_params, _FEWEST_ROWS), longest, _MOST_COARSER * fine)
     return [coarse, fine] if coarse >= 2 * fine else [fine]
+
+
+def fewest_sampled_rows(n_params: int, rarer_share: float) -> float:
+    """Return the least sample for a loss with one kink, when this share of the rows lies on one side of it."""
+    return max(_FEWEST_ROWS, _RARER_ROWS_PER_PARAM * n_params / rarer_share)
 
 
 def blas_threads_help(spec: Spec) -> bool:

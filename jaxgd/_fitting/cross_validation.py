@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd._core.backend import Array, PyTree, like
+from jaxgd._core.backend import Array, PyTree, matmul
 from jaxgd._core.errors import InputError
-from jaxgd._core.jit import jit
+from jaxgd._core.tiered import tiered
 from jaxgd._design.blocks import Block, Rows, Sums
 from jaxgd._design.scaling import Scaling
 from jaxgd._fitting.spec import Spec
@@ -100,11 +101,11 @@ def held_out_loss(rows: Rows, spec: Spec, params: np.ndarray) -> tuple[np.ndarra
 def _losses(loss: RowLoss, intercepts: Array, coefs: Array, extras: Array, block: Block) -> Sums:
     eta = block.design.matvec(coefs).reshape(*intercepts.shape, -1)
     eta += intercepts[..., None] + (0 if block.offset is None else block.offset)
-    return Sums(like(eta, _totals(loss, eta, extras, block.y, block.weights)), block.weights)
+    return Sums(matmul(_values(loss, extras, eta, block.y, block.weights), block.weights), block.weights)
 
 
-@jit
-def _totals(loss: RowLoss, etas: Array, extras: Array, y: PyTree, weights: Array) -> Array:
+@partial(tiered, rows_from=2)
+def _values(loss: RowLoss, extras: Array, etas: Array, y: PyTree, weights: Array) -> Array:
     arguments = jnp.concatenate([etas, jnp.broadcast_to(extras[..., None], (*extras.shape, len(weights)))], axis=1)
     values = jax.vmap(jax.vmap(loss, -1), (0, None))(arguments, y)
-    return jnp.where(weights > 0, values, 0) @ weights
+    return jnp.where(weights > 0, values, 0)

@@ -53,7 +53,7 @@ def screened_start(problem: Problem, rough: Run, settings: Settings) -> SolverSt
     screened = replace(model, screened=ScreenedRows(weight, whole.value - part.value - gradient @ x, gradient))
 
     solver = Smoothing(bandwidth, np.float64(rough.diagnostics.tolerance_scale))
-    objective = replace(replace(nearby, own_scaling=model.scaling).looped_objective(), model=screened)
+    objective = HostObjective(screened, nearby.rows)
     steps = _SPARE_STEPS + _STEPS_PER_PARAM * len(x)
     run = run_second_order(objective, solver, solver.init(x), steps, replace(settings, tol=settings.tol / 2), QUIET)
     assert run.diagnostics is not None

@@ -130,8 +130,15 @@ class NewtonSearch(Search):
 
     def run_smoothed(self, solver: Smoothing, state: SolverState) -> "NewtonSearch":
         """On large data, go part of the way on all the rows, and most of the rest on those near a kink."""
-        objective = self.problem.looped_objective(smoothing=True)
-        if objective.compiled or self.settings.max_steps is not None or self.settings.tol >= kink_screening.ROUGH_GAP:
+        is_looped = self.problem.spec.loss.is_hot
+        objective = (
+            self.problem.looped_objective(smoothing=True) if is_looped else self.problem.objective(smoothing=True)
+        )
+        if (
+            self.problem.rows.small
+            or self.settings.max_steps is not None
+            or self.settings.tol >= kink_screening.ROUGH_GAP
+        ):
             return self.advanced(objective, solver, state, self.steps_left)
         search = self.advanced(objective, solver, state, self.steps_left - 2, kink_screening.ROUGH_GAP)
         rough = search.run

@@ -7,21 +7,22 @@ import jax
 import numpy as np
 
 from jaxgd._core import tolerances
+from jaxgd._core.arrays import ceil_div
 from jaxgd._core.backend import Array, all_finite
 from jaxgd._core.errors import InputError
-from jaxgd._core.jit import jit
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import evaluate
 from jaxgd._core.result import has_failed
+from jaxgd._core.tiered import tiered
 from jaxgd._fitting.cost_model import NEWTON_LIMIT
 from jaxgd._fitting.messages import explain_learning_rate, explain_probe
 from jaxgd._fitting.planner import default_solver
 from jaxgd._fitting.plateau import FunctionExaminer
 from jaxgd._fitting.supervisor import MOST_RESTARTS, Remedy, Search, supervise
 from jaxgd._fitting.verdict import Finding, Verdict
+from jaxgd._objectives.bandwidth import first_bandwidth
 from jaxgd._objectives.curve import CurveObjective
 from jaxgd._objectives.function import FunctionObjective
-from jaxgd._objectives.pointwise import first_bandwidth
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.gradient_descent import batch_size_of
 from jaxgd._solvers.newton import Newton
@@ -164,12 +165,12 @@ def _smoothed(objective: CurveObjective, x: np.ndarray) -> tuple[CurveObjective,
     return replace(objective, smoothing=True), Smoothing(np.float64(_first_bandwidth(objective, x)))
 
 
-@jit
+@tiered
 def _first_bandwidth(objective: CurveObjective, x: Array) -> Array:
     eta = objective.predictions(x)
-    chosen = np.linspace(0, len(eta) - 1, min(len(eta), _BANDWIDTH_POINTS)).astype(int)
-    y = jax.tree.map(lambda array: array[chosen], objective.y)
-    return first_bandwidth(objective.loss, eta[None, chosen], y, jax.tree.leaves(y)[0].std())
+    stride = ceil_div(len(eta), _BANDWIDTH_POINTS)
+    eta, y = jax.tree.map(lambda array: jax.lax.slice_in_dim(array, 0, None, stride), (eta, objective.y))
+    return first_bandwidth(objective.loss, eta[None], y, jax.tree.leaves(y)[0].std())
 
 
 def _bad_start(objective: Nonlinear, start: np.ndarray) -> InputError:

@@ -25,6 +25,7 @@ from jaxgd._fitting.problem import PreparedData, Problem, Solution
 from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.linear import EvaluationKernel, Form
 from jaxgd._objectives.penalties import Penalties
+from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.run import Settings
 
 
@@ -88,7 +89,9 @@ class PathProblem:
         bandwidth = 0.0
         if (fitted := layout.per_column(unpenalised, True)).any():
             null_model = Problem.of(problem.spec.restricted(np.flatnonzero(unpenalised), None))
-            solution = solve(null_model, self.settings.as_defaults())
+            # At a kink, the subgradient comes from Newton's smoothing.
+            solver = Newton() if null_model.spec.may_kink() and null_model.properties.is_piecewise_linear else None
+            solution = solve(null_model, replace(self.settings.as_defaults(), solver=solver))
             params[fitted] = solution.run.params
             bandwidth = solution.bandwidth
         x = np.asarray(to_solver(problem.model, params))

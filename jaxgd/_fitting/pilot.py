@@ -4,23 +4,23 @@ It only chooses routes, starting points and units. No answer's accuracy rests on
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.backend import Array, Flag, PyTree, Scalar, absolute, cond, like, namespace
-from jaxgd._core.jit import jit
 from jaxgd._design.blocks import Block, Data, RowIndex
 from jaxgd._design.matrix import DesignMatrix, entry_sizes
 from jaxgd._design.resident import fetch_rows
 from jaxgd._design.scaling import Scaling, power_of_two
 from jaxgd._design.storage import densified, is_sparse
 from jaxgd._fitting.spec import Spec
+from jaxgd._objectives.bandwidth import first_bandwidth
 from jaxgd._objectives.linear import LinearModel
-from jaxgd._objectives.pointwise import RowLoss, first_bandwidth
+from jaxgd._objectives.pointwise import RowLoss
+from jaxgd._objectives.row_sums import slope_change, terms_at_each
 from jaxgd.losses import MEANS
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ _OFF_THE_KINK = 1 / 7919  # of the spread; the reciprocal of a prime, so that no
 _FAR_SPREADS = 20  # from the median, where a redescending loss has given up
 _TIE = 1e-12  # guesses whose losses differ by less are equal, and the simplest is taken
 _ROUNDING = 1e-6  # of a value or a slope, generously
+_FEW_ARGUMENTS = 16
 # Shares of the rows.
 _FEW_CURVED = 0.05
 _MANY_CONCAVE = 0.1
@@ -212,22 +213,26 @@ def _probes(rows: Data, spec: Spec) -> _Probes:
     constants = xp.array([*guesses, median - _FAR_SPREADS * spread, median + _FAR_SPREADS * spread], target.dtype)
     eta = xp.concatenate([constants[:, None, None] + offset, target + 0 * offset[None]])
     eta = xp.broadcast_to(eta, (len(eta), spec.layout.n_outputs, ROWS))
-    found = _terms_at(spec.loss, eta, y, xp.asarray(spec.extras, target.dtype))
-    return _Probes(constants[: len(guesses)], spread, eta, *(like(eta, part) for part in found))
+    extras = xp.broadcast_to(xp.asarray(spec.extras, target.dtype)[:, None], (len(eta), len(spec.extras), ROWS))
+    found = _terms_at(spec.loss, xp.concatenate([eta, extras], axis=1), y)
+    return _Probes(constants[: len(guesses)], spread, eta, *found)
 
 
-@partial(jit, inline=True, elementwise=True)
-def _terms_at(loss: RowLoss, etas: Array, y: PyTree, extras: Array) -> tuple[Array, Array, Array]:
-    """Return, at each eta, every row's value, its slope, and its curvature along one direction."""
-    direction = np.cos(np.arange(etas.shape[1]) ** 2.0).astype(etas.dtype)[:, None]
-
-    def terms_at(eta: Array) -> tuple[Array, Array]:
-        arguments = jnp.concatenate([eta, jnp.broadcast_to(extras[:, None], (len(extras), ROWS))])
-        terms = loss.terms(arguments, y, curvature=False)
-        return terms.value, terms.slope[: len(eta)]
-
-    (value, slope), (_, change) = jax.jvp(jax.vmap(terms_at), (etas,), (jnp.broadcast_to(direction, etas.shape),))
-    return value, slope, (change * direction).sum(1) / np.sum(direction**2)
+def _terms_at(loss: RowLoss, arguments: Array, y: PyTree) -> tuple[Array, Array, Array]:
+    """Return, at each of several arguments, every row's value, its slope in eta, and its curvature along one line."""
+    xp = namespace(arguments)
+    outputs = loss.n_outputs
+    n_arguments = arguments.shape[1]
+    direction = np.pad(np.cos(np.arange(outputs) ** 2.0), (0, n_arguments - outputs)).astype(arguments.dtype)[:, None]
+    # Where the whole matrix is small, the fit will need it too, and then the loss is differentiated only once.
+    terms = terms_at_each(loss, arguments, y, curvature=n_arguments <= _FEW_ARGUMENTS)
+    if terms.curvature is None:
+        move = np.broadcast_to(direction, (n_arguments, ROWS))
+        change = xp.stack([slope_change(loss, each, move, y, np.ones(ROWS, move.dtype)) for each in arguments])
+    else:
+        change = (terms.curvature[:, :outputs, :outputs] * direction[:outputs]).sum(2)
+    curvature = (like(arguments, change)[:, :outputs] * direction[:outputs]).sum(1) / np.sum(direction**2)
+    return terms.value, terms.slope[:, :outputs], curvature
 
 
 def sample_bandwidth(model: LinearModel, rows: Data, x: Array, fallback: Scalar) -> Array:

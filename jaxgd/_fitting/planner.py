@@ -16,7 +16,7 @@ from jaxgd._core import devices
 from jaxgd._core.errors import InputError
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._design.placement import device_copy
-from jaxgd._fitting import cost_model, lasso_path
+from jaxgd._fitting import cost_model, lasso_path, single_kink
 from jaxgd._fitting.cost_model import CHEAP_HESSIAN, DENSE_LIMIT, NEWTON_LIMIT
 from jaxgd._fitting.damped_newton import by_damped_newton
 from jaxgd._fitting.first_order import by_first_order, by_lbfgs
@@ -36,7 +36,11 @@ Route: TypeAlias = Callable[[Problem, Settings], Solution | None]
 
 
 def placed(spec: Spec, accelerator: jax.Device | None, n_fits: int = 1) -> Spec:
-    """Return the problem with X on the accelerator, if so many fits are then quicker. This choice comes first."""
+    """Return the problem as so many fits of it are quickest: with X on the accelerator, and its loss compiled, or not.
+
+    This choice comes first.
+    """
+    spec = replace(spec, loss=replace(spec.loss, is_hot=cost_model.loss_is_hot(spec, n_fits)))
     if spec.rows is not None or spec.copy is not None:
         return spec
     return replace(spec, copy=device_copy(spec.data.X, accelerator, n_fits))
@@ -76,7 +80,8 @@ def plan(problem: Problem, settings: Settings) -> list[Route]:
     if spec.is_streamed:  # the reductions copy columns
         return _plan_all_columns(problem, settings)
     if spec.penalties.is_smooth:
-        return _plan_row_space(spec, settings) or _plan_all_columns(problem, settings)
+        general = _plan_row_space(spec, settings) or _plan_all_columns(problem, settings)
+        return [single_kink.by_interior_point, *general] if single_kink.applies(problem, settings) else general
     return _plan_working_sets(problem, settings) or _plan_all_columns(problem, settings)
 
 

@@ -5,6 +5,7 @@ is followed, and some rows' still falls (Albert and Anderson, 1984, for the logi
 only suggests such a direction. The proof is row by row, and nearly separated data fails it.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,10 +15,10 @@ from jax.tree_util import Partial
 
 from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon, probe_vector
-from jaxgd._core.backend import Array, Flag, PyTree, Scalar, absolute, cond, like, namespace, update_if, while_loop
-from jaxgd._core.jit import jit
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar, absolute, cond, namespace, update_if, while_loop
 from jaxgd._core.protocols import evaluate
 from jaxgd._core.result import Status
+from jaxgd._core.tiered import tiered
 from jaxgd._design.blocks import Block, Sums
 from jaxgd._fitting.pilot import LossProperties
 from jaxgd._fitting.verdict import Candidate, Examination, Finding
@@ -217,13 +218,11 @@ def _support(model: LinearModel, direction: Array, scale: Array) -> Array:
 def _count_rows(model: LinearModel, x: Array, direction: Array, block: Block) -> Sums:
     arguments = model.arguments(x, block)
     move = model.arguments(direction, block._replace(offset=None))
-    return Sums(
-        (), like(arguments, _follow(model.loss, arguments, move, absolute(direction).sum(), block.y, block.weights))
-    )
+    return Sums((), _follow(model.loss, absolute(direction).sum(), arguments, move, block.y, block.weights))
 
 
-@jit
-def _follow(loss: RowLoss, arguments: Array, move: Array, length: Array, y: PyTree, weights: Array) -> Array:
+@partial(tiered, rows_from=2)
+def _follow(loss: RowLoss, length: Array, arguments: Array, move: Array, y: PyTree, weights: Array) -> Array:
     """Return a `_RowCounts` for each row, from its slope at several multiples of `move`."""
     move = jnp.where(jnp.abs(move) > epsilon(move) ** 0.5 * length, move, 0)
     terms = jax.vmap(lambda multiple: loss.terms(arguments + multiple * move, y, False))(_MULTIPLES.astype(move.dtype))

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgd._core.backend import Array
 from jaxgd._core.errors import JaxgdError
-from jaxgd._core.jit import jit
+from jaxgd._core.tiered import tiered
 from jaxgd._design.blocks import Data
 from jaxgd._fitting.nonlinear_inputs import box
 from jaxgd._fitting.nonlinear_remedies import descend
@@ -80,6 +80,6 @@ class CurveTrainingData(TrainingData):
             yield run.params if run is not None and run.converged else start * math.nan
 
 
-@jit
+@tiered
 def _linearised(objective: CurveObjective, x: Array) -> tuple[Array, Array]:
     return objective.linearised(x)

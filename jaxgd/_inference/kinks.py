@@ -24,8 +24,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd._core.backend import Array, Flag, PyTree, like, namespace
-from jaxgd._core.jit import jit
+from jaxgd._core.backend import Array, Flag, PyTree, namespace
+from jaxgd._core.tiered import tiered
 from jaxgd._design.blocks import Block, Sums
 from jaxgd._fitting.problem import Problem
 from jaxgd._inference.moments import Moments
@@ -63,12 +63,12 @@ def _slope_sums(problem: Problem, x: Array, bandwidth: float, counts: bool = Fal
 
 def _block_slope_sums(model: LinearModel, x: Array, bandwidth: Array, counts: Flag, block: Block) -> Sums:
     arguments = model.arguments(x, block)
-    return Sums((), like(arguments, _row_slope_terms(model.loss, arguments, block.y, block.weights, bandwidth, counts)))
+    return Sums((), _row_slope_terms(model.loss, bandwidth, counts, arguments, block.y, block.weights))
 
 
-@partial(jit, elementwise=True)
+@partial(tiered, rows_from=3)
 def _row_slope_terms(
-    loss: RowLoss, arguments: Array, y: PyTree, weights: Array, bandwidth: Array, counts: Flag
+    loss: RowLoss, bandwidth: Array, counts: Flag, arguments: Array, y: PyTree, weights: Array
 ) -> Array:
     is_output = np.arange(len(arguments)) < loss.n_outputs
     mask = is_output[:, None]  # the extras stay where they are

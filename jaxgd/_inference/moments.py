@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, Flag, PyTree, Scalar, assign, like, namespace, put
-from jaxgd._core.jit import jit
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar, assign, diagonal, namespace, put
+from jaxgd._core.tiered import tiered
 from jaxgd._design.blocks import Block, Sums
 from jaxgd._design.gathering import batches_of_rows, on_rows
 from jaxgd._fitting.problem import Problem
@@ -99,8 +99,7 @@ class Moments:
         """Return each row's share of each sum, with the rows along the last axis."""
         arguments = self.model.arguments(self.x, block)
         rows = (arguments, block.y, block.weights, block.offset)
-        shares = _of_rows(self.model.loss, *rows, self.level, self.counts, self.window, self.needs)
-        return {name: like(arguments, values) for name, values in shares.items()}
+        return _of_rows(self.model.loss, self.level, self.counts, self.window, *rows, needs=self.needs)
 
     def __call__(self, block: Block) -> Sums:
         by_row = self.by_row(block)
@@ -112,16 +111,16 @@ def _first_output(values: Array) -> Array:
     return values[0] if values.ndim == MATRIX_NDIM else values
 
 
-@partial(jit, static_argnums=8)
+@partial(tiered, rows_from=4, static=("needs",))
 def _of_rows(
     loss: RowLoss,
+    level: Scalar,
+    counts: Flag,
+    window: Scalar | None,
     arguments: Array,
     y: PyTree,
     weights: Array,
     offset: Array | None,
-    level: Scalar,
-    counts: Flag,
-    window: Scalar | None,
     needs: _Needs,
 ) -> dict[str, Array]:
     """Return each row's share of each sum, with the rows along the last axis."""
@@ -162,7 +161,7 @@ def _of_curvature(loss: RowLoss, arguments: Array, terms: Terms, needs: _Needs) 
     observed = terms.curvature
     expected = observed if needs.mean is None else loss.terms(arguments, needs.mean(arguments[0]), True).curvature
     slope = terms.slope[:outputs]
-    own = jnp.diagonal(expected).T[:outputs]
+    own = diagonal(expected)[:outputs]
     off_diagonal = 1 - np.eye(len(arguments))[..., None]
     found = {"curvature": jnp.abs(own), "slope^2": slope**2, "coupling": jnp.abs(observed * off_diagonal).sum((0, 1))}
     if needs.matrices:
@@ -183,12 +182,12 @@ def _log_densities(
     model: LinearModel, x: Array, log_density: Callable, dispersion: Array, counts: Array, block: Block
 ) -> Sums:
     eta = model.arguments(x, block)[0]
-    return Sums((), like(eta, _weighted_log_densities(log_density, eta, block.y, block.weights, dispersion, counts)))
+    return Sums((), _weighted_log_densities(log_density, dispersion, counts, eta, block.y, block.weights))
 
 
-@jit
+@partial(tiered, rows_from=3)
 def _weighted_log_densities(
-    log_density: Callable, eta: Array, y: Array, weights: Array, dispersion: Array, counts: Array
+    log_density: Callable, dispersion: Array, counts: Array, eta: Array, y: Array, weights: Array
 ) -> Array:
     copies = jnp.where(counts, weights, 1)
     precision = jnp.where(counts, 1, weights) / dispersion

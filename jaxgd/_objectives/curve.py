@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon, pytree, static
-from jaxgd._core.backend import Array, PyTree, Scalar, absolute, matmul, namespace
+from jaxgd._core.backend import Array, PyTree, Scalar, absolute, diagonal, matmul, namespace
 from jaxgd._core.jit import jit
 from jaxgd._core.nonsmooth import Nonsmooth
 from jaxgd._core.protocols import Evaluation, Objective, Query, RowStatistics
@@ -126,7 +126,7 @@ class CurveObjective(Objective):
             return Evaluation(value, mean["slope"], unit * mean["size"])
         # A prediction is rounded to the size of its terms, which may cancel.
         curvature = mean["|curvature|"]
-        terms = jnp.nan_to_num(jnp.sqrt(jnp.abs(jnp.diag(mean["gram"])) / curvature) * jnp.abs(x), posinf=0).sum()
+        terms = jnp.nan_to_num(jnp.sqrt(jnp.abs(diagonal(mean["gram"])) / curvature) * jnp.abs(x), posinf=0).sum()
         eta_rounding = unit * jnp.maximum(terms, jnp.sqrt(mean["eta^2"]))
         dispersion = jnp.where(curvature > 0, mean["slope^2"] / curvature, 0)
         rows = RowStatistics(dispersion, eta_rounding, curvature, mean.get("bias", 0.0), mean.get("drift", 0.0))

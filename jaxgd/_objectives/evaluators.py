@@ -47,6 +47,10 @@ class CompiledObjective(Objective):
     def traits(self) -> LinearTraits:
         return self.model.traits
 
+    @property
+    def is_hot(self) -> bool:
+        return self.model.loss.is_hot
+
     def hoisted(self) -> "CompiledObjective":
         if self.block is not None or not (isinstance(self.rows, XlaRows) and self.rows.single_block):
             return self

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon, probe_vector, pytree, real_array, reject, static
-from jaxgd._core.backend import Array, PyTree, Scalar, absolute, namespace
+from jaxgd._core.backend import Array, PyTree, Scalar, absolute, diagonal, namespace
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.jit import jit
@@ -149,7 +149,7 @@ class FunctionObjective(Objective):
         # The terms that may have cancelled in the value are guessed from its Taylor series about zero.
         size = jnp.abs(value) + jnp.abs(gradient * x).sum()
         if hessian:
-            size += jnp.nan_to_num(jnp.abs(jnp.diag(matrix)) * x**2, posinf=0).sum()
+            size += jnp.nan_to_num(jnp.abs(diagonal(matrix)) * x**2, posinf=0).sum()
         return Evaluation(value, gradient, tolerances.rounding(x) * size, matrix if hessian else None)
 
     @jit

@@ -6,19 +6,16 @@ curvature are its first and second derivatives in those.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxgd._core.arrays import pytree, static
 from jaxgd._core.backend import Array, PyTree, Scalar
 from jaxgd._core.jit import jit
-
-_BANDWIDTHS = 4.0 ** np.arange(-40, 41)  # that are tried, to cover any units of y
-_FINEST_ULPS = 1e4  # a narrower first bandwidth would leave too few digits in its differences
-_ADDITIVE = 1e-5  # outputs whose effects add up to within this share do not interact
+from jaxgd._core.tracing import Traced
 
 
 class Extra(NamedTuple):
@@ -66,6 +63,7 @@ class RowLoss:
     outputs: int | None = static()  # None for a scalar eta
     extras: tuple[Extra, ...] = static(default=())
     smooth: bool = static(default=False)  # it is known to have no kink
+    is_hot: bool = static(default=False)  # it will be evaluated so often that compiling pays at any size of block
 
     @property
     def n_outputs(self) -> int:
@@ -78,24 +76,12 @@ class RowLoss:
 
     def terms(self, arguments: Array, y: PyTree, curvature: bool, bandwidth: Scalar | None = None) -> Terms:
         """Return the terms of many rows. Every array has the rows along its last axis."""
-
-        def first_order(arguments: Array, y: PyTree) -> tuple[Array, Terms]:
-            if bandwidth is None:
-                terms = Terms(*jax.value_and_grad(self)(arguments, y))
-            else:
-                terms = self._smoothed(arguments, y, bandwidth)
-            return terms.slope, terms
-
-        def one_row(arguments: Array, y: PyTree) -> Terms:
-            if not curvature:
-                return first_order(arguments, y)[1]
-            matrix, terms = jax.jacfwd(first_order, has_aux=True)(arguments, y)
-            return terms._replace(curvature=matrix)
-
+        origin = self.function.program.identity if isinstance(self.function, Traced) else None
+        one_row = partial(_terms_of_row, self, bandwidth, curvature=curvature, origin=origin)
         # Fits start at exactly 0, where autodiff gives max(x, 0) + abs(x) a slope of neither side.
         return jax.vmap(one_row, -1, -1)(arguments + float(jnp.finfo(arguments.dtype).tiny) ** 0.5, y)
 
-    def _smoothed(self, arguments: Array, y: PyTree, bandwidth: Scalar) -> Terms:
+    def smoothed(self, arguments: Array, y: PyTree, bandwidth: Scalar) -> Terms:
         """Return the terms of the loss averaged over eta +- bandwidth, for each output in turn."""
 
         def averaged(arguments: Array) -> tuple[Array, tuple[Array, Smoothed]]:
@@ -113,6 +99,25 @@ class RowLoss:
             value, (slope, each) = averaged(arguments)
         drift = jnp.pad(each.drift, (0, len(arguments) - self.n_outputs))
         return Terms(value, slope, None, Smoothed(jnp.sum(each.error), jnp.sum(each.bias), drift))
+
+
+@partial(jit, static_argnames=("curvature", "origin"), inline=True)
+def _terms_of_row(
+    loss: RowLoss, bandwidth: Scalar | None, arguments: Array, y: PyTree, curvature: bool, origin: object
+) -> Terms:
+    """JAX keeps this trace, so a loss of one `origin` is differentiated once for all its programs."""
+
+    def first_order(arguments: Array) -> tuple[Array, Terms]:
+        if bandwidth is None:
+            terms = Terms(*jax.value_and_grad(loss)(arguments, y))
+        else:
+            terms = loss.smoothed(arguments, y, bandwidth)
+        return terms.slope, terms
+
+    if not curvature:
+        return first_order(arguments)[1]
+    matrix, terms = jax.jacfwd(first_order, has_aux=True)(arguments)
+    return terms._replace(curvature=matrix)
 
 
 def _average(
@@ -145,36 +150,3 @@ def _clipped(crossing: Array) -> Array:
     """Rounding can carry the crossing past an end. The curvature must survive its being clipped."""
     fixed = jax.lax.stop_gradient(crossing)
     return jnp.clip(fixed, -1, 1) + (crossing - fixed)
-
-
-@jit
-def first_bandwidth(loss: RowLoss, arguments: Array, y: PyTree, fallback: Scalar) -> Array:
-    """Return how far a row is from its kink, on average; `fallback` if these rows all sit on theirs.
-
-    It is zero if the slope never changes, or if the outputs interact, because each is smoothed on its own.
-    """
-    axes = jnp.eye(loss.n_outputs, len(arguments), dtype=arguments.dtype)[:, :, None]
-    every = axes.sum(0)
-    here = loss.terms(arguments, y, curvature=False)
-
-    def jump_within(distance: Array) -> Array:
-        low, high = (loss.terms(arguments + side * distance * every, y, curvature=False).slope for side in (-1, 1))
-        return jnp.nan_to_num(jnp.abs((high - low) * every).sum(0), nan=0, posinf=0)
-
-    ladder = jnp.asarray(_BANDWIDTHS, arguments.dtype)
-    jumps = jax.vmap(jump_within)(ladder)
-    enough = jnp.minimum(jnp.abs(here.slope * every).sum(0), jumps.max(0) / 2)
-    distances = jnp.where((jumps >= enough) & (jumps > 0), ladder[:, None], jnp.inf).min(0)
-    bandwidth = jnp.where(jnp.isfinite(distances), distances, 0).mean() / 2
-    finest = jnp.maximum(_FINEST_ULPS * jnp.finfo(arguments.dtype).eps * jnp.abs(arguments * every).max(), ladder[1])
-    bandwidth = jnp.where(bandwidth > finest, bandwidth, jnp.maximum(fallback, finest))
-    bandwidth = jnp.where(jumps.max() > 0, bandwidth, 0)
-    if len(axes) == 1:
-        return bandwidth
-
-    def rise(axis: Array) -> Array:
-        return loss.terms(arguments + bandwidth * axis, y, curvature=False).value - here.value
-
-    separately = jax.vmap(rise)(axes)
-    is_additive = jnp.abs(rise(every) - separately.sum(0)).sum() <= _ADDITIVE * jnp.abs(separately).sum()
-    return jnp.where(is_additive, bandwidth, 0)

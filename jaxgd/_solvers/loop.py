@@ -10,14 +10,16 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.backend import Array, Flag, Scalar, namespace, to_host
+from jaxgd._core.devices import on_accelerator
 from jaxgd._core.jit import jit
 from jaxgd._core.progress import ProgressBar
-from jaxgd._core.protocols import Evaluable, Evaluation, Query, Traits
+from jaxgd._core.protocols import Evaluable, Evaluation, Query, Traits, answer
 from jaxgd._core.result import Status, has_failed
 from jaxgd._solvers.base import Solver, SolverState, Task
 
 _CHUNK_SECONDS = 0.1  # nothing can stop a compiled loop, so Ctrl-C waits about this long
 _FIRST_CHUNK = 16  # steps, before their pace is known
+_HOST_STEPS = 1000  # of Newton's method in NumPy, which take about as long as compiling its loop does
 RECORDED_PARAMS = 100  # with more parameters than this, the history leaves them out
 NEVER = -1e-12  # a threshold that runs to the limit, through convergence and stalls alike
 
@@ -40,7 +42,7 @@ def run_steps(
     records = []
     done = int(np.asarray(state.query.number))
     allowed = _FIRST_CHUNK
-    if solver.runs_on_host and not objective.compiled and namespace(state.params) is not np:
+    if _steps_on_host(solver, objective, done) and namespace(state.params) is not np:
         state = to_host(state)
     while done <= limit:
         began = time.perf_counter()
@@ -57,16 +59,23 @@ def run_steps(
     return state, records
 
 
+def _steps_on_host(solver: Solver, objective: Evaluable, done: int) -> bool:
+    """Return whether NumPy takes the next step, after so many."""
+    if not objective.compiled:
+        return solver.runs_on_host
+    return solver.runs_on_host and done < _HOST_STEPS and not (objective.is_hot or on_accelerator())
+
+
 def _next_chunk(solver: Solver, objective: Evaluable, state: SolverState, last: np.int32, threshold: float) -> Chunk:
+    if _steps_on_host(solver, objective, int(np.asarray(state.query.number))):
+        with np.errstate(all="ignore"):
+            evaluation = answer(objective, state.query, solver.uses_hessian)
+            task = Task(objective.traits, threshold, hvp=getattr(objective, "hvp", None))
+            return _step(solver, state, evaluation, task)
     if objective.compiled:
         return scan_chunk(solver, objective, state, last, threshold)
-    if not solver.runs_on_host:
-        evaluation = objective.evaluate(to_host(state.query), solver.uses_hessian)
-        return _compiled_step(solver, objective.traits, state, evaluation, threshold)
-    with np.errstate(all="ignore"):
-        evaluation = objective.evaluate(state.query, solver.uses_hessian)
-        task = Task(objective.traits, threshold, hvp=getattr(objective, "hvp", None))
-        return _step(solver, state, evaluation, task)
+    evaluation = objective.evaluate(to_host(state.query), solver.uses_hessian)
+    return _compiled_step(solver, objective.traits, state, evaluation, threshold)
 
 
 def run_steps_traced(
