@@ -13,9 +13,8 @@ from jax import lax
 
 from jaxgd._core import xla_cpu
 from jaxgd._core.arrays import ceil_div, floor_power_of_two, padded_size, pytree, static
-from jaxgd._core.backend import Array, PyTree
+from jaxgd._core.backend import Array, PyTree, to_host
 from jaxgd._core.jit import jit
-from jaxgd._core.packing import Packed
 from jaxgd._core.parallel import cores, in_parallel, worker_share
 from jaxgd._core.xla_cpu import TIGHT_ROWS, no_inline, on_this_thread
 from jaxgd._design import storage
@@ -85,7 +84,10 @@ class Segment:
         return window.block(scaling.apply(X.read(window.start, self.size), 1 if X.by_column else 0, window.mask))
 
     def total(self, kernel: Kernel, scaling: Scaling, first: Integer, n_blocks: Integer, stride: Integer) -> Sums:
-        """Return the kernel summed over `n_blocks` blocks, `stride` apart, by a compiled loop over their pieces."""
+        """Return the kernel summed over `n_blocks` blocks, `stride` apart, by a compiled loop over their pieces.
+
+        `by_row` is left with the rows of one piece.
+        """
         pieces = self._pieces_for(kernel)
         finer = replace(self, size=self.size // pieces)
         call: Callable = no_inline if finer.size == TIGHT_ROWS else operator.call
@@ -102,7 +104,7 @@ class Segment:
             return call(partial(jax.tree.map, jnp.add), sums, term(step))
 
         zero = jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), term.eval_shape(first))
-        return lax.fori_loop(0, n_blocks * pieces, add, zero).reduced()
+        return lax.fori_loop(0, n_blocks * pieces, add, zero)
 
     def _pieces_for(self, kernel: Kernel) -> int:
         """Return the number of pieces in which this kernel should read a block."""
@@ -135,9 +137,8 @@ class XlaRows:
         """Return the kernel summed over every row. Compiled code can call this."""
         if self.single_block:
             return kernel(self.segments[0].block(0, scaling)).reduced()
-        return add_up(
-            [segment.total(kernel, scaling, first, stop - first, 1) for segment, first, stop in self._spans()]
-        )
+        parts = [segment.total(kernel, scaling, first, stop - first, 1) for segment, first, stop in self._spans()]
+        return add_up(parts).reduced()
 
     def map_rows(self, kernel: Kernel, scaling: Scaling) -> np.ndarray:
         def of_block(place: tuple[Segment, int]) -> np.ndarray:
@@ -153,18 +154,17 @@ class XlaRows:
         chosen = range(stride // 2, self.blocks, stride)
         n_workers = min(self.workers, len(chosen), 1 + len(chosen) // BLOCKS_PER_WORKER)
 
-        def run(worker: int) -> list[Packed]:
+        def run(worker: int) -> list[Sums]:
             share = chosen[worker_share(len(chosen), worker, n_workers)]
             parts = []
             for segment, first, stop in self._spans():
                 if blocks := _within(share, first, stop):
                     parts.append(_total(segment, kernel, scaling, np.array([blocks.start, len(blocks), stride])))
-            return parts
+            return to_host(parts)
 
         parts = [part for of_worker in in_parallel(run, range(n_workers)) for part in of_worker]
         with np.errstate(invalid="ignore", over="ignore"):
-            flat_total = np.asarray(sum(np.asarray(part.flat) for part in parts))
-        return parts[0].packing.unpack(flat_total)
+            return add_up(parts).reduced()  # here, since XLA would compile two more operations for each sum
 
 
 def _within(blocks: range, first: int, stop: int) -> range:
@@ -175,10 +175,10 @@ def _within(blocks: range, first: int, stop: int) -> range:
 
 
 @jit
-def _total(segment: Segment, kernel: Kernel, scaling: Scaling, span: Array) -> Packed:
+def _total(segment: Segment, kernel: Kernel, scaling: Scaling, span: Array) -> Sums:
     """Return `segment.total`. Its three integers come as one array, `span`, since each argument costs time too."""
     first, n_blocks, stride = on_this_thread(span, never=span[0] < 0)
-    return Packed.of(segment.total(kernel, scaling, first, n_blocks, stride))
+    return segment.total(kernel, scaling, first, n_blocks, stride)
 
 
 @jit

@@ -136,10 +136,10 @@ def hessian_cost(spec: Spec, costs: PassCosts) -> float:
     return costs.hessian / _STREAM_READING if spec.is_streamed else costs.hessian
 
 
-def loss_is_hot(spec: Spec, n_fits: int) -> bool:
+def loss_is_hot(spec: Spec, n_fits: int) -> np.bool_:
     """Return whether so many fits evaluate the loss on enough rows to repay compiling it, whatever it is."""
     n_evaluating = 1 if spec.loss_is_quadratic() else n_fits  # fits of a quadratic share their evaluations
-    return n_evaluating * max(spec.n_samples, _ROWS_PER_CALL) > _HOT_ROWS
+    return np.greater(n_evaluating * max(spec.n_samples, _ROWS_PER_CALL), _HOT_ROWS)
 
 
 def is_small_fit(spec: Spec) -> bool:

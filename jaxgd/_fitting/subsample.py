@@ -17,7 +17,7 @@ from jaxgd._core.protocols import Query, evaluate
 from jaxgd._fitting import cost_model
 from jaxgd._fitting.problem import Problem
 from jaxgd._objectives.evaluators import HostObjective
-from jaxgd._objectives.linear import Curvature, Form
+from jaxgd._objectives.linear import Curvature, Form, LinearModel
 from jaxgd._solvers.base import Diagnostics
 from jaxgd._solvers.curvature_check import newton_at
 from jaxgd._solvers.newton import Newton
@@ -79,7 +79,7 @@ def _fit_samples(problem: Problem, strides: list[int]) -> _SampleFit:
     for stride in strides:
         x = found.x
         if found.curvature is not None:  # a Hessian is worth far more when taken nearer the optimum
-            larger = HostObjective(problem.model, problem.rows, stride, lagged=found.curvature)
+            larger = HostObjective(_for_a_sample(problem), problem.rows, stride, lagged=found.curvature)
             x = newton_at(larger, x, 0, refresh=False).query.params
         found = _fit_sample(problem, x, stride, single_precision)
         if single_precision and 0 <= found.least_pivot < _LEAST_FLOAT32_PIVOT:
@@ -90,12 +90,17 @@ def _fit_samples(problem: Problem, strides: list[int]) -> _SampleFit:
     return found
 
 
+def _for_a_sample(problem: Problem) -> LinearModel:
+    """Return the model for a few evaluations, in blocks whose size no other has."""
+    return replace(problem.model, loss=replace(problem.model.loss, is_hot=np.False_))
+
+
 def _fit_sample(problem: Problem, x: Array, stride: int, single_precision: bool) -> _SampleFit:
     spec = problem.spec
     prior = np.full(spec.layout.n_features, problem.properties.curvature * stride / spec.n_samples)
     prior[problem.data.dense_columns] *= _DENSE_PRIOR
     prior = spec.layout.per_column(prior)
-    model = replace(problem.model, ridge=problem.model.ridge + prior)
+    model = replace(_for_a_sample(problem), ridge=problem.model.ridge + prior)
     sample = HostObjective(model, problem.rows, stride, single_precision)
     if spec.init is not None:
         run = run_second_order(sample, Newton(), Newton().init(x), 0, _LOOSE, QUIET)

@@ -49,7 +49,7 @@ class CompiledObjective(Objective):
 
     @property
     def is_hot(self) -> bool:
-        return self.model.loss.is_hot
+        return bool(self.model.loss.is_hot)
 
     def hoisted(self) -> "CompiledObjective":
         if self.block is not None or not (isinstance(self.rows, XlaRows) and self.rows.single_block):

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, PyTree, Scalar
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar
 from jaxgd._core.jit import jit
 from jaxgd._core.tracing import Traced
 
@@ -63,7 +64,7 @@ class RowLoss:
     outputs: int | None = static()  # None for a scalar eta
     extras: tuple[Extra, ...] = static(default=())
     smooth: bool = static(default=False)  # it is known to have no kink
-    is_hot: bool = static(default=False)  # it will be evaluated so often that compiling pays at any size of block
+    is_hot: Flag = np.False_  # it will be evaluated so often that compiling pays at any size of block
 
     @property
     def n_outputs(self) -> int:
