@@ -27,11 +27,11 @@ def logistic(rows: int, columns: int) -> tuple:
     return X, random.logistic(size=rows) < X @ random.normal(0, columns**-0.5, columns), "logistic"
 
 
-def levels(count: int, rows: int = 200_000) -> tuple:
+def levels(count: int, rate: float, rows: int = 200_000) -> tuple:
     random = np.random.default_rng(0)
     X = random.standard_normal((rows, 3))
     level = random.integers(count, size=rows)
-    y = random.poisson(np.exp(X @ [0.3, -0.2, 0.1] + random.normal(0, 0.5, count)[level]))
+    y = random.poisson(rate * np.exp(X @ [0.3, -0.2, 0.1] + random.normal(0, 0.5, count)[level]))
     return {"a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "level": level.astype(str)}, y, "poisson"
 
 
@@ -46,7 +46,8 @@ def classes(count: int, rows: int = 20_000) -> tuple:
 SWEEPS: dict[str, tuple[Callable[[int], tuple], int, int]] = {
     "rows": (lambda rows: logistic(rows, 20), 1000, 3_000_000),
     "columns": (lambda columns: logistic(20_000, columns), 20, 4000),
-    "levels": (levels, 200, 20_000),
+    "levels": (lambda count: levels(count, rate=1), 200, 20_000),
+    "levels-with-no-events": (lambda count: levels(count, rate=0.02), 200, 20_000),
     "classes": (classes, 8, 500),
 }
 

@@ -84,6 +84,9 @@ class Dense:
 
     def _numpy_gram(self, weights: np.ndarray, single_precision: bool) -> np.ndarray:
         columns = np.asarray(self._columns)
+        if len(columns) < min(len(weights), _SYMMETRY_PAYS):  # then the products of each pair are worth sharing
+            pairs = (columns[:, None] * columns).reshape(len(columns) ** 2, weights.shape[1])
+            return (weights @ pairs.T).reshape(len(weights), len(columns), len(columns))
         dtype = np.float32 if single_precision else np.float64
         grams = [gram(columns, row, dtype) for row in weights]
         if len(grams) == 1:  # stacking would copy it

@@ -1,5 +1,6 @@
 """Rows whose products NumPy and SciPy take, so that only the loss is compiled: small, sparse or categorical data."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import methodcaller
@@ -44,8 +45,11 @@ _UnscaledBlock: TypeAlias = Callable[[Scaling], Block]
 class NumpyRows:
     """`Rows` on the host, in blocks of equal size that threads share."""
 
-    def __init__(self, data: Data, size: int | None = None) -> None:
-        """`size` is the number of rows to pad each block to, if the loss is already compiled for one."""
+    def __init__(self, data: Data, size: int | None = None, most_rows: float = math.inf) -> None:
+        """`size` is the number of rows to pad each block to, if the loss is already compiled for one.
+
+        Otherwise it is chosen here, up to `most_rows`.
+        """
         n_samples, n_features = data.X.shape
         self.small = is_small(data.X.shape) and n_features <= _SMALL_FEATURES
         self.blocks = n_samples // FEWEST_ROWS
@@ -58,7 +62,7 @@ class NumpyRows:
 
         n_blocks = 1 if self.small else _count_blocks(n_samples, n_features, is_sparse(data.X))
         rows_per_block = ceil_div(n_samples, n_blocks)
-        self._size = padded_rows(rows_per_block) if size is None else size
+        self._size = int(min(padded_rows(rows_per_block), most_rows)) if size is None else size
         self._rows_per_block = min(rows_per_block, self._size)
 
         self._unscaled: list[_UnscaledBlock] | None = None
@@ -87,7 +91,7 @@ class NumpyRows:
             sample = self._data.take(slice(stride // 2, None, stride))
             # Keeping the block size spares a compilation, but is not worth a block that is mostly padding.
             size = self._size if sample.X.shape[0] > self._size / 2 else None
-            self._samples[stride] = NumpyRows(sample, size)
+            self._samples[stride] = NumpyRows(sample, size, self._size)
         return self._samples[stride]
 
     def _on_workers(self, work: Callable[[Iterable[Block]], T], scaling: Scaling) -> list[T]:

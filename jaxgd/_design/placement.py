@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxgd._core import devices
+from jaxgd._core.arrays import floor_power_of_two
 from jaxgd._core.backend import to_host
 from jaxgd._design.blocks import Data, Kernel, Rows, Sums
 from jaxgd._design.categorical import CategoricalMatrix
@@ -19,7 +20,7 @@ from jaxgd._design.pieces import Sharded
 from jaxgd._design.resident import shards_in_order
 from jaxgd._design.scaling import Scaling
 from jaxgd._design.storage import is_sparse
-from jaxgd._design.xla_rows import compiled_rows, is_small
+from jaxgd._design.xla_rows import block_size, compiled_rows, is_small
 
 # Cells from which an accelerator is taken to be quicker than the host. They are estimates: a pass there costs a launch
 # and two small transfers whatever its size, and an upload is slower than a pass on the host.
@@ -27,6 +28,8 @@ RESIDENT_CELLS = 1 << 20  # if they are there already
 UPLOADED_CELLS = 1 << 24  # if they must be sent there; summed over the fits that they then serve
 _CELLS_PER_ENTRY = 8  # of a sparse matrix, which the host reads that much more slowly
 _DEVICE_SHARE = 0.5  # of a device's free memory that X may fill; the rest is for the work on it
+_CURVATURE_CELLS = 1 << 21  # of a block on the host, which is 16 MB
+_FEWEST_BOUNDED_ROWS = 64  # with fewer, Python takes most of the time of a gradient
 _WIDE = 100  # features. From here NumPy forms a float64 Gram matrix faster than XLA, which does not use its symmetry
 
 
@@ -90,19 +93,23 @@ def _fits(X: Matrix, device: jax.Device) -> bool:
     return 0 < n_entries <= MOST_ENTRIES and has_room(device, n_bytes)
 
 
-def arrange(data: Data, copy: DeviceCopy | None = None) -> Rows:
-    """Return the data as the kind of `Rows` that is quickest to read. `copy` is that of X on a device, if any."""
+def arrange(data: Data, copy: DeviceCopy | None = None, n_arguments: int = 1) -> Rows:
+    """Return the data as the kind of `Rows` that is quickest to read.
+
+    `copy` is that of X on a device, if any. A row's loss has `n_arguments`, and a curvature for each pair of them.
+    """
     X = data.X
     if devices.is_resident(X):
         holders = list(X.devices())
         return spread(data, holders) if len(holders) > 1 else DeviceRows.of(data, DeviceCopy(X, holders[0]))
     if copy is not None:
         return DeviceRows.of(data, copy)
-    if is_small(X.shape) or is_sparse(X) or X.size <= KEPT_CELLS:
-        return NumpyRows(data)
+    most_rows = max(_FEWEST_BOUNDED_ROWS, floor_power_of_two(_CURVATURE_CELLS // n_arguments**2 + 1))
+    if is_small(X.shape) or is_sparse(X) or X.size <= KEPT_CELLS or most_rows < block_size(X.shape):
+        return NumpyRows(data, most_rows=most_rows)
     if X.shape[1] < _WIDE:
         return compiled_rows(data)
-    return _WideRows(compiled_rows(data), NumpyRows(data))
+    return _WideRows(compiled_rows(data), NumpyRows(data, most_rows=most_rows))
 
 
 def spread(data: Data, holders: Sequence[jax.Device], lay_out: Callable[[Data], Rows] = arrange) -> Rows:

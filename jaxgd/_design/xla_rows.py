@@ -220,7 +220,7 @@ def _in_place(data: Data) -> XlaRows:
     """
     shape = data.X.shape
     n_samples = shape[0]
-    size = _block_size(shape)
+    size = block_size(shape)
     n_blocks = ceil_div(n_samples, size)
     window_rows = max(size, padded_size(n_samples) // 2)
     if window_rows < n_samples:
@@ -235,7 +235,7 @@ def _in_place(data: Data) -> XlaRows:
     return XlaRows(segments, tuple(edges), workers=cores())
 
 
-def _block_size(shape: tuple[int, int]) -> int:
+def block_size(shape: tuple[int, int]) -> int:
     """Return the number of rows in a block: a power of two, or else all of them."""
     n_samples, n_features = shape
     most_rows = BLOCK_CELLS // max(n_features, _LEAST_CELLS_IN_BLOCK)

@@ -23,6 +23,8 @@ AUTODIFF_HESSIAN_LIMIT = 200  # for a user's function, whose Hessian costs a gra
 FIRST_WORKING_SET = 128  # sizes are few and far between, because each one compiles
 PARAMS_PER_LBFGS_STEP = 8  # so many steps of L-BFGS cost about what Newton's faces would
 PRODUCTS_BEFORE_HESSIAN = 3000  # Newton-CG needs a few hundred, unless the columns are nearly collinear
+_FEWEST_PRODUCTS = 500
+_HESSIANS_WITH_RARE_LEVELS = 20  # that a fit forms or factorises, if some levels have no events
 _PARAMS_FOR_BLAS_THREADS = 32  # with fewer, BLAS does not wake its threads
 
 # Compiling the loss.
@@ -153,6 +155,17 @@ def is_small_fit(spec: Spec) -> bool:
     if spec.init is not None or spec.penalties.groups is not None:
         products *= _WARM_START_GAIN
     return spec.rows is None and not spec.is_on_device and cells <= _SMALL_FIT_CELLS and products <= _SMALL_FIT_PRODUCTS
+
+
+def products_before_hessian(spec: Spec, costs: PassCosts) -> int:
+    """Return how many products cost as much as a fit with Hessians; 0 if that is too few for Newton-CG to succeed.
+
+    Only a sparse X counts. A dense one has its Hessians from samples, and more often has correlated columns.
+    """
+    if not is_sparse(spec.data.X) or spec.is_streamed or spec.is_on_device or spec.loss_is_quadratic():
+        return 0
+    products = int(_HESSIANS_WITH_RARE_LEVELS * costs.hessian)
+    return min(products, PRODUCTS_BEFORE_HESSIAN) if products >= _FEWEST_PRODUCTS else 0
 
 
 def row_space_in_gradients(spec: Spec, n_spanned: int) -> int:

@@ -19,7 +19,7 @@ from jaxgd._design.storage import densified, is_sparse
 from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.bandwidth import first_bandwidth
 from jaxgd._objectives.linear import LinearModel
-from jaxgd._objectives.pointwise import RowLoss
+from jaxgd._objectives.pointwise import FEW_ARGUMENTS, RowLoss
 from jaxgd._objectives.row_sums import slope_change, terms_at_each
 from jaxgd.losses import MEANS
 
@@ -34,7 +34,6 @@ _OFF_THE_KINK = 1 / 7919  # of the spread; the reciprocal of a prime, so that no
 _FAR_SPREADS = 20  # from the median, where a redescending loss has given up
 _TIE = 1e-12  # guesses whose losses differ by less are equal, and the simplest is taken
 _ROUNDING = 1e-6  # of a value or a slope, generously
-_FEW_ARGUMENTS = 16
 # Shares of the rows.
 _FEW_CURVED = 0.05
 _MANY_CONCAVE = 0.1
@@ -225,7 +224,7 @@ def _terms_at(loss: RowLoss, arguments: Array, y: PyTree) -> tuple[Array, Array,
     n_arguments = arguments.shape[1]
     direction = np.pad(np.cos(np.arange(outputs) ** 2.0), (0, n_arguments - outputs)).astype(arguments.dtype)[:, None]
     # Where the whole matrix is small, the fit will need it too, and then the loss is differentiated only once.
-    terms = terms_at_each(loss, arguments, y, curvature=n_arguments <= _FEW_ARGUMENTS)
+    terms = terms_at_each(loss, arguments, y, curvature=n_arguments <= FEW_ARGUMENTS)
     if terms.curvature is None:
         move = np.broadcast_to(direction, (n_arguments, ROWS))
         change = xp.stack([slope_change(loss, each, move, y, np.ones(ROWS, move.dtype)) for each in arguments])

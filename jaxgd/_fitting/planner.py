@@ -118,7 +118,7 @@ def _plan_all_columns(problem: Problem, settings: Settings) -> list[Route]:
     spec = problem.spec
     n_params = spec.layout.n_params
     if n_params <= (DENSE_LIMIT if spec.penalties.is_smooth else cost_model.NONSMOOTH_NEWTON_LIMIT):
-        return _plan_newton(problem, settings)
+        return _plan_products_first(problem, settings) + _plan_newton(problem, settings)
     if problem.properties.is_piecewise_linear or settings.solver is not None:
         if n_params > NEWTON_LIMIT:
             raise InputError(
@@ -132,12 +132,22 @@ def _plan_all_columns(problem: Problem, settings: Settings) -> list[Route]:
     return _plan_matrix_free(spec, settings)
 
 
+def _plan_products_first(problem: Problem, settings: Settings) -> list[Route]:
+    """Where a Hessian costs many products with it, let Newton-CG spend as much as forming a few would."""
+    spec = problem.spec
+    if not (settings.are_defaults and spec.penalties.is_smooth and spec.layout.n_params > cost_model.CHEAP_HESSIAN):
+        return []
+    products = cost_model.products_before_hessian(spec, problem.data.costs)
+    is_smooth_fit = bool(products) and not problem.properties.is_piecewise_linear and problem.properties.is_convex
+    return [partial(_try_newton_cg, most_products=products)] if is_smooth_fit else []
+
+
 def _plan_matrix_free(spec: Spec, settings: Settings) -> list[Route]:
     """Use L-BFGS, whose steps are cheapest, unless only Newton's can show collinearity and separation."""
     if not (spec.penalties.is_smooth and spec.has_unshrunk_columns):
         return [by_lbfgs]
     if spec.layout.n_params <= NEWTON_LIMIT and settings.max_steps is None:
-        return [_try_newton_cg, trust_region]
+        return [partial(_try_newton_cg, most_products=cost_model.PRODUCTS_BEFORE_HESSIAN), trust_region]
     return [by_newton_cg]
 
 
@@ -159,8 +169,8 @@ def trust_region(problem: Problem, settings: Settings) -> Solution:
     return by_newton(problem, settings, strides)
 
 
-def _try_newton_cg(problem: Problem, settings: Settings) -> Solution | None:
-    solution = by_newton_cg(problem, settings, cost_model.PRODUCTS_BEFORE_HESSIAN)
+def _try_newton_cg(problem: Problem, settings: Settings, most_products: int) -> Solution | None:
+    solution = by_newton_cg(problem, settings, most_products)
     return solution if solution.run.converged else None
 
 

@@ -59,7 +59,8 @@ class PreparedData:
 
     @cached_property
     def rows(self) -> Rows:
-        return self.spec.rows or arrange(self.spec.data, self.spec.copy)
+        layout = self.spec.layout
+        return self.spec.rows or arrange(self.spec.data, self.spec.copy, layout.n_outputs + layout.n_extras)
 
     @cached_property
     def one_block(self) -> XlaRows:

@@ -5,6 +5,7 @@ the Hessian X' diag(w curvature) X, where slope and curvature are a row's deriva
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -121,7 +122,8 @@ class LinearModel:
     def block_sums(self, x: Array, bandwidth: Scalar, block: Block, form: Form, single_precision: bool = False) -> Sums:
         """Return what the block adds to an evaluation."""
         outputs = self.layout.n_outputs
-        inputs = (self.loss, self.arguments(x, block), block.y, block.weights, bandwidth if self.smoothing else None)
+        loss = replace(self.loss, diagonal_only=True) if form is Form.DIAGONAL else self.loss
+        inputs = (loss, self.arguments(x, block), block.y, block.weights, bandwidth if self.smoothing else None)
         weigh = partial(weighted_terms, curvature=form is not Form.NONE)
         is_tight_loop = block.weights.size == xla_cpu.TIGHT_ROWS and is_traced(block.weights)
         weighted, by_row = xla_cpu.no_inline(weigh, *inputs) if is_tight_loop else weigh(*inputs)
@@ -131,7 +133,7 @@ class LinearModel:
         if form is Form.MATRIX:
             totals |= self.layout.products(block.design, weighted["curvature"], single_precision)
         elif form is Form.DIAGONAL:
-            totals["diagonal"] = block.design.gram_diagonal(weighted["curvature"].diagonal().T[:outputs])
+            totals["curvature"] = block.design.gram_diagonal(weighted["curvature"][:outputs])
         return Sums(totals, by_row)
 
     def evaluation(self, x: Array, sums: Sums, lagged: Curvature | None = None) -> tuple[Evaluation, Curvature | None]:
@@ -180,8 +182,7 @@ class LinearModel:
         if "gram" in sums.totals:
             hessian = self.layout.matrix(sums.totals, sums.by_row["curvature"]) / weight
         else:
-            by_row = sums.by_row | {"diagonal": sums.by_row["curvature"].diagonal()}
-            hessian = self._carried_to_params(Sums(sums.totals, by_row), "diagonal")
+            hessian = self._carried_to_params(sums, "curvature")
         return Curvature(hessian, sums.by_row["|curvature|"] / weight, weight, x)
 
     def _size_of_eta_terms(self, x: Array, curvature: Curvature | None) -> Array:

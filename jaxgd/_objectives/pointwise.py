@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, Flag, PyTree, Scalar
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar, diagonal
 from jaxgd._core.jit import jit
 from jaxgd._core.tracing import Traced
+
+FEW_ARGUMENTS = 16  # up to here, the whole matrix of a row's curvatures costs little more than a part of it
 
 
 class Extra(NamedTuple):
@@ -64,6 +66,7 @@ class RowLoss:
     outputs: int | None = static()  # None for a scalar eta
     extras: tuple[Extra, ...] = static(default=())
     smooth: bool = static(default=False)  # it is known to have no kink
+    diagonal_only: bool = static(default=False)  # of each row's curvature, `terms` gives no more
     is_hot: Flag = np.False_  # it will be evaluated so often that compiling pays at any size of block
 
     @property
@@ -117,8 +120,13 @@ def _terms_of_row(
 
     if not curvature:
         return first_order(arguments)[1]
+    if loss.diagonal_only and len(arguments) > FEW_ARGUMENTS:  # one entry at a time, so that no matrix is formed
+        _, change, terms = jax.linearize(first_order, arguments, has_aux=True)
+        places = jnp.arange(len(arguments))
+        own = jax.lax.map(lambda place: change((places == place).astype(arguments.dtype))[place], places)
+        return terms._replace(curvature=own)
     matrix, terms = jax.jacfwd(first_order, has_aux=True)(arguments)
-    return terms._replace(curvature=matrix)
+    return terms._replace(curvature=diagonal(matrix) if loss.diagonal_only else matrix)
 
 
 def _average(

@@ -1,13 +1,12 @@
 """Each row's share of an evaluation. For data on the host, the loss's terms are all that JAX is needed for."""
 
-from functools import partial, reduce
-from operator import add
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.backend import Array, PyTree, Scalar, absolute, namespace
+from jaxgd._core.backend import Array, PyTree, Scalar, absolute, diagonal, namespace
 from jaxgd._core.jit import jit
 from jaxgd._core.tiered import CALLS_IN_A_FIT, interpreted, tiered
 from jaxgd._core.xla_cpu import on_this_thread
@@ -75,7 +74,8 @@ def weighted_terms(
         sums["quadrature_error"] = _product(weights, smoothed.error)
     if terms.curvature is not None:
         derivatives["curvature"] = weights * terms.curvature
-        sums["|curvature|"] = reduce(add, (absolute(derivatives["curvature"][k, k]) for k in range(outputs)))
+        own = derivatives["curvature"] if loss.diagonal_only else diagonal(derivatives["curvature"])
+        sums["|curvature|"] = absolute(own[:outputs]).sum(0)
         sums["eta^2"] = _product(weights, arguments[:outputs] ** 2)
     return derivatives, sums | derivatives
 
