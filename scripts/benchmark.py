@@ -21,7 +21,7 @@ from typing import Any
 from bench.timing import OUR_EXCESS, duration, measure, race
 
 CONFIG = Path(__file__).resolve().parent.parent / "configs" / "benchmark.toml"
-LIBRARIES = ("jax", "numpy", "scipy", "scikit-learn", "glum", "statsmodels", "celer", "jaxopt", "optimistix", "optax")
+LIBRARIES = "jax numpy scipy scikit-learn glum statsmodels celer skglm adelie jaxopt optimistix optax"
 
 
 def run_workload(settings: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def main() -> int:
         return 0
 
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    installed = {each.name: each.version for each in metadata.distributions() if each.name in LIBRARIES}
+    installed = {each.name: each.version for each in metadata.distributions() if each.name in LIBRARIES.split()}
     report = {"versions": installed, "machine": f"{platform.machine()}, {os.cpu_count()} cores", "results": {}}
     print("| workload | first call | later calls | excess | fastest peer | its time | speed-up | target |")
     print("|---" * 8 + "|")

@@ -127,7 +127,8 @@ def _plan_all_columns(problem: Problem, settings: Settings) -> list[Route]:
                 "Use an l1 that leaves fewer, or a smooth loss and solver=None"
             )
         return [trust_region]
-    if n_params <= DENSE_LIMIT + spec.layout.n_outputs and settings.max_steps is None:
+    is_working_set = not spec.penalties.is_smooth and n_params <= DENSE_LIMIT + spec.layout.n_outputs
+    if is_working_set and settings.max_steps is None:
         return [_lbfgs_then_newton]
     return _plan_matrix_free(spec, settings)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxgd
 from bench.linear import Linear
+from bench.r_peers import Session
 from bench.timing import Contender, installed
 
 
@@ -93,6 +94,13 @@ def statsmodels(work: Linear) -> Iterator[Contender]:
         yield Contender(f"statsmodels{' QuantReg' * (work.loss == 'quantile')}", run)
 
 
+def quantreg(work: Linear) -> Iterator[Contender]:
+    if work.loss == "quantile":
+        session = Session("quantreg", np.column_stack([work.X, np.ones(len(work.X))]), work.y, work.tau)
+        for method in ("pfn", "pfnb"):
+            yield Contender(f"quantreg {method}", session.runner(f"quantreg_{method}", lambda b: (b[:-1], b[-1])))
+
+
 def _general(name: str, work: Linear, solve: Callable[..., Any]) -> Iterator[Contender]:
     """A minimiser that takes any function. It is compiled once per tolerance, outside the timing."""
     losses = {
@@ -137,4 +145,4 @@ def optimistix(work: Linear) -> Iterator[Contender]:
 
 def peers(work: Linear) -> Iterator[Contender]:
     general = (jaxopt, optimistix)
-    return installed(general if work.as_function else (scikit_learn, glum, statsmodels, *general), work)
+    return installed(general if work.as_function else (quantreg, scikit_learn, glum, statsmodels, *general), work)

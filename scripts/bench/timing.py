@@ -20,6 +20,13 @@ class Contender:
     tolerances: Sequence[Any] = TOLERANCES
 
 
+class SelfTimed(NamedTuple):
+    """The answer of a peer in another process."""
+
+    seconds: float
+    answer: Any
+
+
 class Workload(NamedTuple):
     ours: Contender
     peers: Iterable[Contender]
@@ -38,7 +45,7 @@ def installed(libraries: Iterable[Callable[..., Iterator[Contender]]], *args: An
 def timed(run: Callable[[Any], Any], tolerance: Any) -> tuple[float, Any]:
     began = time.perf_counter()
     answer = run(tolerance)
-    return time.perf_counter() - began, answer
+    return answer if isinstance(answer, SelfTimed) else (time.perf_counter() - began, answer)
 
 
 def measure(contender: Contender, excess: Callable[[Any], float], needed: float, best: float) -> dict[str, Any]:

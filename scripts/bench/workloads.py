@@ -43,6 +43,8 @@ KINDS: dict[str, Callable[..., Workload]] = {
     "sparse": tables.sparse_logistic,
     "bootstrap": tables.bootstrap,
     "path": paths.lasso_path,
+    "logistic_path": paths.logistic_path,
+    "mcp_path": paths.mcp_path,
     "starts": nonlinear.starts,
     "curve": nonlinear.curve,
     "many_curves": nonlinear.many_curves,
