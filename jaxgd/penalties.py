@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -53,10 +53,7 @@ class Penalty:
         return replace_strength(self, strength * factors)
 
 
-P = TypeVar("P", bound=Penalty)
-
-
-def replace_strength(penalty: P, strength: object) -> P:
+def replace_strength[P: Penalty](penalty: P, strength: object) -> P:
     """Return a copy of the penalty that has this `strength`."""
     changed = copy.copy(penalty)
     object.__setattr__(changed, "strength", strength)  # a subclass may be a frozen dataclass

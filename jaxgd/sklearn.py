@@ -1,7 +1,7 @@
 """jaxgd as scikit-learn estimators. Their parameters are those of `jaxgd.fit`."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,8 +21,8 @@ with needs("sklearn", "jaxgd.sklearn"):
 
 _BINARY = 2  # classes
 
-_LossLike: TypeAlias = str | Callable  # a name, a function or a `jaxgd.Loss`
-_PerColumn: TypeAlias = ArrayLike | Mapping  # one value, one for each column, or some by name
+type _LossLike = str | Callable  # a name, a function or a `jaxgd.Loss`
+type _PerColumn = ArrayLike | Mapping  # one value, one for each column, or some by name
 
 
 class _Estimator(BaseEstimator):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Target(NamedTuple):
 
 
 # Takes y and a mask of the rows that count (None for all). The other rows may hold anything.
-Encoder: TypeAlias = Callable[[np.ndarray, np.ndarray | None], Target]
+type Encoder = Callable[[np.ndarray, np.ndarray | None], Target]
 
 MAX_CLASSES = 1000  # each has its own coefficients, and more labels than this suggest that y is not a class at all
 _LABELS_SHOWN = 4  # in a message

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import jaxgd
+from jaxgd._design import placement
 from jaxgd._fitting import damped_newton, first_order, linear_remedies, planner
 
 COPIES = 200  # of each row, which leaves the optimum where it is and makes the data tall
@@ -30,7 +31,8 @@ def by(*routes):
 def subsampled(X, y, loss="squared", **options):
     options |= {name: np.tile(options[name], COPIES) for name in PER_ROW if name in options}
     route = partial(linear_remedies.by_newton, strides=[7])
-    return by(route)(np.tile(X, (COPIES, 1)), np.tile(y, COPIES), loss, **options)
+    with mock.patch.object(placement, "KEPT_CELLS", 0):  # so that compiled code reads it in place
+        return by(route)(np.tile(X, (COPIES, 1)), np.tile(y, COPIES), loss, **options)
 
 
 def transformed(transform):

@@ -1,7 +1,6 @@
 """The code for accelerators: on a GPU if there is one, and else on CPU devices that stand in for it."""
 
 import gc
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -42,8 +41,6 @@ def accelerator():
 @pytest.fixture
 def traffic(monkeypatch):
     """A function that makes a call, and returns its result with the size of each array that went up and came down."""
-    if sys.version_info < (3, 12):
-        pytest.skip("watching NumPy read an array needs Python 3.12")
     array_type = type(jnp.zeros(1))
     read, put = array_type.__array__, jax.device_put
 

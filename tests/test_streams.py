@@ -214,7 +214,7 @@ def test_a_checkpoint_from_other_data_or_settings_is_refused(tmp_path):
 
 
 def test_a_memory_map_is_read_in_place(tmp_path):
-    wide, y = oracle.problem("logistic", rows=100_000, columns=20)
+    wide, y = oracle.problem("logistic", rows=110_000, columns=20)
     np.save(tmp_path / "X.npy", wide)
     expected = jaxgd.fit(mapped := np.load(tmp_path / "X.npy", mmap_mode="r"), y, "logistic")
     tracemalloc.start()

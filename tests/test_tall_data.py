@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxgd
-from jaxgd._design import storage
+from jaxgd._design import placement, storage
 from jaxgd._design import xla_rows as compiled_rows
 from jaxgd._fitting import cost_model
 
@@ -22,6 +22,7 @@ RARE = np.isin(np.arange(ROWS), np.random.default_rng(0).choice(ROWS, 9))
 @pytest.fixture(autouse=True)
 def as_if_too_large_to_copy(monkeypatch):
     monkeypatch.setattr(cost_model, "_SMALL_FIT_CELLS", 0)
+    monkeypatch.setattr(placement, "KEPT_CELLS", 0)
 
 
 def assert_optimal(X, y, loss="poisson", weights=None):

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, SupportsInt, TypeVar, dataclass_transform
+from typing import Any, SupportsInt, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ import numpy as np
 
 from jaxgd._core.backend import Array
 from jaxgd._core.errors import InputError
-
-T = TypeVar("T")
 
 _WIDEST_NUMBER = 8  # bytes. JAX has no long double
 
@@ -23,7 +21,7 @@ def static(**options: Any) -> Any:  # noqa: ANN401  (like `dataclasses.field`, i
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make a frozen dataclass that passes through `jax.jit`."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 

@@ -6,7 +6,7 @@ is compiled only inside a compiled loop. These functions choose by the arrays th
 
 from collections.abc import Callable
 from types import EllipsisType, ModuleType, NoneType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,11 @@ from jax import lax
 
 from jaxgd._core.jax_internals import is_traced
 
-Array: TypeAlias = np.ndarray | jax.Array  # a tracer counts as a `jax.Array`
-Scalar: TypeAlias = Array | float  # one number, in whichever form
-Flag: TypeAlias = Array | np.bool_  # one truth value. Python's own is left out, because ~True is -2
-PyTree: TypeAlias = Any  # nested containers of arrays, for which Python has no type
-Index: TypeAlias = Array | slice | int | tuple[Array | slice | int | EllipsisType, ...]
-T = TypeVar("T")
+type Array = np.ndarray | jax.Array  # a tracer counts as a `jax.Array`
+type Scalar = Array | float  # one number, in whichever form
+type Flag = Array | np.bool_  # one truth value. Python's own is left out, because ~True is -2
+type PyTree = Any  # nested containers of arrays, for which Python has no type
+type Index = Array | slice | int | tuple[Array | slice | int | EllipsisType, ...]
 _ON_HOST = (np.ndarray, np.generic, float, int, NoneType)  # these are quicker to recognise than a `jax.Array`
 
 
@@ -32,21 +31,21 @@ def namespace(*arrays: object) -> ModuleType:
     return np
 
 
-def select(condition: Flag, if_true: T, if_false: T) -> T:
+def select[T](condition: Flag, if_true: T, if_false: T) -> T:
     """Return one of two pytrees."""
     if namespace(condition) is np:
         return if_true if condition else if_false
     return jax.tree.map(lambda first, second: jnp.where(condition, first, second), if_true, if_false)
 
 
-def cond(condition: Flag, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def cond[T](condition: Flag, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """Return the result of one of two functions, as `lax.cond` does."""
     if namespace(condition) is np:
         return if_true() if condition else if_false()
     return lax.cond(condition, if_true, if_false)
 
 
-def update_if(condition: Flag, update: Callable[[T], T], value: T) -> T:
+def update_if[T](condition: Flag, update: Callable[[T], T], value: T) -> T:
     """Return `update(value)` if `condition` holds, and else `value`.
 
     `vmap` turns a `cond` into both of its branches. This skips `update` unless some member of the batch
@@ -57,7 +56,7 @@ def update_if(condition: Flag, update: Callable[[T], T], value: T) -> T:
     return lax.while_loop(lambda carry: carry[0], lambda carry: (np.False_, update(carry[1])), (condition, value))[1]
 
 
-def while_loop(xp: ModuleType, unfinished: Callable[[T], Flag], body: Callable[[T], T], state: T) -> T:
+def while_loop[T](xp: ModuleType, unfinished: Callable[[T], Flag], body: Callable[[T], T], state: T) -> T:
     """Apply `body` to `state` until it is finished, as `lax.while_loop` does."""
     if xp is not np:
         return lax.while_loop(unfinished, body, state)
@@ -123,7 +122,7 @@ def group_sums(values: Array, group: Array) -> Array:
     return np.reshape(sums, values.shape)
 
 
-def to_host(tree: T) -> T:
+def to_host[T](tree: T) -> T:
     """Return the pytree with JAX's arrays as NumPy's arrays and scalars. Tracers stay as they are."""
 
     def convert(leaf: object) -> object:

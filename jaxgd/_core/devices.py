@@ -9,16 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import islice
-from typing import TypeGuard, TypeVar
+from typing import TypeGuard
 
 import jax
 import numpy as np
 
 from jaxgd._core.backend import PyTree
 from jaxgd._core.jax_internals import is_traced
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def is_accelerator(device: jax.Device) -> bool:
@@ -60,12 +57,12 @@ def on_host() -> Iterator[jax.Device | None]:
         yield accelerator
 
 
-def keeping_defaults(source: Callable[[], Iterable[T]]) -> Callable[[], Iterator[T]]:
+def keeping_defaults[T](source: Callable[[], Iterable[T]]) -> Callable[[], Iterator[T]]:
     """Return a user's source of items, which runs on the present default device and mesh even within `on_host`."""
     device = jax.default_device.value
     mesh = jax.sharding.get_mesh()
 
-    def run(function: Callable[[], R]) -> R:
+    def run[R](function: Callable[[], R]) -> R:
         with jax.default_device(device), nullcontext() if mesh.empty else jax.set_mesh(mesh):
             return function()
 
@@ -92,7 +89,7 @@ def upload(tree: PyTree, device: jax.Device) -> PyTree:
     return jax.device_put(views, device)
 
 
-def fetched(tree: T) -> T:
+def fetched[T](tree: T) -> T:
     """Return the pytree with each resident array on the host. Keys for random numbers stay JAX's arrays."""
 
     def fetch(leaf: object) -> object:

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -40,11 +39,8 @@ class FitWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn at the user's line, where Python lets a library skip its own frames."""
-    if sys.version_info >= (3, 12):
-        warnings.warn(message, FitWarning, skip_file_prefixes=(_PACKAGE_FOLDER,))
-    else:
-        warnings.warn(message, FitWarning, stacklevel=2)
+    """Warn at the user's line."""
+    warnings.warn(message, FitWarning, skip_file_prefixes=(_PACKAGE_FOLDER,))
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def without_constants(closed: PyTree) -> Jaxpr:
     return closed.jaxpr.replace(constvars=closed.jaxpr.constvars)
 
 
-def opened(code: PyTree) -> tuple[Jaxpr, Sequence[Array]]:
+def opened(code: PyTree) -> tuple[PyTree, Sequence[Array]]:
     """Return a jaxpr and its constants, whether or not it is closed."""
     return getattr(code, "jaxpr", code), getattr(code, "consts", ())
 

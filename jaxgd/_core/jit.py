@@ -3,16 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import ParamSpec, TypeVar
 
 import jax
 
 from jaxgd._core import devices, xla_cpu
 from jaxgd._core.backend import PyTree
 from jaxgd._core.jax_internals import inside_transformation
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 MOST_PROGRAMS = 80  # of one function; each takes megabytes
 
@@ -21,7 +17,7 @@ class _CacheFullError(Exception):
     """A new program is needed, and there is no room for it."""
 
 
-def jit(function: Callable[P, T], elementwise: bool = False, **settings: PyTree) -> Callable[P, T]:
+def jit[**P, T](function: Callable[P, T], elementwise: bool = False, **settings: PyTree) -> Callable[P, T]:
     """Compile `function`. `elementwise` says that it has no matrix product; the `settings` are JAX's."""
     traces = 0
     options = xla_cpu.OPTIONS | (xla_cpu.ELEMENTWISE_OPTIONS if elementwise else {})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import jax
 import numpy as np
@@ -19,13 +19,11 @@ from jaxgd._core.jit import double_precision
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
 
-T = TypeVar("T")
-R = TypeVar("R")
 
 _WORKER_NAME = "jaxgd-worker"
 
 
-def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Return `work` of each item, run in float64 with a thread to a core.
 
     Left to itself, XLA would run such small programs on one core.
@@ -45,7 +43,7 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return [by_worker[index % n_workers][index // n_workers] for index in range(len(items))]
 
 
-def map_batches(work: Callable[[T], R], batches: Sequence[T]) -> list[R]:
+def map_batches[T, R](work: Callable[[T], R], batches: Sequence[T]) -> list[R]:
     """Return `work` of each batch: side by side on a CPU, and in turn on an accelerator, which has room for one."""
     return list(map(work, batches)) if on_accelerator() else in_parallel(work, batches)
 
@@ -55,7 +53,7 @@ def worker_share(n_items: int, worker: int, n_workers: int) -> slice:
     return slice(worker * n_items // n_workers, (worker + 1) * n_items // n_workers)
 
 
-def prefetch(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def prefetch[T, R](work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Yield `work` of each item in turn, run in another thread while this one reads the next.
 
     The reading stays here because a user's source may belong to its thread, as a database connection does.
@@ -71,7 +69,7 @@ def prefetch(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield future.result()
 
 
-def _with_these_settings(work: Callable[[T], R]) -> Callable[[T], R]:
+def _with_these_settings[T, R](work: Callable[[T], R]) -> Callable[[T], R]:
     """Return `work` with float64 and this thread's device and NumPy error handling, all of which are per thread."""
     device = jax.default_device.value
     errors = np.geterr()

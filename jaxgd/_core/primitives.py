@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from string import ascii_lowercase
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
-Operation: TypeAlias = Callable[..., np.ndarray]
-Shape: TypeAlias = tuple[int, ...]
+type Operation = Callable[..., np.ndarray]
+type Shape = tuple[int, ...]
 
 IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "stop_gradient"})
 

@@ -5,9 +5,9 @@ interpreted unless the calls that a fit is expected to make would take longer th
 differently. So the choice rests on the code and the shapes alone, never on a clock or on what is already compiled.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache, wraps
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,9 +17,6 @@ from jaxgd._core.backend import PyTree, to_host
 from jaxgd._core.interpreter import Program, UnsupportedError, has_plain_type
 from jaxgd._core.jax_internals import inside_transformation
 from jaxgd._core.jit import MOST_PROGRAMS, jit
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 # Calls to expect. The first is several fits' worth, so that repeated fits lose little by not compiling.
 CALLS_IN_A_FIT = 40
@@ -36,8 +33,8 @@ class _Traced(NamedTuple):
     structure: jax.tree_util.PyTreeDef  # of the result
 
 
-def interpreted(
-    function: Callable[..., T], shared: tuple, by_row: tuple = (), calls: float = CALLS_IN_A_FIT, **static: Hashable
+def interpreted[T](
+    function: Callable[..., T], shared: tuple, by_row: tuple = (), calls: float = CALLS_IN_A_FIT, **static: PyTree
 ) -> T | None:
     """Return `function(*shared, *by_row, **static)` by NumPy; None if it should be compiled, for so many `calls`.
 
@@ -87,7 +84,7 @@ def _traced(function: Callable, static: tuple, structure: jax.tree_util.PyTreeDe
         return None
 
 
-def tiered(
+def tiered[**P, T](
     function: Callable[P, T], rows_from: int | None = None, calls: float = FEW_CALLS, static: tuple[str, ...] = ()
 ) -> Callable[P, T]:
     """Interpret `function` or compile it. Its results are NumPy's, unless it is traced.

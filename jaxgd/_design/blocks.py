@@ -6,7 +6,7 @@ In the shapes here, p is the number of features and K that of outputs or of weig
 from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import iadd
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ _UNPACKED_PRODUCTS = 1_000_000  # up to here OpenBLAS multiplies without copying
 _SPLIT_MARGIN = 1.5  # a product may exceed its ideal length by this factor, sooner than leave a short remainder
 _ALL = slice(None)
 
-RowIndex: TypeAlias = slice | Array  # a slice, indices or a mask
+type RowIndex = slice | Array  # a slice, indices or a mask
 
 
 class Design(Protocol):
@@ -236,7 +236,7 @@ def add_as_they_come(parts: Iterable[Sums]) -> Sums:
 #   forms_gram: it calls `Design.gram`.
 #   single_precision: that Gram matrix may be formed in float32.
 #   is_light: it does so little for each row that it gains from the tight loop of `xla_cpu`.
-Kernel: TypeAlias = Callable[[Block], PyTree]
+type Kernel = Callable[[Block], PyTree]
 
 
 class Rows(Protocol):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,8 +13,6 @@ from jaxgd._design.device_rows import temporary_cells
 from jaxgd._design.matrix import Matrix
 from jaxgd._design.resident import padded_indices
 from jaxgd._design.storage import densified
-
-T = TypeVar("T")
 
 _CACHED_CELLS = 1 << 16  # of a batch on the host, so that its copies stay in a core's cache
 _LEAST_ROWS_AT_ONCE = 512  # however wide they are
@@ -30,7 +27,9 @@ def batches_of_rows(X: Matrix, n_rows: int, width: int) -> list[slice]:
     return [slice(first, first + step) for first in range(0, n_rows, step)]
 
 
-def on_rows(work: Callable[..., T], X: Matrix, rows: np.ndarray, per_row: tuple[np.ndarray, ...], *others: PyTree) -> T:
+def on_rows[T](
+    work: Callable[..., T], X: Matrix, rows: np.ndarray, per_row: tuple[np.ndarray, ...], *others: PyTree
+) -> T:
     """Return `work(X[rows], *per_row, *others)` on the host, with those rows dense and in float64.
 
     Off the host, `work` is compiled, and further rows are added, for which `per_row` holds zeros.
@@ -44,5 +43,5 @@ def on_rows(work: Callable[..., T], X: Matrix, rows: np.ndarray, per_row: tuple[
 
 
 @partial(jit, static_argnums=0)
-def _on_rows(work: Callable[..., T], X: Array, rows: Array, *arguments: PyTree) -> T:
+def _on_rows[T](work: Callable[..., T], X: Array, rows: Array, *arguments: PyTree) -> T:
     return work(X[rows].astype(np.float64), *arguments)

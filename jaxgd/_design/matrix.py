@@ -1,7 +1,7 @@
 """An X that is not a dense array: one of SciPy's sparse matrices, or a `DesignMatrix`."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 1 << 16  # converted to CSR, which bounds the memory that the co
 _SAMPLED_ROWS = 64  # that are read to tell which columns are dense
 _DENSE_SHARE = 0.9  # of those rows. An indicator that is set in fewer has a mean within 3 standard deviations of 0
 
-Matrix: TypeAlias = "Array | DesignMatrix | sparray"  # X, in any of its forms
+type Matrix = Array | DesignMatrix | sparray  # X, in any of its forms
 
 
 class DesignMatrix:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import methodcaller
-from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -27,8 +26,6 @@ from jaxgd._design.scaling import Scaled, Scaling
 from jaxgd._design.storage import is_sparse, padded
 from jaxgd._design.xla_rows import FEWEST_ROWS, is_small, padded_rows
 
-T = TypeVar("T")
-
 BLOCK_ROWS = 32_768  # enough to dwarf Python's share of a block
 KEPT_CELLS = 1 << 21  # a dense X up to this size is scaled into a copy once; a larger one, on each pass
 _BLOCK_CELLS = 1 << 19  # of a dense block, whose scaled copy then takes 4 MB
@@ -39,7 +36,7 @@ _UNSPLIT_ROWS = 1024
 _UNSPLIT_DIVISOR = 4
 _SHORT_ROW = 32  # features. A narrower block is copied in column order, to give NumPy's loops a long axis
 
-_UnscaledBlock: TypeAlias = Callable[[Scaling], Block]
+type _UnscaledBlock = Callable[[Scaling], Block]
 
 
 class NumpyRows:
@@ -94,7 +91,7 @@ class NumpyRows:
             self._samples[stride] = NumpyRows(sample, size, self._size)
         return self._samples[stride]
 
-    def _on_workers(self, work: Callable[[Iterable[Block]], T], scaling: Scaling) -> list[T]:
+    def _on_workers[T](self, work: Callable[[Iterable[Block]], T], scaling: Scaling) -> list[T]:
         """Give each worker a run of consecutive blocks, and return the result of `work` on each run."""
         firsts = range(0, self._n_samples, self._rows_per_block)
         n_workers = min(len(firsts), cores())

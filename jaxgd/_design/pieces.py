@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -11,8 +10,6 @@ from jaxgd._core.backend import PyTree
 from jaxgd._core.parallel import in_parallel
 from jaxgd._design.blocks import Kernel, Rows, Sums, add_as_they_come, add_up
 from jaxgd._design.scaling import Scaling
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Sharded:
     def blocks(self) -> int:
         return min(rows.blocks for _, rows in self.parts)
 
-    def _on_each(self, work: Callable[[Rows], T]) -> list[T]:
+    def _on_each[T](self, work: Callable[[Rows], T]) -> list[T]:
         def on_one(part: tuple[jax.Device, Rows]) -> T:
             device, rows = part
             with jax.default_device(device):

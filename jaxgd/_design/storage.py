@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ LINE = 64  # bytes in a cache line. JAX shares a NumPy buffer only if it starts 
 SIZES_PER_DOUBLING = 4  # of a padded array. Fewer would waste more on padding, and more would compile more programs
 _FLOAT64_BYTES = 8
 
-Integer: TypeAlias = Array | np.integer | int  # a count or an index, which may be traced
+type Integer = Array | np.integer | int  # a count or an index, which may be traced
 
 
 class Stored(Protocol):

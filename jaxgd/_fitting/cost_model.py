@@ -90,6 +90,8 @@ LASSO_GRAM_LIMIT = 2 * DENSE_LIMIT  # columns, up to which a lasso path forms th
 LASSO_COPIED_CELLS = 1 << 27  # 1 GB, for the columns in use
 FOLD_GRAM_CELLS = 1 << 26  # for the Gram matrices of all the folds
 HESSIAN_REUSES = 5  # strengths of a path that one Hessian serves
+MOST_CANDIDATES = LASSO_GRAM_LIMIT  # columns that a path copies
+_STEP_OVERHEAD = 300_000  # cells that could be read in the time that Python takes over one step of a path
 
 # Curves and the bootstrap.
 BLOCKED_CURVE_POINTS = 60_000  # from here, blocks on all cores beat one compiled loop
@@ -166,6 +168,16 @@ def products_before_hessian(spec: Spec, costs: PassCosts) -> int:
         return 0
     products = int(_HESSIANS_WITH_RARE_LEVELS * costs.hessian)
     return min(products, PRODUCTS_BEFORE_HESSIAN) if products >= _FEWEST_PRODUCTS else 0
+
+
+def has_room_for_candidates(spec: Spec) -> bool:
+    """Return whether a path may copy the columns that it could need."""
+    return spec.n_samples * min(spec.layout.n_features, MOST_CANDIDATES) <= LASSO_COPIED_CELLS
+
+
+def candidates_hessian_cost(size: int, n_columns: int, n_rows: int) -> float:
+    """Return the cost of a Hessian of this size, in steps on a copy of so many columns and rows."""
+    return n_rows * size * (_HESSIAN_OVERHEAD + size / _DENSE_GRAM_SPEED) / (n_rows * n_columns + _STEP_OVERHEAD)
 
 
 def row_space_in_gradients(spec: Spec, n_spanned: int) -> int:

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxgd._design.scaling import Scaling
 from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.pointwise import RowLoss
 
-Splits: TypeAlias = Iterable[tuple[np.ndarray, np.ndarray]]  # of row indices, to train and to test on
+type Splits = Iterable[tuple[np.ndarray, np.ndarray]]  # of row indices, to train and to test on
 
 
 @runtime_checkable

@@ -28,7 +28,7 @@ from jaxgd._fitting.spec import Spec
 from jaxgd._fitting.verdict import Candidate, judge
 from jaxgd._objectives.pointwise import Terms
 from jaxgd._objectives.small_dense import SmallDenseObjective
-from jaxgd._solvers.active_set import solve_by_active_sets, solve_by_full_steps
+from jaxgd._solvers.active_set import Faces, solve_by_active_sets, solve_by_full_steps
 from jaxgd._solvers.base import Diagnostics
 from jaxgd._solvers.cholesky import cholesky, linear_solver, rounding_floor
 from jaxgd._solvers.convergence import is_optimal
@@ -69,8 +69,9 @@ class _Hessian:
         if not penalty:
             step = self._inv_scale * self._solve(self._inv_scale * gradient)
             return x - step, float(gradient @ step) / 2
-        model = (x, gradient, plus_diagonal(self._scaled, rounding_floor(x)), self._inv_scale, penalty)
-        target, gap = solve_by_full_steps(*model) or solve_by_active_sets(*model, 0.0)[:2]
+        matrix = plus_diagonal(self._scaled, rounding_floor(x))
+        found = solve_by_full_steps(x, gradient, Faces(matrix), self._inv_scale, penalty)
+        target, gap = found or solve_by_active_sets(x, gradient, matrix, self._inv_scale, penalty, 0.0)[:2]
         return target, float(gap)
 
     def still_serves(self, terms: Terms) -> bool:

@@ -1,7 +1,6 @@
 """From one start to a minimum of a function or a curve: the first run, and the remedy for each finding."""
 
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -30,7 +29,7 @@ from jaxgd._solvers.optax_adapter import as_solver
 from jaxgd._solvers.run import FirstOrder, Run, Settings
 from jaxgd._solvers.smoothing import Smoothing
 
-Nonlinear: TypeAlias = FunctionObjective | CurveObjective
+type Nonlinear = FunctionObjective | CurveObjective
 _STEPS_BEFORE_SMOOTHING = 100  # a loss that may have kinks gets no more of Newton's, unless the user says
 _BANDWIDTH_POINTS = 256
 _NEARBY = (1, 0.99, 1.01)  # multiples of the parameters, at which a NaN gradient is looked for

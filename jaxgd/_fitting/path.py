@@ -13,7 +13,7 @@ from jaxgd._core.errors import InputError, NoOptimumError
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._core.protocols import evaluate
 from jaxgd._design.blocks import Rows, Sums, add_up
-from jaxgd._fitting import lasso_path
+from jaxgd._fitting import continuation, lasso_path
 from jaxgd._fitting.coordinates import to_solver
 from jaxgd._fitting.cost_model import FOLD_GRAM_CELLS
 from jaxgd._fitting.cross_validation import Fold, held_out_loss
@@ -27,6 +27,8 @@ from jaxgd._objectives.linear import EvaluationKernel, Form
 from jaxgd._objectives.penalties import Penalties
 from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.run import Settings
+
+_CONTINUATIONS = 5  # at most. Each ends at a strength that is left to the planner
 
 
 @dataclass(frozen=True)
@@ -117,11 +119,22 @@ class PathProblem:
         yield from by_homotopy
         recent = [solution.run.params for solution in by_homotopy[-2:]]
         warm_hessian = None
-        for index in range(len(by_homotopy), len(grid)):
+        index = len(by_homotopy)
+        tries = _CONTINUATIONS if index < len(grid) and continuation.applies(self._at_one, self.settings) else 0
+        # Only the planner can show that unpenalised columns are independent, and do not separate the rows.
+        is_regular = not self._at_one.spec.has_unshrunk_columns
+        while index < len(grid):
+            if tries and is_regular and grid[index] > 0:
+                tries -= 1
+                path = continuation.Continuation(self._at_one, self.spec_at, self.settings.tol)
+                for solution in path.follow(grid[index:][grid[index:] > 0], recent[-1] if recent else None):
+                    recent = [*recent[-1:], solution.run.params]
+                    index += 1
+                    yield solution
+                if index == len(grid):
+                    return
             spec = self.spec_at(grid[index])
-            if not spec.penalties.is_convex:  # its path may jump, and a line through the jump leads astray
-                recent = recent[-1:]
-            start = _extrapolated(recent, grid[index - len(recent) : index + 1]) if recent else None
+            start = continuation.predicted(recent, grid[: index + 1], spec) if recent else None
             problem = replace(self._at_one, spec=replace(spec, init=start), warm_hessian=warm_hessian)
             try:
                 solution = solve(problem, self.settings)
@@ -131,7 +144,9 @@ class PathProblem:
                 return
             warm_hessian = solution.warm_hessian
             is_usable = solution.run.converged and not solution.unbounded
+            is_regular = is_usable and not solution.dependent
             recent = [*recent[-1:], solution.run.params] if is_usable else []
+            index += 1
             yield solution._replace(run=solution.run._replace(state=None, diagnostics=None), warm_hessian=None)
 
     def _by_homotopy(self, grid: np.ndarray) -> list[Solution]:
@@ -220,12 +235,3 @@ def _difference(whole: Sums, part: Sums) -> Sums | None:
     rest = jax.tree.map(np.subtract, whole, part)
     left, before = (np.append(each.totals["gram"][0].diagonal(), each.by_row["size"]) for each in (rest, whole))
     return rest if np.all((left >= tolerances.SUSPECT_PIVOT * before) | (left == 0)) else None
-
-
-def _extrapolated(recent: list[np.ndarray], strengths: np.ndarray) -> np.ndarray:
-    """Go along the line through the last two fits, but not through zero or further than they are apart."""
-    if len(recent) == 1:
-        return recent[0]
-    before, last, following = strengths
-    guess = recent[1] + (recent[1] - recent[0]) * min(1, (last - following) / (before - last))
-    return np.where(guess * recent[1] > 0, guess, 0)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
 
 import jax
 
@@ -32,7 +31,7 @@ from jaxgd._solvers.lbfgs import LBFGS
 from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.run import Settings
 
-Route: TypeAlias = Callable[[Problem, Settings], Solution | None]
+type Route = Callable[[Problem, Settings], Solution | None]
 
 
 def placed(spec: Spec, accelerator: jax.Device | None, n_fits: int = 1) -> Spec:

@@ -7,7 +7,7 @@ in compiled code, where the problem is fixed, so that the only remedies are to g
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -74,10 +74,7 @@ class Search:
         return self.run._replace(status=Status(int(verdict.status)), records=np.concatenate(self.records), state=None)
 
 
-S = TypeVar("S", bound=Search)
-
-
-class Remedy(NamedTuple, Generic[S]):
+class Remedy[S: Search](NamedTuple):
     """What to do about a finding. `apply` returns the search after it, or None if it does not apply."""
 
     finding: Finding
@@ -90,7 +87,7 @@ def candidate_of(run: Run) -> Candidate:
     return Candidate(run.params, run.value, run.status, run.diagnostics or Diagnostics.unknown(len(run.params)))
 
 
-def supervise(search: S, remedies: Sequence[Remedy[S]]) -> tuple[S, Verdict]:
+def supervise[S: Search](search: S, remedies: Sequence[Remedy[S]]) -> tuple[S, Verdict]:
     """Apply the first remedy that suits the latest run, until none does. Return the search and the last verdict."""
     uses = Counter[Remedy[S]]()
     while True:

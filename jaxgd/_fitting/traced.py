@@ -157,7 +157,7 @@ def _prepare(spec: Spec, standardize: bool, rescale: bool, is_dense: bool) -> _P
     if is_dense and rescale:
         penalties = spec.penalties
         candidates = penalties.unshrunk_columns(layout.n_features) & penalties.unbounded_columns(layout.n_features)
-        rank_among = partial(_rank_of, *stop_gradients((X, weights)), natural, intercept=layout.intercept)
+        rank_among = partial(_rank_of, stop_gradients(X), stop_gradients(weights), natural, intercept=layout.intercept)
         rank = reduce(_Rank.joined, (rank_among(candidates & layout.in_block(block)) for block in layout.blocks))
         # Any ridge holds a dependent column's coefficient at zero, at no cost to the fit.
         held = jnp.where(rank.dependent, properties.curvature * jnp.maximum(rank.squared_lengths, 1), 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,8 +23,8 @@ from jaxgd.losses import Loss, fixed_mean
 from jaxgd.penalties import Penalty
 from jaxgd.targets import Target
 
-PerColumn: TypeAlias = ArrayLike | Mapping | None  # one value, one for each column, or with a table, some by name
-GivenPenalty: TypeAlias = Penalty | Callable[[Array], Scalar] | None
+type PerColumn = ArrayLike | Mapping | None  # one value, one for each column, or with a table, some by name
+type GivenPenalty = Penalty | Callable[[Array], Scalar] | None
 _MATRIX = 2  # dimensions
 
 

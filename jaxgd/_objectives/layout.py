@@ -11,14 +11,12 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxgd._core.backend import Array, Scalar, namespace
 from jaxgd._design.blocks import Design
-
-A = TypeVar("A", bound=Array)
 
 
 class ParameterBlock(NamedTuple):
@@ -122,11 +120,11 @@ class Layout:
         """Mark the columns of a block's design."""
         return self._enters[:, block.outputs.start]
 
-    def coefficients(self, x: A) -> A:
+    def coefficients[A: Array](self, x: A) -> A:
         """Return the coefficients among the flat parameters, in `coef_shape`. Leading axes are kept."""
         return x[..., self.coef].reshape(*x.shape[:-1], *self.coef_shape)  # type: ignore[return-value]
 
-    def split(self, x: A) -> tuple[A, A, A]:
+    def split[A: Array](self, x: A) -> tuple[A, A, A]:
         """Return the intercepts, the matrix that X multiplies, and the extras. Leading axes are kept."""
         lead = x.shape[:-1]
         intercept = x[..., : self.n_outputs] if self.intercept else np.zeros((*lead, self.n_outputs), x.dtype)
@@ -135,7 +133,7 @@ class Layout:
             coef = namespace(x).where(self._enters, coef, np.zeros((), x.dtype))
         return intercept, coef, x[..., self.coef.stop :]  # type: ignore[return-value]
 
-    def join(self, intercept: Array, coef: A, extras: Array) -> A:
+    def join[A: Array](self, intercept: Array, coef: A, extras: Array) -> A:
         """Return the flat parameters; the inverse of `split`. `coef` may also be in `coef_shape`."""
         if coef.shape[-1] != self.coef_shape[1]:
             coef = coef[..., *np.nonzero(self._enters), None]  # type: ignore[assignment]
@@ -150,12 +148,12 @@ class Layout:
         per_column = self.coef_shape[1]
         return sorted({(index - coef.start) // per_column for index in parameters if coef.start <= index < coef.stop})
 
-    def per_coefficient(self, values: A, elsewhere: Scalar = 0) -> A:
+    def per_coefficient[A: Array](self, values: A, elsewhere: Scalar = 0) -> A:
         """Return a flat vector with these values, of `coef_shape`, for the coefficients."""
         other = np.array([elsewhere], values.dtype)
         return self.join(other.repeat(self.n_outputs), values, other.repeat(self.n_extras))
 
-    def per_column(self, values: A, elsewhere: Scalar = 0) -> A:
+    def per_column[A: Array](self, values: A, elsewhere: Scalar = 0) -> A:
         """Return a flat vector with one value for all the coefficients of each column."""
         repeated = values.repeat(self.coef_shape[1]).reshape(self.coef_shape)
         return self.per_coefficient(repeated, elsewhere)  # type: ignore[return-value]

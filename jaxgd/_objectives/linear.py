@@ -216,6 +216,10 @@ class LinearModel:
         custom_value, custom_gradient = _custom_gradient(self._custom, x)
         return value + like(gradient, custom_value), gradient + like(gradient, custom_gradient)
 
+    def separable_penalty_curvature(self, x: Array) -> Array:
+        """Return the Hessian of `smooth_penalty` as its diagonal, with no basis; NaN if it has other entries."""
+        return self.ridge if self.custom is None else self.ridge + like(x, _custom_separable(self._custom, x))
+
     def custom_gradient(self, x: Array) -> Scalar:
         return 0.0 if self.custom is None else like(x, _custom_gradient(self._custom, x)[1])
 
@@ -317,6 +321,13 @@ def _custom_diagonal(remainder: _Remainder, x: Array) -> Array:
     """Hutchinson's estimate, which is exact for a sum over the coefficients. It serves only to precondition."""
     signs = np.sign(probe_vector(len(x))).astype(x.dtype)
     return jnp.maximum(signs * _custom_hvp(remainder, x, signs), 0)
+
+
+@jit
+def _custom_separable(remainder: _Remainder, x: Array) -> Array:
+    probe = probe_vector(len(x)).astype(x.dtype)
+    diagonal = _custom_hvp(remainder, x, jnp.ones_like(x))
+    return jnp.where(jnp.allclose(_custom_hvp(remainder, x, probe), diagonal * probe, atol=0), diagonal, jnp.nan)
 
 
 @pytree

@@ -90,7 +90,7 @@ def _product(weighted: Array, other: Array) -> Array:
 def slope_change(loss: RowLoss, arguments: Array, move: Array, y: PyTree, weights: Array) -> Array:
     """Return how each row's weighted slope changes along `move`."""
     rows = (arguments, move, y, weights)
-    change = interpreted(_slope_change, (loss,), rows, _expected_calls(loss))
+    change = interpreted(_slope_change, (loss,), rows, _expected_calls(loss)) if namespace(arguments) is np else None
     return _slope_change(loss, *rows) if change is None else change
 
 

@@ -6,6 +6,7 @@ Many entries can enter or leave in one round. New ones are admitted only once th
 which rules out zigzags however ill-conditioned the matrix is.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon
 from jaxgd._core.backend import Array, Flag, Scalar, matmul, namespace, while_loop
 from jaxgd._core.nonsmooth import Nonsmooth
-from jaxgd._solvers.cholesky import Cholesky, cholesky, linear_solver
+from jaxgd._solvers.cholesky import Cholesky, cholesky
 
 _LENGTHS = 0.5 ** np.arange(10)  # the multiples of a step that are tried
 _TO_THE_EDGE = np.array([1, 1 / 32, 1 / 1024])  # and those of the step to the edge of the face
@@ -126,8 +127,22 @@ def _next_damping(damping: Scalar, curvature: Array, length: Array, was_whole: F
     return xp.where(was_whole, damping / _LOWER, xp.where(length < _SHORT_STEP, raised, damping))
 
 
+class Faces:
+    """A matrix on the host, with the factor of its last face."""
+
+    def __init__(self, matrix: Array) -> None:
+        self.matrix = matrix
+        self._last: tuple[np.ndarray, Callable[[Array], Array]] | None = None
+
+    def solve(self, free: np.ndarray, vector: Array) -> Array:
+        """Solve with the rows and columns that have these indices."""
+        if self._last is None or not np.array_equal(self._last[0], free):
+            self._last = (free, cholesky(self.matrix.take(free, 0).take(free, 1)).solve)
+        return self._last[1](vector)
+
+
 def solve_by_full_steps(
-    x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth
+    x: Array, gradient: Array, scaled: Faces, inv_scale: Array, penalty: Nonsmooth
 ) -> tuple[Array, Scalar] | None:
     """Solve the same problem with no search, in NumPy. That usually takes a round or two; if it cycles, return None."""
     if np.ndim(penalty.hessian(x)):
@@ -139,12 +154,12 @@ def solve_by_full_steps(
     for _ in range(_MOST_FULL_STEPS):
         free = np.flatnonzero(~active | ((subgradient != 0) & solved))
         step = np.zeros(len(x))
-        step[free] = linear_solver(scaled.take(free, 0).take(free, 1))((inv_scale * subgradient)[free])
+        step[free] = scaled.solve(free, (inv_scale * subgradient)[free])
         step *= -inv_scale
         unprojected = z + step
         z = penalty.move(z, step, subgradient)
-        change = (z - x) / inv_scale @ scaled / inv_scale
-        if (z - x) @ change < 0:  # the model is not convex, so this may be a saddle
+        change = (z - x) / inv_scale @ scaled.matrix / inv_scale
+        if not (z - x) @ change >= 0:  # the model is not convex, so this may be a saddle
             return None
         gradient_after = gradient + change
         subgradient = penalty.subgradient(z, gradient_after)

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgd._core.backend import Array, Flag, PyTree, Scalar, T
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.jit import standard_promotion
 from jaxgd._core.protocols import Objective, Query
 from jaxgd._solvers.hessian import solve_differentiably
 
 
-def stop_gradients(tree: T) -> T:
+def stop_gradients[T](tree: T) -> T:
     """Return the pytree with no derivative flowing through its arrays."""
     return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 

@@ -120,7 +120,7 @@ class _NewtonSystem:
         """Return the step in x and in the rows' variables, given that of u and v if the dual were to stay."""
         target = primal_change[0] - primal_change[1]
         right_side = self._columns @ (self._weights * target) - self._dual_residual
-        move = self._inv_scale * np.asarray(self._factor.solve(self._inv_scale * right_side))
+        move = np.asarray(self._inv_scale * self._factor.solve(self._inv_scale * right_side))
         dual_change = self._weights * (move @ self._columns - target)
         slack_change = np.array([-dual_change, dual_change])
         return move, _Variables(primal_change - self._ratios * slack_change, slack_change)

@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +19,8 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _FEWEST_ROWS_WITH_A_TOTAL = 3  # two to add up, and their total
 _CELLS_SEARCHED_FOR_THOUSANDS = 10_000  # at the top of a column, which bounds the time
 
-_Column: TypeAlias = pa.Array | pa.ChunkedArray
-_Refusal: TypeAlias = Callable[[str, str], InputError]  # takes a cell and what is wrong with it
+type _Column = pa.Array | pa.ChunkedArray
+type _Refusal = Callable[[str, str], InputError]  # takes a cell and what is wrong with it
 
 
 @dataclass

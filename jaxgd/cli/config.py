@@ -2,13 +2,12 @@
 
 import tomllib
 from pathlib import Path
-from typing import TypeAlias
 
 from jaxgd._core.errors import InputError, suggestion
 from jaxgd._io.types import Json
 
-Config: TypeAlias = dict[str, Json]  # the options that were given, each of the type in KEYS; but data is a list
-_Kind: TypeAlias = type | tuple[type, ...]
+type Config = dict[str, Json]  # the options that were given, each of the type in KEYS; but data is a list
+type _Kind = type | tuple[type, ...]
 
 _NUMBER = (int, float)
 _KINDS: dict[_Kind, str] = {

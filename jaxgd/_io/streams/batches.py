@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -30,8 +30,6 @@ from jaxgd.losses import Loss
 _LABEL_HASH_BYTES = 6  # 48 bits, which a float64 holds exactly
 _FIRST_LABEL_HASH = 2  # so that no text is taken for the label 0 or 1
 _A_PROPORTION = 0.5  # stands for all the values of y between 0 and 1
-
-T = TypeVar("T")
 
 
 class Classes:
@@ -212,7 +210,7 @@ class Batches:
             if value != self._form[fact]:
                 raise InputError(f"{fact} {value}, but in the first batch {self._form[fact]}")
 
-    def _each(self, batches: Iterable, work: Callable[[CompleteCases], T]) -> Iterator[T]:
+    def _each[T](self, batches: Iterable, work: Callable[[CompleteCases], T]) -> Iterator[T]:
         """Yield the result of `work` on each batch that has a row. An error says which batch it is from."""
         first_row = 0
         for index, batch in enumerate(batches):

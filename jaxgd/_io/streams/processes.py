@@ -7,7 +7,6 @@ carry an error, so a process that fails or strays stops the others at their next
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -21,8 +20,6 @@ from jaxgd._io.streams.serial import digest, pack, unpack
 FIRST_BYTES = 1 << 14  # most messages fit in one exchange of this size
 _HEADER_BYTES = 8  # hold the length of a message
 _KNOWN_ERRORS = ("InputError", "NoOptimumError", "ConvergenceError")  # keep their type in the other processes
-
-T = TypeVar("T")
 
 
 class Processes:
@@ -52,7 +49,7 @@ class Processes:
                 _all_gather(pack({"error": type(error).__name__, "message": str(error)}))
             raise
 
-    def gather(self, subject: str, value: T) -> list[T]:
+    def gather[T](self, subject: str, value: T) -> list[T]:
         """Return each process's value, in order. A named tuple from an exchange arrives as a plain one."""
         if self.count == 1:
             return [value]

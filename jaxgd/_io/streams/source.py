@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -27,8 +26,6 @@ CHUNK_BYTES = 1 << 24  # the size to aim for
 _FEWEST_CHUNK_ROWS = 256
 _ROUNDING_ALLOWANCE = 1.5  # `padded_size` rounds up by a factor of 1 to 2; this centres a chunk on its target
 _CHECKSUM_MODULUS = 2**64
-
-T = TypeVar("T")
 
 
 class Source:
@@ -73,7 +70,7 @@ class Source:
         def lay_out(chunk: Data) -> Rows:
             return NumpyRows(chunk, min(self._chunk_rows, BLOCK_ROWS)) if is_sparse(chunk.X) else arrange(chunk)
 
-        def pieces(stride: int, work: Callable[[Rows], T]) -> Iterator[T]:
+        def pieces[T](stride: int, work: Callable[[Rows], T]) -> Iterator[T]:
             return self._pass(lambda chunk, count: work(self._laid_out(chunk, lay_out)))
 
         return Streamed(pieces)
@@ -89,7 +86,7 @@ class Source:
         devices = self._processes.devices
         return lay_out(data) if devices is None else spread(data, devices, lay_out)
 
-    def _pass(self, work: Callable[[Data, int], T]) -> Iterator[T]:
+    def _pass[T](self, work: Callable[[Data, int], T]) -> Iterator[T]:
         """Yield the result of `work` on each chunk and its number of rows."""
 
         def with_checksum(item: tuple[Data, int]) -> tuple[T, int, int]:

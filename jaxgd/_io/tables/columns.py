@@ -8,7 +8,7 @@ import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _TEMPORAL = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 _NARROW_RANGE = 1 << 12  # integers that span less are coded by a subtraction, with no sort; the codes fit an int16
 
-Level: TypeAlias = str | int | float  # what a saved model can hold
+type Level = str | int | float  # what a saved model can hold
 
 
 class Labels(NamedTuple):
@@ -52,7 +52,7 @@ class Labels(NamedTuple):
         return np.flatnonzero(np.bincount(self.codes[self.codes >= 0]))
 
 
-Column: TypeAlias = np.ndarray | Labels  # numbers are NaN where missing
+type Column = np.ndarray | Labels  # numbers are NaN where missing
 
 
 def is_table(value: object) -> bool:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from jaxgd._io.tables.expressions import Expression, Scope, Value, expression
 UNSEEN = ("error", "reference", "nan")
 _FEW_COLUMNS = 16  # more than this are searched for missing values as one matrix, rather than one by one
 
-Columns: TypeAlias = Column | dict[str, np.ndarray]  # a spline or a tuple has several, by name
+type Columns = Column | dict[str, np.ndarray]  # a spline or a tuple has several, by name
 
 
 class Source(NamedTuple):
@@ -174,7 +174,7 @@ class _Coded(NamedTuple):
     lookup: np.ndarray  # -1 for none. The last entry is for a missing value
 
 
-_Values: TypeAlias = _Coded | list[np.ndarray]  # a factor, or the columns of a number or a spline
+type _Values = _Coded | list[np.ndarray]  # a factor, or the columns of a number or a spline
 
 
 class _Unseen(NamedTuple):

@@ -7,7 +7,7 @@ import operator
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,8 +56,8 @@ class Scope(NamedTuple):
 
 
 # A column, a constant, or the several columns of a spline or a tuple.
-Value: TypeAlias = Column | np.generic | str | dict[str, np.ndarray]
-_Compiled: TypeAlias = Callable[[Scope], Value]
+type Value = Column | np.generic | str | dict[str, np.ndarray]
+type _Compiled = Callable[[Scope], Value]
 
 
 class Expression:

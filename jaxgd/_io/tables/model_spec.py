@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,9 +21,9 @@ MOST_FACTORS = 10  # in one term, whose coding looks at every subset of them
 MOST_SPLINE_PRODUCTS = 50_000  # in one term; each is a dense column
 _PARTITION_RTOL = 1e-10  # allows for rounding in testing whether a spline's columns add up to 1
 
-Product: TypeAlias = tuple[Source, ...]  # a term, as the user wrote it
-_Coding: TypeAlias = dict[Source, bool]  # the factors of a product, and whether each is without its first level
-_Subterm: TypeAlias = tuple[frozenset[Source], frozenset[Source]]  # some numbers, times some reduced factors
+type Product = tuple[Source, ...]  # a term, as the user wrote it
+type _Coding = dict[Source, bool]  # the factors of a product, and whether each is without its first level
+type _Subterm = tuple[frozenset[Source], frozenset[Source]]  # some numbers, times some reduced factors
 
 
 class ModelSpec(NamedTuple):

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 MOST_COLUMNS_LISTED = 5  # in a message about missing values
 
-_MissingMasks: TypeAlias = dict[Hashable, np.ndarray]  # for each column or argument that has a missing value
+type _MissingMasks = dict[Hashable, np.ndarray]  # for each column or argument that has a missing value
 
 
 class Dropped(NamedTuple):
