@@ -180,7 +180,7 @@ def test_a_wide_path_of_local_minima(name, kind):
     X, y = sparse_truth(100, 400)
     path = jaxgd.fit_path(X, y, penalty=name, standardize=True, count=12, ratio=0.08)
     assert path.l1[0] == pytest.approx(np.abs((y - y.mean()) @ (X / X.std(0))).max() / len(y))
-    assert not path.coef[0].any() and "working sets" in path.model(5).method
+    assert not path.coef[0].any() and "continuation" in path.model(5).method
     for strength, coef in zip(path.l1, path.coef * X.std(0), strict=True):
         assert_allclose(coordinate_descent(X, y, kind(strength), coef), coef, atol=1e-6)
 

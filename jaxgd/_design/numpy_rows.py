@@ -42,10 +42,12 @@ type _UnscaledBlock = Callable[[Scaling], Block]
 class NumpyRows:
     """`Rows` on the host, in blocks of equal size that threads share."""
 
-    def __init__(self, data: Data, size: int | None = None, most_rows: float = math.inf) -> None:
+    def __init__(
+        self, data: Data, size: int | None = None, most_rows: float = math.inf, few_passes: bool = False
+    ) -> None:
         """`size` is the number of rows to pad each block to, if the loss is already compiled for one.
 
-        Otherwise it is chosen here, up to `most_rows`.
+        Otherwise it is chosen here, up to `most_rows`. With `few_passes`, a scaled copy of a dense X would not pay.
         """
         n_samples, n_features = data.X.shape
         self.small = is_small(data.X.shape) and n_features <= _SMALL_FEATURES
@@ -55,7 +57,7 @@ class NumpyRows:
         self._data = data
         self._n_samples = n_samples
         self._dense_columns = dense_columns(data.X)
-        self._keeps_blocks = is_sparse(data.X) or data.X.size <= KEPT_CELLS
+        self._keeps_blocks = is_sparse(data.X) or (data.X.size <= KEPT_CELLS and not few_passes)
 
         n_blocks = 1 if self.small else _count_blocks(n_samples, n_features, is_sparse(data.X))
         rows_per_block = ceil_div(n_samples, n_blocks)

@@ -1,8 +1,8 @@
 """A path of sparse fits by predictor-corrector continuation, for any smooth loss (Park and Hastie, 2007).
 
-Each fit starts on the line through the last two, and takes proximal Newton steps on a copy of the columns that are in
-use or near it. One Hessian serves until the steps that it costs would have paid for another. The other columns' KKT
-conditions are checked for several strengths in one pass, and the path goes back to the first at which they fail.
+Each fit starts from a parabola through the last three, and takes proximal Newton steps on a copy of the columns that
+are in use or near it. One Hessian serves until the steps that it costs would have paid for another. The other columns'
+KKT conditions are checked for several strengths in one pass, and the path goes back to the first at which they fail.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,8 +12,7 @@ import numpy as np
 
 from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon
-from jaxgd._core.backend import all_finite, plus_diagonal
-from jaxgd._core.nonsmooth import L1, Nonsmooth
+from jaxgd._core.backend import all_finite, put
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._core.result import Status
 from jaxgd._fitting import cost_model
@@ -22,12 +21,12 @@ from jaxgd._fitting.problem import Problem, Solution
 from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.candidates import Candidates, LossPoint
 from jaxgd._objectives.linear import LinearModel
-from jaxgd._solvers.active_set import Faces, solve_by_active_sets, solve_by_full_steps
-from jaxgd._solvers.cholesky import NUMPY_SIZE, rounding_floor
+from jaxgd._solvers.cholesky import NUMPY_SIZE
 from jaxgd._solvers.convergence import is_optimal, relative_gap
+from jaxgd._solvers.quadratic_model import Minimum, QuadraticModel
 from jaxgd._solvers.run import Run, Settings
 
-_CHECKED_AT_ONCE = 6  # strengths
+_CHECKED_AT_ONCE = 10  # strengths, at most
 _CANDIDATES_PER_COLUMN = 1.5  # in use
 _SPARE_CANDIDATES = 200
 _SPARE_ENTRIES = 24  # of the Hessian, for the columns that are nearest to entering
@@ -35,7 +34,8 @@ _MOST_STEPS = 200  # at one strength
 _LAG_SAFETY = 4  # how far the gap that an older Hessian predicts may fall short
 _USUAL_STEPS = 2  # with a fresh Hessian
 _VALUE_ROUNDING = 1e-13
-_CONCAVITY_SHARES = (1, 0.95, 0.85, 0.65, 0.35, 0)  # that are tried, until the model is convex
+_FITS_EXTRAPOLATED = 3
+_METHOD = "proximal Newton continuation"
 
 
 def applies(problem: Problem, settings: Settings) -> bool:
@@ -53,58 +53,26 @@ def applies(problem: Problem, settings: Settings) -> bool:
     return bool(problem.properties.is_convex and not problem.properties.is_piecewise_linear)
 
 
-def predicted(recent: list[np.ndarray], strengths: np.ndarray, spec: Spec) -> np.ndarray:
-    """Return a start for `spec`, whose strength is the last. `recent` are the fits at the one or two before it.
-
-    It is on the line through them, but not through zero or further than they are apart.
-    """
-    if len(recent) == 1 or not spec.penalties.is_convex:  # such a path may jump, and a line through that leads astray
-        return recent[-1]
-    before, last, following = strengths[-3:]
-    guess = recent[1] + (recent[1] - recent[0]) * min(1, (last - following) / (before - last))
-    return np.where(guess * recent[1] > 0, guess, 0)
-
-
 class _Fit(NamedTuple):
-    x: np.ndarray  # all the flat parameters
+    """The fit at one strength. Its vectors have an entry for every flat parameter."""
+
+    strength: float
+    x: np.ndarray
     records: np.ndarray
-    slopes: np.ndarray  # of the rows, just before the last step
-    l1: np.ndarray  # the strength of each flat parameter's kink
     status: Status
+    l1: np.ndarray
+    seen: np.ndarray  # the last point that was evaluated, a short step from x
+    slopes: np.ndarray  # of the rows there
+    gradient: np.ndarray  # of the loss there; until `_completed`, only in the candidates
 
 
 class _Point(NamedTuple):
     """The whole objective, in the candidates."""
 
     x: np.ndarray
-    loss: LossPoint
     value: float
     gradient: np.ndarray  # of its smooth part
     own_curvature: np.ndarray  # the diagonal that the penalties add to the Hessian
-
-
-class _QuadraticModel:
-    """The loss's Hessian plus a diagonal, which may make it indefinite. It keeps the factor of its last face."""
-
-    def __init__(self, hessian: np.ndarray, added: np.ndarray) -> None:
-        self.added = added
-        diagonal = hessian.diagonal() + np.maximum(added, 0)
-        self._inv_scale = np.where(diagonal > 0, diagonal, 1) ** -0.5
-        self._scaled = hessian * self._inv_scale * self._inv_scale[:, None]
-        self._faces = dict.fromkeys(_CONCAVITY_SHARES if (added < 0).any() else (1,))
-
-    def minimum(self, x: np.ndarray, gradient: np.ndarray, l1: np.ndarray) -> tuple[np.ndarray, float, bool]:
-        penalty = Nonsmooth((L1(l1),))
-        for share in self._faces:
-            if self._faces[share] is None:
-                added = np.where(self.added < 0, share, 1) * self.added * self._inv_scale**2 + rounding_floor(x)
-                self._faces[share] = Faces(plus_diagonal(self._scaled, added))
-            faces = self._faces[share]
-            if found := solve_by_full_steps(x, gradient, faces, self._inv_scale, penalty):
-                break
-        else:
-            found = solve_by_active_sets(x, gradient, faces.matrix, self._inv_scale, penalty, 0.0)[:2]
-        return found[0], float(found[1]), share == 1
 
 
 class Continuation:
@@ -112,170 +80,207 @@ class Continuation:
 
     def __init__(self, problem: Problem, spec_at: Callable[[float], Spec], tol: float) -> None:
         self._problem = problem
+        self._layout = problem.spec.layout
         self._spec_at = spec_at
         self._tol = tol
         self._candidates = Candidates(problem.model, problem.spec.data)
         self._is_quadratic = problem.spec.loss_is_quadratic()
         self._hessian_point: np.ndarray | None = None
         self._extra_steps = 0  # since the Hessian was computed
-        self._model: _QuadraticModel | None = None
+        self._model: QuadraticModel | None = None
 
     def follow(self, grid: np.ndarray, init: np.ndarray | None) -> Iterator[Solution]:
         """Yield the fit at each strength for as long as they come readily, from the user's parameters `init`."""
-        coef = self._problem.spec.layout.coef
-        start = self._problem.started(init).start()
-        path = list[np.ndarray]()
-        is_kept = start[coef] != 0
-        self._candidates.choose(np.flatnonzero(is_kept))
-        nearness = self._nearness([self._unsolved(start, grid[0])])[0]
-        while len(path) < len(grid):
-            with one_blas_thread(with_scipy=len(start) > NUMPY_SIZE):
-                fits = list(self._next_fits(grid, path, start)) if self._choose(is_kept, nearness) else []
-                if not fits:
-                    return
-                each_nearness = self._nearness(fits)
-            is_outside = ~np.isin(np.arange(coef.start, coef.stop), self._candidates.places)
-            violations = ~(each_nearness <= 1) & is_outside
+        path = [self._start(grid[0], init)]
+        latest = path[0]
+        is_kept = latest.x != 0
+        n_at_once = _CHECKED_AT_ONCE
+        while len(grid):
+            with one_blas_thread(with_scipy=self._layout.n_params > NUMPY_SIZE):
+                has_room = self._choose(is_kept, np.abs(latest.gradient) / latest.l1)
+                fits = self._completed(list(self._next_fits(path, grid[:n_at_once]))) if has_room else []
+            if not fits:
+                return
+            is_outside = self._in_full(np.ones(len(self._candidates.places))) == 0
+            violations = np.array([is_outside & ~(np.abs(fit.gradient) <= fit.l1) for fit in fits])
             n_good = int(np.append(violations.any(1), True).argmax())
-            path += [fit.x for fit in fits[:n_good]]
-            yield from map(self._solution, fits[:n_good])
-            nearness = each_nearness[-1]
-            is_kept = violations.any(0) | (fits[-1].x[coef] != 0) | (fits[n_good - 1].x[coef] != 0)
+            for fit in fits[:n_good]:
+                run = Run(self._problem.to_user(fit.x), float(fit.records[-1, 0]), fit.status, fit.records, _METHOD)
+                yield Solution(run)
+            path = (path + fits[:n_good])[-_FITS_EXTRAPOLATED:]
+            grid = grid[n_good:]
+            n_at_once = min(n_good + 1, _CHECKED_AT_ONCE)
+            latest = fits[-1]
+            is_kept = violations.any(0) | np.any([fit.seen != 0 for fit in path], 0) | (latest.x != 0)
             if not n_good:  # then the candidates only grow, so that this ends
                 is_kept |= ~is_outside
 
+    def _start(self, strength: float, init: np.ndarray | None) -> _Fit:
+        """Return the point to begin from, as a fit at a strength that nothing is extrapolated from."""
+        x = self._problem.started(init).start()
+        self._candidates.choose(np.flatnonzero(x[self._layout.coef]))
+        loss = self._candidates.evaluate(x[self._candidates.places])
+        l1 = self._l1(self._spec_at(strength))
+        unsolved = _Fit(np.nan, x, np.zeros(0), Status.RUNNING, l1, x, loss.slopes, self._in_full(loss.gradient))
+        return self._completed([unsolved])[0]
+
+    def _in_full(self, of_candidates: np.ndarray) -> np.ndarray:
+        flat = np.zeros(self._layout.n_params)
+        flat[self._candidates.places] = of_candidates
+        return flat
+
+    def _l1(self, spec: Spec) -> np.ndarray:
+        strength = spec.penalties.kink_strength(self._layout.n_features) * self._problem.scaling.inv_scale
+        return np.asarray(self._layout.per_column(strength))
+
+    def _completed(self, fits: list[_Fit]) -> list[_Fit]:
+        """Return the fits with the gradients of the other columns too."""
+        if not fits or len(self._candidates.places) == self._layout.n_params:
+            return fits
+        gradients = np.array([fit.gradient for fit in fits])
+        gradients[:, self._layout.coef] = self._candidates.gradients(np.array([fit.slopes for fit in fits]))
+        return [fit._replace(gradient=gradient) for fit, gradient in zip(fits, gradients, strict=True)]
+
     def _choose(self, is_kept: np.ndarray, nearness: np.ndarray) -> bool:
-        """Make these columns the candidates, with those nearest to entering. Return whether there is room."""
-        layout = self._problem.spec.layout
-        count = int(_CANDIDATES_PER_COLUMN * is_kept.sum()) + _SPARE_CANDIDATES
-        if len(self._candidates.places) == layout.n_params:
+        """Make these parameters the candidates, with those nearest to entering. Return whether there is room."""
+        if len(self._candidates.places) == self._layout.n_params:
             return True
-        if count > cost_model.MOST_CANDIDATES:
+        count = int(_CANDIDATES_PER_COLUMN * is_kept.sum()) + _SPARE_CANDIDATES
+        if min(count, self._layout.n_features) > cost_model.MOST_CANDIDATES:
             return False
-        chosen = np.argsort(-np.where(is_kept, np.inf, nearness), kind="stable")[:count]
-        self._candidates.choose(np.sort(chosen))
+        order = np.argsort(-np.where(is_kept, np.inf, nearness)[self._layout.coef], kind="stable")
+        self._candidates.choose(np.sort(order[:count]))
         self._hessian_point = None
         return True
 
-    def _unsolved(self, x: np.ndarray, strength: float) -> _Fit:
-        slopes = self._candidates.evaluate(x[self._candidates.places]).slopes
-        return _Fit(x, np.zeros(0), slopes, self._l1(self._spec_at(strength)), Status.RUNNING)
-
-    def _l1(self, spec: Spec) -> np.ndarray:
-        strength = spec.penalties.kink_strength(spec.layout.n_features) * self._problem.scaling.inv_scale
-        return np.asarray(spec.layout.per_column(strength))
-
-    def _nearness(self, fits: list[_Fit]) -> np.ndarray:
-        """Return each column's gradient over its strength, at each fit."""
-        layout = self._problem.spec.layout
-        if len(self._candidates.places) == layout.n_params:
-            return np.zeros((len(fits), layout.n_features))
-        gradients = self._candidates.gradients(np.array([fit.slopes for fit in fits]))
-        return np.abs(gradients) / np.array([fit.l1[layout.coef] for fit in fits])
-
-    def _next_fits(self, grid: np.ndarray, path: list[np.ndarray], start: np.ndarray) -> Iterator[_Fit]:
-        """Yield the next few fits on the candidates."""
-        recent = path[-2:]
-        for index in range(len(path), min(len(path) + _CHECKED_AT_ONCE, len(grid))):
-            spec = self._spec_at(grid[index])
-            guess = predicted(recent, grid[: index + 1], spec) if recent else start
-            if (fit := self._corrected(spec, guess)) is None:
+    def _next_fits(self, path: list[_Fit], strengths: np.ndarray) -> Iterator[_Fit]:
+        """Yield the fits on the candidates."""
+        for strength in strengths:
+            if (fit := self._fit(strength, path)) is None:
                 return
-            recent = [*recent[-1:], fit.x]
+            path = [*path, fit]
             yield fit
 
-    def _corrected(self, spec: Spec, start: np.ndarray) -> _Fit | None:
+    def _fit(self, strength: float, path: list[_Fit]) -> _Fit | None:
         """Return the minimum on the candidates, by proximal Newton steps with halving; None if it is slow to come."""
-        places = self._candidates.places
+        spec = self._spec_at(strength)
         model = self._problem.model
         if spec.penalties.custom is not None:
             model = linear_model(spec, self._problem.scaling, self._problem.properties)
-        whole_l1 = self._l1(spec)
-        l1 = whole_l1[places]
-        x = start[places]
-        last: _Point | None = None
-        records: list[tuple[float, float]] = []
-        last_gap = np.inf
+        flat_l1 = self._l1(spec)
+        l1 = flat_l1[self._candidates.places]
+        x = self._predicted(model, l1, path, strength)
+        last: tuple[_Point, Minimum] | None = None
+        records = list[tuple[float, float]]()
         for _ in range(_MOST_STEPS):
-            point = self._point(model, x, l1)
-            if not all_finite(point.gradient) and last is None:
-                return None
-            if last and not point.value < last.value + _VALUE_ROUNDING * (abs(last.value) + last.loss.dispersion):
-                x = (x + last.x) / 2
-                self._extra_steps += 1
-                continue
+            loss = self._candidates.evaluate(x)
+            point = self._point(model, l1, x, loss.value, loss.gradient)
             self._extra_steps += len(records) >= _USUAL_STEPS
-            target, gap, is_exact = self._step(point, l1)
-            if last is not None and not gap < tolerances.FAST_RATE * last_gap and not self._is_quadratic:
-                self._hessian_point = None
-                target, gap, is_exact = self._step(point, l1)
-            optimality = self._optimality(point, target, gap)
-            if np.isnan(optimality):
+            if last and not point.value < last[0].value + _VALUE_ROUNDING * (abs(last[0].value) + loss.dispersion):
+                x = (x + last[0].x) / 2
+                continue
+            if not all_finite(point.value, point.gradient, point.own_curvature):
                 return None
-            records.append((point.value, optimality))
-            if is_exact and is_optimal(optimality, Status.RUNNING, self._tol):
-                whole = np.zeros(len(start))
-                whole[places] = target
-                records[-1] = (point.value - gap, optimality)
+            found = self._corrected(point, loss, l1, last[1] if last else None)
+            records.append((point.value, self._optimality(x, found, loss.dispersion)))
+            if is_optimal(records[-1][1], Status.RUNNING, self._tol):
+                records[-1] = (point.value - found.gap, records[-1][1])
                 status = Status.CONVERGED if spec.penalties.is_convex else Status.LOCAL_MINIMUM
-                return _Fit(whole, np.array(records), point.loss.slopes, whole_l1, status)
-            last, last_gap, x = point, gap, target
+                target, seen, gradient = map(self._in_full, (found.target, x, loss.gradient))
+                return _Fit(strength, target, np.array(records), status, flat_l1, seen, loss.slopes, gradient)
+            last = (point, found)
+            x = found.target
         return None
 
-    def _point(self, model: LinearModel, x: np.ndarray, l1: np.ndarray) -> _Point:
+    def _predicted(self, model: LinearModel, l1: np.ndarray, path: list[_Fit], strength: float) -> np.ndarray:
+        """Extrapolate the last fits and their gradients, and step from there as if that point had been evaluated.
+
+        The step brings in the columns that enter and drops those that leave, which no polynomial could.
+        """
         places = self._candidates.places
-        loss = self._candidates.evaluate(x)
-        whole = np.zeros(model.layout.n_params)
-        whole[places] = x
-        penalty, penalty_gradient = model.smooth_penalty(whole)
-        own_curvature = np.asarray(model.separable_penalty_curvature(whole))[places]
-        own_curvature = np.where(x == 0, np.maximum(own_curvature, 0), own_curvature)  # on a kink, take the tangent
-        value = loss.value + float(penalty) + float(l1 @ np.abs(x))
-        return _Point(x, loss, value, loss.gradient + np.asarray(penalty_gradient)[places], own_curvature)
-
-    def _is_stale(self, point: _Point) -> bool:
+        if model.custom is not None:  # such a path may jump, and a curve through the jump leads astray
+            return path[-1].x[places]
+        weights = _extrapolation_weights(np.array([fit.strength for fit in path[-_FITS_EXTRAPOLATED:]]), strength)
+        recent = path[-len(weights) :]
+        x = weights @ [fit.seen[places] for fit in recent]
+        gradient = weights @ [fit.gradient[places] for fit in recent]
         if self._hessian_point is None:
-            return True
-        has_moved = np.abs(point.x - self._hessian_point).max() > self._problem.properties.residual_scale / 2
-        cost = cost_model.candidates_hessian_cost(len(self._candidates.covered), len(point.x), self._candidates.n_rows)
-        return not self._is_quadratic and bool(has_moved or self._extra_steps > cost)
+            self._refresh(x, self._candidates.evaluate(path[-1].x[places]))
+        on_last_face = np.where(x * path[-1].x[places] > 0, x, 0)
+        return self._step(self._point(model, l1, x, np.nan, gradient), l1, on_last_face).target
 
-    def _step(self, point: _Point, l1: np.ndarray) -> tuple[np.ndarray, float, bool]:
-        """Return the minimum of the quadratic model, how much lower that is, and whether its concavity was whole."""
+    def _point(self, model: LinearModel, l1: np.ndarray, x: np.ndarray, loss: float, gradient: np.ndarray) -> _Point:
+        """Add the penalties to the loss and its gradient."""
+        places = self._candidates.places
+        flat = self._in_full(x)
+        penalty, penalty_gradient = model.smooth_penalty(flat)
+        own_curvature = np.asarray(model.separable_penalty_curvature(flat))[places]
+        own_curvature = np.where(x == 0, np.maximum(own_curvature, 0), own_curvature)  # on a kink, take the tangent
+        value = loss + float(penalty) + float(l1 @ np.abs(x))
+        return _Point(x, value, gradient + np.asarray(penalty_gradient)[places], own_curvature)
+
+    def _corrected(self, point: _Point, loss: LossPoint, l1: np.ndarray, last: Minimum | None) -> Minimum:
+        """Return the step by the Hessian at hand, or by a new one if that is the quicker way to the end."""
+        if self._hessian_point is not None and not self._is_stale(point.x):
+            found = self._step(point, l1)
+            if self._is_quadratic or last is None or found.gap < tolerances.FAST_RATE * last.gap:
+                return found
+        self._refresh(point.x, loss)
+        return self._step(point, l1)
+
+    def _is_stale(self, x: np.ndarray) -> bool:
+        assert self._hessian_point is not None
+        reach = tolerances.HESSIAN_RANGE * self._problem.properties.residual_scale / 2
+        cost = cost_model.candidates_hessian_cost(len(self._candidates.covered), len(x), self._candidates.n_rows)
+        return not self._is_quadratic and bool(self._extra_steps > cost or abs(x - self._hessian_point).max() > reach)
+
+    def _refresh(self, x: np.ndarray, loss: LossPoint) -> None:
+        self._candidates.refresh(loss.curvatures)
+        self._hessian_point = x
+        self._extra_steps = 0
+        self._model = None
+
+    def _step(self, point: _Point, l1: np.ndarray, start: np.ndarray | None = None) -> Minimum:
+        """Return the minimum of the quadratic model about a point. The search is from there, or else from `start`."""
         candidates = self._candidates
-        if self._is_stale(point):
-            candidates.refresh(point.loss.curvatures)
-            self._hessian_point = point.x
-            self._extra_steps = 0
-            self._model = None
         nearness = np.where((point.x != 0) | (l1 == 0), np.inf, np.abs(point.gradient) / l1)
         nearness[candidates.covered] = -1
-        if n_needed := np.count_nonzero(nearness > 1):
+        n_needed = np.count_nonzero(nearness > 1)
+        if n_needed or not len(candidates.covered):
             n_new = min(n_needed + _SPARE_ENTRIES, len(nearness) - len(candidates.covered))
             candidates.cover(np.sort(np.argsort(-nearness)[:n_new]))
             self._model = None
         covered = candidates.covered
         if self._model is None or not np.array_equal(self._model.added, point.own_curvature[covered]):
-            self._model = _QuadraticModel(candidates.hessian, point.own_curvature[covered])
-        target = point.x.copy()
-        target[covered], gap, is_exact = self._model.minimum(point.x[covered], point.gradient[covered], l1[covered])
-        return target, gap, is_exact
+            self._model = QuadraticModel(candidates.hessian, point.own_curvature[covered])
+        x = point.x[covered]
+        gradient = point.gradient[covered]
+        if start is not None:
+            gradient += self._model.times(start[covered] - x)
+            x = start[covered]
+        found = self._model.minimum(x, gradient, l1[covered])
+        return found._replace(target=np.asarray(put(point.x, covered, found.target)))
 
-    def _optimality(self, point: _Point, target: np.ndarray, gap: float) -> float:
+    def _optimality(self, x: np.ndarray, found: Minimum, dispersion: float) -> float:
         """Return a bound on the gap, relative to what the columns explain or else to the dispersion."""
         covered = self._candidates.covered
         hessian = self._candidates.hessian
-        is_coef = self._problem.spec.layout.is_coef[self._candidates.places[covered]]
-        effects = target[covered] * is_coef
+        step = (found.target - x)[covered]
+        if not found.is_exact or np.abs(step).max() > tolerances.SETTLED_STEP * self._problem.properties.residual_scale:
+            return np.inf
+        is_coef = self._candidates.places[covered] >= self._layout.coef.start
+        effects = found.target[covered] * is_coef
         product = hessian @ effects
         explained = (effects @ product - (product**2 / hessian.diagonal())[~is_coef].sum()) / 2
-        dispersion = point.loss.dispersion
         scale = min(dispersion, max(explained, epsilon(hessian) ** 0.5 * dispersion))
-        step = (target - point.x)[covered]
-        if np.abs(step).max(initial=0) > tolerances.SETTLED_STEP * self._problem.properties.residual_scale:
-            return np.inf
-        return float(relative_gap(_LAG_SAFETY * gap, step, hessian.diagonal(), scale))
+        return float(relative_gap(_LAG_SAFETY * found.gap, step, hessian.diagonal(), scale))
 
-    def _solution(self, fit: _Fit) -> Solution:
-        params = self._problem.to_user(fit.x)
-        return Solution(Run(params, float(fit.records[-1, 0]), fit.status, fit.records, "proximal Newton continuation"))
+
+def _extrapolation_weights(known: np.ndarray, wanted: float) -> np.ndarray:
+    """Return Lagrange's weights in log strength for the last of `known`: as many as keep them from magnifying noise."""
+    nodes = np.log(known / wanted)
+    for count in range(len(nodes), 1, -1):
+        weights = np.linalg.solve(np.vander(nodes[-count:], increasing=True).T, np.eye(count)[0])
+        if np.abs(weights).sum() <= 2**count:  # an even grid gives 1 less
+            return weights
+    return np.ones(1)

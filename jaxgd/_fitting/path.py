@@ -134,7 +134,7 @@ class PathProblem:
                 if index == len(grid):
                     return
             spec = self.spec_at(grid[index])
-            start = continuation.predicted(recent, grid[: index + 1], spec) if recent else None
+            start = _predicted(recent, grid[: index + 1], spec) if recent else None
             problem = replace(self._at_one, spec=replace(spec, init=start), warm_hessian=warm_hessian)
             try:
                 solution = solve(problem, self.settings)
@@ -235,3 +235,15 @@ def _difference(whole: Sums, part: Sums) -> Sums | None:
     rest = jax.tree.map(np.subtract, whole, part)
     left, before = (np.append(each.totals["gram"][0].diagonal(), each.by_row["size"]) for each in (rest, whole))
     return rest if np.all((left >= tolerances.SUSPECT_PIVOT * before) | (left == 0)) else None
+
+
+def _predicted(recent: list[np.ndarray], strengths: np.ndarray, spec: Spec) -> np.ndarray:
+    """Return a start for `spec`, whose strength is the last. `recent` are the fits at the one or two before it.
+
+    It is on the line through them, but not through zero or further than they are apart.
+    """
+    if len(recent) == 1 or not spec.penalties.is_convex:  # such a path may jump, and a line through that leads astray
+        return recent[-1]
+    before, last, following = strengths[-3:]
+    guess = recent[1] + (recent[1] - recent[0]) * min(1, (last - following) / (before - last))
+    return np.where(guess * recent[1] > 0, guess, 0)

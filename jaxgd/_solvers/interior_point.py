@@ -20,6 +20,7 @@ from jaxgd._design.blocks import gram
 from jaxgd._solvers.cholesky import cholesky, rounding_floor
 
 _MOST_STEPS = 80  # about 15 are usual
+_DIVERGENCE = 1e6  # a gap that has grown so many times shows a program with no minimum
 _TO_THE_EDGE = 0.9995  # the share of the longest feasible step that is taken
 
 
@@ -66,10 +67,11 @@ def iterates(problem: HingeProblem, x: np.ndarray, mu: float) -> Iterator[Iterat
     columns, hinges, linear, ridge = problem
     jump = hinges.right - hinges.left
     now = _centred(x @ columns - hinges.kink, jump, mu)
+    first_gap = _gap(now)
     for _ in range(_MOST_STEPS):
         dual_residual = columns @ (hinges.right - now.slack[0]) + linear + ridge * x
         gap = _gap(now)
-        if not np.isfinite(gap + dual_residual.sum()):
+        if not (gap < _DIVERGENCE * first_gap and np.isfinite(dual_residual).all()):
             return
         yield Iterate(x, gap, float(np.abs(dual_residual).max()))
 
@@ -96,7 +98,8 @@ def _gap(at: _Variables) -> float:
 
 def _lengths(now: _Variables, step: _Variables, is_coupled: np.bool_) -> tuple[float, float]:
     """Return how far the primal and the dual may go. A ridge puts both in one equation, so they go equally far."""
-    primal, dual = (_TO_THE_EDGE / max(_TO_THE_EDGE, -(change / values).min()) for values, change in zip(now, step))  # noqa: B905
+    steepest_falls = (-(change / values).min() for values, change in zip(now, step, strict=True))
+    primal, dual = (_TO_THE_EDGE / max(_TO_THE_EDGE, fall) for fall in steepest_falls)
     return (min(primal, dual),) * 2 if is_coupled else (primal, dual)
 
 
