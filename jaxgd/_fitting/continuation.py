@@ -33,6 +33,7 @@ _SPARE_ENTRIES = 24  # of the Hessian, for the columns that are nearest to enter
 _MOST_STEPS = 200  # at one strength
 _LAG_SAFETY = 4  # how far the gap that an older Hessian predicts may fall short
 _USUAL_STEPS = 2  # with a fresh Hessian
+_CHEAP_HESSIAN = 0.25  # in steps. Such a one is always fresh, so that the last step doubles the digits
 _VALUE_ROUNDING = 1e-13
 _FITS_EXTRAPOLATED = 3
 _METHOD = "proximal Newton continuation"
@@ -232,7 +233,8 @@ class Continuation:
         assert self._hessian_point is not None
         reach = tolerances.HESSIAN_RANGE * self._problem.properties.residual_scale / 2
         cost = cost_model.candidates_hessian_cost(len(self._candidates.covered), len(x), self._candidates.n_rows)
-        return not self._is_quadratic and bool(self._extra_steps > cost or abs(x - self._hessian_point).max() > reach)
+        is_worth_it = cost < _CHEAP_HESSIAN or self._extra_steps > cost
+        return not self._is_quadratic and bool(is_worth_it or abs(x - self._hessian_point).max() > reach)
 
     def _refresh(self, x: np.ndarray, loss: LossPoint) -> None:
         self._candidates.refresh(loss.curvatures)
