@@ -18,10 +18,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench.timing import OUR_EXCESS, duration, measure, race
+from bench.timing import OUR_EXCESS, duration, fastest, measure, race
 
 CONFIG = Path(__file__).resolve().parent.parent / "configs" / "benchmark.toml"
-LIBRARIES = "jax numpy scipy scikit-learn glum statsmodels celer skglm adelie jaxopt optimistix optax"
+LIBRARIES = "jax numpy scipy scikit-learn glum statsmodels celer skglm jaxopt optimistix optax"
 
 
 def run_workload(settings: dict[str, Any]) -> dict[str, Any]:
@@ -48,11 +48,12 @@ def table_row(result: dict[str, Any]) -> str:
     cells = [result["title"], duration(ours["first"]), duration(ours["later"]), f"{ours['excess']:.0e}"]
     if not ours["accurate"]:
         cells[-1] += " (TOO LARGE)"
-    if peer := min(result["peers"], key=lambda peer: (not peer["accurate"], peer["later"]), default=None):
+    if result["peers"]:
+        peer = fastest(result["peers"])
         name = peer["name"] + ("" if peer["accurate"] else f" (stops at {peer['excess']:.0e})")
-        cells += [name, duration(peer["later"]), f"{peer['later'] / ours['later']:.1f}x"]
+        cells += [name, duration(peer["later"]), *(f"{peer['later'] / ours[call]:.1f}x" for call in ("first", "later"))]
     else:
-        cells += ["none installed", "", ""]
+        cells += ["none installed", "", "", ""]
     return "| " + " | ".join([*cells, f"{result['target']}x"]) + " |"
 
 
@@ -87,8 +88,10 @@ def main() -> int:
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     installed = {each.name: each.version for each in metadata.distributions() if each.name in LIBRARIES.split()}
     report = {"versions": installed, "machine": f"{platform.machine()}, {os.cpu_count()} cores", "results": {}}
-    print("| workload | first call | later calls | excess | fastest peer | its time | speed-up | target |")
-    print("|---" * 8 + "|")
+    print(
+        "| workload | first call | later calls | excess | fastest peer | its time | speed-up, first | later | target |"
+    )
+    print("|---" * 9 + "|")
     for name in options.workloads or workloads:
         if not (CONFIG.parent.parent / workloads[name].get("file", "")).exists():
             print(f"| {name} | skipped: there is no {workloads[name]['file']} |")

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxgd
 from bench.linear import Linear
-from bench.r_peers import Session
+from bench.sessions import Session
 from bench.timing import Contender, installed
 
 
@@ -29,7 +29,6 @@ def ours(work: Linear) -> Contender:
 
 
 def scikit_learn(work: Linear) -> Iterator[Contender]:
-    import sklearn
     from sklearn import linear_model
 
     def contender(name: str, make: Callable[[float], Any], standardised: bool = False, **options: Any) -> Contender:
@@ -52,8 +51,7 @@ def scikit_learn(work: Linear) -> Iterator[Contender]:
     if work.loss == "squared":
         yield contender("Ridge(0, cholesky)", lambda _: linear_model.Ridge(0, solver="cholesky"), tolerances=[None])
     elif work.l1:
-        solver = "newton-cd-gram" if tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 10) else "liblinear"
-        yield contender(solver, glm(solver))
+        yield contender("newton-cd-gram", glm("newton-cd-gram"))
     elif work.loss != "quantile":
         newton, lbfgs = (
             contender("newton-cholesky", glm("newton-cholesky")),

@@ -1,6 +1,5 @@
 """Paths of 100 strengths, on centred columns in Fortran order, as the peers want them."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import cache
 
@@ -8,7 +7,7 @@ import numpy as np
 from scipy import special
 
 import jaxgd
-from bench.r_peers import Session
+from bench.sessions import Session
 from bench.timing import Contender, Workload, installed
 
 COLUMNS_IN_USE = 50
@@ -31,15 +30,10 @@ def _grid(X: np.ndarray, y: np.ndarray, ratio: float | None = None) -> np.ndarra
     return np.abs(y @ X).max() / rows * np.geomspace(1, ratio or (1e-2 if width > rows else 1e-3), 100)
 
 
-def _adelie(family: str, X: np.ndarray, y: np.ndarray, grid: np.ndarray, as_answer: Callable) -> Contender:
-    import adelie
-
-    def run(tol: float) -> object:
-        options = {"tol": tol, "irls_tol": tol, "early_exit": False, "progress_bar": False}
-        state = adelie.grpnet(X, getattr(adelie.glm, family)(y), lmda_path=grid, n_threads=os.cpu_count(), **options)
-        return as_answer(np.column_stack([state.intercepts, state.betas.toarray()]))
-
-    return Contender("adelie", run, _THRESHOLDS)
+def _lasso_peer(library: str, family: str, X: np.ndarray, y: np.ndarray, grid: np.ndarray, read: Callable) -> Contender:
+    """`read` takes a row for each strength: the intercept, and then the coefficients."""
+    run = Session(library, X, y, grid).runner(f"{library}_{family}", lambda found: read(found.reshape(len(grid), -1)))
+    return Contender(library, run, _THRESHOLDS)
 
 
 def lasso_path(shape: tuple[int, int], folds: int = 0) -> Workload:
@@ -75,13 +69,11 @@ def lasso_path(shape: tuple[int, int], folds: int = 0) -> Workload:
 
     def glmnet() -> Iterator[Contender]:
         if not folds:
-            session = Session("glmnet", X, y, grid)
-            run = session.runner("glmnet_gaussian", lambda found: (grid, found.reshape(len(grid), -1)[:, 1:]))
-            yield Contender("glmnet", run, _THRESHOLDS)
+            yield _lasso_peer("glmnet", "gaussian", X, y, grid, lambda params: (grid, params[:, 1:]))
 
     def adelie() -> Iterator[Contender]:
         if not folds:
-            yield _adelie("gaussian", X, y, grid, lambda params: (grid, params[:, 1:]))
+            yield _lasso_peer("adelie", "gaussian", X, y, grid, lambda params: (grid, params[:, 1:]))
 
     def excess(answer: tuple) -> float:
         """The worst along the path, as a share of what the whole path gains."""
@@ -117,11 +109,10 @@ def logistic_path(shape: tuple[int, int]) -> Workload:
         return np.column_stack([path.intercept, path.coef])
 
     def adelie() -> Iterator[Contender]:
-        yield _adelie("binomial", X, y, grid, lambda params: params)
+        yield _lasso_peer("adelie", "binomial", X, y, grid, lambda params: params)
 
     def glmnet() -> Iterator[Contender]:
-        run = Session("glmnet", X, y, grid).runner("glmnet_binomial", lambda found: found.reshape(len(grid), -1))
-        yield Contender("glmnet", run, _THRESHOLDS)
+        yield _lasso_peer("glmnet", "binomial", X, y, grid, lambda params: params)
 
     def values(params: np.ndarray) -> np.ndarray:
         eta = params[:, :1] + params[:, 1:] @ X.T

@@ -1,5 +1,4 @@
-# R's side of r_peers.py. Each line on stdin names a peer and a tolerance; the reply is the seconds that it took.
-# Arrays pass as raw doubles, in column order, through the folder that is the argument.
+# R's side of sessions.py.
 setwd(commandArgs(trailingOnly = TRUE)[1])
 read_doubles <- function(name) readBin(name, "double", file.size(name) / 8)
 y <- read_doubles("y")

@@ -87,5 +87,10 @@ def race(
     return results
 
 
+def fastest(peers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The quickest of those that were accurate enough, if any was."""
+    return min(peers, key=lambda peer: (not peer["accurate"], peer["later"]))
+
+
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
