@@ -84,3 +84,19 @@ def test_a_bad_cell_in_a_column_that_is_never_used_is_named():
     X[17, 850] = np.inf
     with pytest.raises(jaxgd.InputError, match="850"):
         jaxgd.fit_path(X, y, "logistic", l1=[0.3, 0.2])
+
+
+def test_a_column_that_a_penalty_leaves_alone_is_examined_first():
+    class Lasso(jaxgd.Penalty):
+        strength = 1.0
+
+        def value(self, coef):
+            return self.strength * jnp.abs(coef[2:]).sum()
+
+    X, y = problem(200, 40)
+    path = jaxgd.fit_path(X, y, penalty=Lasso(), count=6)
+    assert worst_violation(path, X, y, lambda eta, y: eta - y, factors=np.arange(40) >= 2) < 1e-6
+    assert set(methods(path)[1:]) == {"proximal Newton continuation"}
+    X[:, 1] = X[:, 0]
+    with pytest.warns(jaxgd.FitWarning, match="depend on others"):
+        jaxgd.fit_path(X, y, penalty=Lasso(), count=6)

@@ -26,6 +26,7 @@ BINARY = [
     *(jnp.add, jnp.subtract, jnp.multiply, jnp.divide, jnp.power, jnp.fmod, jnp.maximum, jnp.minimum, jnp.atan2),
     *(jnp.equal, jnp.not_equal, jnp.less, jnp.less_equal, jnp.greater, jnp.greater_equal, jnp.logaddexp, special.xlogy),
     lambda x, y: ((x > 0) & (y > 1)) | ~((x < y) ^ (y < 0)),
+    lambda x, y: lax.pow(jnp.sign(x).astype(np.float32), (y > 0).astype(np.int32)),
     lambda x, y: lax.clamp(-1.0, x, jnp.abs(y)),
     lambda x, y: lax.select_n((x > 0).astype(int) + (y > 0), x, y, x * y),
 ]
@@ -76,6 +77,7 @@ def test_functions_of_vectors_and_their_derivatives_agree_alone_and_by_row(funct
     "function",
     [
         lambda x: jnp.sort(x),
+        lambda x: lax.broadcast_in_dim(x * MATRIX.T, (3, 4), (1, 0)),
         lambda x: lax.fori_loop(0, 3, lambda _, total: total * x, x),
         lambda x: jnp.abs(x * 1j + 1),
         lambda x: x.astype(jnp.bfloat16) * 3,
@@ -88,6 +90,25 @@ def test_what_has_no_rule_is_compiled(function):
     with double_precision():
         assert interpreted(function, (x,)) is None
         assert np.array_equal(tiered(function)(x), jax.jit(function)(x))
+
+
+def test_a_large_product_with_a_small_result_is_compiled():
+    with double_precision():
+        assert interpreted(lambda A: A.T @ A, (np.zeros((30_000, 20)),)) is None
+
+
+def test_many_fits_with_a_kink_share_one_compiled_loop(compilations):
+    t = np.linspace(0, 3, 31)
+    u = 2 * np.exp(-t) + np.random.default_rng(0).normal(0, 0.01, 31)
+    curve = jaxgd.fit_curve(lambda p, t: p[0] * jnp.exp(-p[1] * t), t, u, np.ones(2), loss="absolute")
+    for call in (
+        lambda: curve.summary("bootstrap", replicates=20),
+        lambda: jaxgd.fit_path(t[:, None], u, "absolute", count=10),
+    ):
+        jax.clear_caches()
+        compilations.clear()
+        call()
+        assert compilations.count("jit(scan_chunk)") == 1
 
 
 def test_a_result_does_not_share_memory_with_a_constant():

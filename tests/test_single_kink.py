@@ -107,3 +107,11 @@ def test_collinear_columns_are_still_named():
     with pytest.warns(jaxgd.FitWarning, match="column 3"):
         model = jaxgd.fit(np.column_stack([X, X[:, 0] - X[:, 1]]), y, "absolute")
     assert model.coef == pytest.approx([*jaxgd.fit(X, y, "absolute").coef, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize("rows", [4, 200, ROWS])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_exact_fit_has_a_summary(seed, rows):
+    X = np.random.default_rng(seed).standard_normal((rows, 3))
+    summary = jaxgd.fit(X, X @ [1, 2, 3], "absolute").summary("none")
+    assert summary.estimate == pytest.approx([0, 1, 2, 3], abs=1e-9)

@@ -24,8 +24,9 @@ class UnsupportedError(Exception):
 
 class _Step(NamedTuple):
     operation: Operation
-    operands: tuple[int, ...]  # these and the next two are places in a table of values
+    operands: tuple[int, ...]  # these, the result and `last_read` are places in a table of values
     result: int
+    cells: int  # a measure of its work
     last_read: tuple[int, ...] = ()  # by this step, so that their memory can be freed
 
 
@@ -58,7 +59,7 @@ class Program:
         table: list = [*inputs, *self.table[len(inputs) :]]
         read = table.__getitem__
         with np.errstate(all="ignore"):
-            for operation, operands, result, last_read in self.steps:
+            for operation, operands, result, _, last_read in self.steps:
                 table[result] = operation(*map(read, operands))
                 for place in last_read:
                     table[place] = None
@@ -68,13 +69,11 @@ class Program:
 class _Builder:
     def __init__(self) -> None:
         self._table: list[np.ndarray | None] = []
-        self._sizes: list[int] = []
         self._steps: list[_Step] = []
         self._known: dict[Hashable, _Value] = {}
 
     def variable(self, held: Shape) -> _Value:
         self._table.append(None)
-        self._sizes.append(math.prod(held))
         return _Value(len(self._table) - 1, held)
 
     def _constant(self, array: np.ndarray) -> _Value:
@@ -85,8 +84,10 @@ class _Builder:
             self._table[-1] = array.copy()  # it may be the user's own
         return self._known[key]
 
-    def _apply(self, key: Hashable, operation: Operation, operands: Sequence[_Value], held: Shape) -> _Value:
-        """Return the operation's result. `key` is equal for equal operations."""
+    def _apply(
+        self, key: Hashable, operation: Operation, operands: Sequence[_Value], held: Shape, cells: int = 0
+    ) -> _Value:
+        """Return the operation's result. `key` is equal for equal operations, and `cells` is any work beyond `held`."""
         places = tuple(operand.place for operand in operands)
         if (key, places) not in self._known:
             arrays = [self._table[place] for place in places]
@@ -94,7 +95,7 @@ class _Builder:
                 self._known[key, places] = self._constant(operation(*arrays))
             else:
                 self._known[key, places] = self.variable(held)
-                self._steps.append(_Step(operation, places, len(self._table) - 1))
+                self._steps.append(_Step(operation, places, len(self._table) - 1, max(cells, math.prod(held))))
         return self._known[key, places]
 
     def in_full(self, value: _Value, shape: Shape) -> _Value:
@@ -145,12 +146,18 @@ class _Builder:
         key = (name, repr(use.params), use.place)
         if primitives.is_elementwise(name):
             return self._apply(key, operation, operands, np.broadcast_shapes(*(value.held for value in operands)))
-        return self._apply(key, operation, list(map(self.in_full, operands, use.shapes)), use.shape)
+        whole = list(map(self.in_full, operands, use.shapes))
+        return self._apply(key, operation, whole, use.shape, primitives.cells(name, use))
 
     def _aligned(self, value: _Value, use: Use) -> _Value:
         """Return the value with axes of length 1 added where NumPy would not add them itself."""
-        lengths = dict(zip(use.params["broadcast_dimensions"][::-1], value.held[::-1], strict=False))
-        held = tuple(lengths.get(axis, 1) for axis in range(min(lengths, default=len(use.shape)), len(use.shape)))
+        axes = list(use.params["broadcast_dimensions"])
+        if axes != sorted(axes):
+            raise UnsupportedError("a broadcast that also transposes")
+        held_axes = axes[len(axes) - len(value.held) :]  # the array may lack the leading ones
+        lengths = dict(zip(held_axes, value.held, strict=True))
+        first = held_axes[0] if held_axes else len(use.shape)
+        held = tuple(lengths.get(axis, 1) for axis in range(first, len(use.shape)))
         return value if held == value.held else self._apply(("align", held), primitives.reshape(held), [value], held)
 
     def program(self, outputs: list[int]) -> Program:
@@ -162,7 +169,7 @@ class _Builder:
                 steps.append(step._replace(last_read=tuple(set(step.operands) - needed)))
                 needed.update(step.operands)
         table = [array if place in needed else None for place, array in enumerate(self._table)]
-        return Program(table, steps[::-1], outputs, sum(self._sizes[step.result] for step in steps))
+        return Program(table, steps[::-1], outputs, sum(step.cells for step in steps))
 
 
 def has_plain_type(array: PyTree) -> bool:

@@ -64,7 +64,7 @@ def is_traced(value: object) -> TypeGuard[jax.Array]:
 
 def evaluate(jaxpr: Jaxpr, constants: Sequence[Array], inputs: Sequence[Array]) -> jax.Array:
     """Return the first output."""
-    return jax.core.eval_jaxpr(jaxpr, constants, *inputs)[0]
+    return jnp.asarray(jax.core.eval_jaxpr(jaxpr, constants, *inputs)[0])  # a constant comes as a plain number
 
 
 def output_shape(jaxpr: Jaxpr) -> tuple[int, ...]:

@@ -54,6 +54,14 @@ def operation(name: str, use: Use) -> Operation | None:
     return (_ELEMENTWISE_RULES | _RULES)[name](use)
 
 
+def cells(name: str, use: Use) -> int:
+    """Return the number of entries that a reduction reads, or of products in a dot; else 0."""
+    if name == "dot_general":
+        summed_axes = use.params["dimension_numbers"][0][0]
+        return math.prod(use.shape) * math.prod(use.shapes[0][axis] for axis in summed_axes)
+    return math.prod(use.shapes[0]) if name in _REDUCTIONS else 0
+
+
 def reshape(shape: Shape) -> Operation:
     """Return the function that gives an array this shape."""
     return lambda values: values.reshape((*shape, values.shape[-1]))
@@ -104,7 +112,6 @@ _ELEMENTWISE: dict[str, Operation] = {
     "mul": np.multiply,
     "div": np.divide,
     "rem": np.fmod,
-    "pow": np.power,
     "neg": np.negative,
     "max": np.maximum,
     "min": np.minimum,
@@ -266,6 +273,7 @@ _ELEMENTWISE_RULES: dict[str, Callable[[Use], Operation | None]] = {
     "select_n": _select,
     "integer_pow": _integer_power,
     "round": _round,
+    "pow": lambda use: partial(np.power, dtype=use.dtype),
 }
 _RULES: dict[str, Callable[[Use], Operation | None]] = {
     "reshape": _reshape,

@@ -92,29 +92,33 @@ class Continuation:
 
     def follow(self, grid: np.ndarray, init: np.ndarray | None) -> Iterator[Solution]:
         """Yield the fit at each strength for as long as they come readily, from the user's parameters `init`."""
-        path = [self._start(grid[0], init)]
-        latest = path[0]
-        is_kept = latest.x != 0
+        path = [self._start(grid[0], init)]  # the last few good fits
+        furthest = path[0]  # good or not, it shows best which columns are about to enter
+        must_keep = furthest.x != 0
         n_at_once = _CHECKED_AT_ONCE
         while len(grid):
             with one_blas_thread(with_scipy=self._layout.n_params > NUMPY_SIZE):
-                has_room = self._choose(is_kept, np.abs(latest.gradient) / latest.l1)
+                has_room = self._choose(must_keep, np.abs(furthest.gradient) / furthest.l1)
                 fits = self._completed(list(self._next_fits(path, grid[:n_at_once]))) if has_room else []
             if not fits:
                 return
-            is_outside = self._in_full(np.ones(len(self._candidates.places))) == 0
-            violations = np.array([is_outside & ~(np.abs(fit.gradient) <= fit.l1) for fit in fits])
+
+            # The fits are good up to the first at which some other column violates its KKT condition.
+            is_candidate = np.isin(np.arange(self._layout.n_params), self._candidates.places)
+            violations = np.array([~is_candidate & ~(np.abs(fit.gradient) <= fit.l1) for fit in fits])
             n_good = int(np.append(violations.any(1), True).argmax())
             for fit in fits[:n_good]:
                 run = Run(self._problem.to_user(fit.x), float(fit.records[-1, 0]), fit.status, fit.records, _METHOD)
                 yield Solution(run)
             path = (path + fits[:n_good])[-_FITS_EXTRAPOLATED:]
             grid = grid[n_good:]
+
             n_at_once = min(n_good + 1, _CHECKED_AT_ONCE)
-            latest = fits[-1]
-            is_kept = violations.any(0) | np.any([fit.seen != 0 for fit in path], 0) | (latest.x != 0)
+            furthest = fits[-1]
+            in_use = [point != 0 for fit in (*path, furthest) for point in (fit.x, fit.seen)]
+            must_keep = np.any([*violations, *in_use], axis=0)
             if not n_good:  # then the candidates only grow, so that this ends
-                is_kept |= ~is_outside
+                must_keep |= is_candidate
 
     def _start(self, strength: float, init: np.ndarray | None) -> _Fit:
         """Return the point to begin from, as a fit at a strength that nothing is extrapolated from."""
@@ -176,7 +180,8 @@ class Continuation:
         for _ in range(_MOST_STEPS):
             loss = self._candidates.evaluate(x)
             point = self._point(model, l1, x, loss.value, loss.gradient)
-            self._extra_steps += len(records) >= _USUAL_STEPS
+            if len(records) >= _USUAL_STEPS:
+                self._extra_steps += 1
             if last and not point.value < last[0].value + _VALUE_ROUNDING * (abs(last[0].value) + loss.dispersion):
                 x = (x + last[0].x) / 2
                 continue
@@ -230,6 +235,7 @@ class Continuation:
         return self._step(point, l1)
 
     def _is_stale(self, x: np.ndarray) -> bool:
+        """Return whether the curvature may have changed much, or the steps lost would have paid for a new Hessian."""
         assert self._hessian_point is not None
         reach = tolerances.HESSIAN_RANGE * self._problem.properties.residual_scale / 2
         cost = cost_model.candidates_hessian_cost(len(self._candidates.covered), len(x), self._candidates.n_rows)

@@ -29,6 +29,7 @@ _PARAMS_FOR_BLAS_THREADS = 32  # with fewer, BLAS does not wake its threads
 
 # Compiling the loss.
 _HOT_ROWS = 200_000  # over all the fits
+_SMOOTHED_FIT = 30  # takes as many evaluations as so many others
 _ROWS_PER_CALL = 1000  # a call of the interpreter costs as much as these
 
 # Damped Newton, on a copy of small data.
@@ -95,6 +96,7 @@ _STEP_OVERHEAD = 300_000  # cells that could be read in the time that Python tak
 
 # Curves and the bootstrap.
 BLOCKED_CURVE_POINTS = 60_000  # from here, blocks on all cores beat one compiled loop
+MANY_UNFINISHED_CURVES = 10  # that a batch leaves. Such curves take a hundred steps each, and so repay a compiled loop
 CURVE_SAMPLE_BLOCKS = 24
 UPLOADED_CURVE_POINTS = 4096  # fewer are quicker to hand to each compiled call than to place on the device once
 ACCELERATED_FUNCTION_CELLS = 1 << 20  # in a function's largest array, over all its starts; fewer stay on the host
@@ -143,6 +145,8 @@ def hessian_cost(spec: Spec, costs: PassCosts) -> float:
 def loss_is_hot(spec: Spec, n_fits: int) -> np.bool_:
     """Return whether so many fits evaluate the loss on enough rows to repay compiling it, whatever it is."""
     n_evaluating = 1 if spec.loss_is_quadratic() else n_fits  # fits of a quadratic share their evaluations
+    if n_fits > 1 and spec.may_kink():
+        n_evaluating *= _SMOOTHED_FIT
     return np.greater(n_evaluating * max(spec.n_samples, _ROWS_PER_CALL), _HOT_ROWS)
 
 

@@ -1,9 +1,10 @@
 """A regularisation path: the fit at each strength of a grid, each started from those before."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ from jaxgd._fitting.cross_validation import Fold, held_out_loss
 from jaxgd._fitting.messages import require_success, result_of
 from jaxgd._fitting.nonfinite import bad_start
 from jaxgd._fitting.pilot import declared_properties
-from jaxgd._fitting.planner import solve
+from jaxgd._fitting.planner import placed, solve
 from jaxgd._fitting.problem import PreparedData, Problem, Solution
 from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.linear import EvaluationKernel, Form
@@ -90,7 +91,7 @@ class PathProblem:
         params = np.zeros(layout.n_params)
         bandwidth = 0.0
         if (fitted := layout.per_column(unpenalised, True)).any():
-            null_model = Problem.of(problem.spec.restricted(np.flatnonzero(unpenalised), None))
+            null_model = Problem.of(placed(problem.spec.restricted(np.flatnonzero(unpenalised), None), None))
             # At a kink, the subgradient comes from Newton's smoothing.
             solver = Newton() if null_model.spec.may_kink() and null_model.properties.is_piecewise_linear else None
             solution = solve(null_model, replace(self.settings.as_defaults(), solver=solver))
@@ -111,43 +112,46 @@ class PathProblem:
         return deviation if layout.intercept else np.hypot(mean, deviation)
 
     def solutions(self, grid: np.ndarray) -> Iterator[Solution]:
-        """Yield the fit at each strength: by homotopy for as long as that works, and then by warm starts.
+        """Yield the fit at each strength: by homotopy or continuation while they work, and else by the planner.
 
         A penalty that levels off cannot hold back a separation, so its path ends before the first such strength.
         """
-        by_homotopy = self._by_homotopy(grid)
-        yield from by_homotopy
-        recent = [solution.run.params for solution in by_homotopy[-2:]]
+        fits = self._by_homotopy(grid)
+        yield from fits
+        tries = _CONTINUATIONS if len(fits) < len(grid) and continuation.applies(self._at_one, self.settings) else 0
         warm_hessian = None
-        index = len(by_homotopy)
-        tries = _CONTINUATIONS if index < len(grid) and continuation.applies(self._at_one, self.settings) else 0
-        # Only the planner can show that unpenalised columns are independent, and do not separate the rows.
-        is_regular = not self._at_one.spec.has_unshrunk_columns
-        while index < len(grid):
-            if tries and is_regular and grid[index] > 0:
+        while len(fits) < len(grid):
+            if tries and self._may_continue(fits):
                 tries -= 1
-                path = continuation.Continuation(self._at_one, self.spec_at, self.settings.tol)
-                for solution in path.follow(grid[index:][grid[index:] > 0], recent[-1] if recent else None):
-                    recent = [*recent[-1:], solution.run.params]
-                    index += 1
+                for solution in self._by_continuation(grid[len(fits) :], fits):
+                    fits.append(solution)
                     yield solution
-                if index == len(grid):
+                if len(fits) == len(grid):
                     return
-            spec = self.spec_at(grid[index])
-            start = _predicted(recent, grid[: index + 1], spec) if recent else None
+            spec = self.spec_at(grid[len(fits)])
+            start = _predicted(fits, grid, spec)
             problem = replace(self._at_one, spec=replace(spec, init=start), warm_hessian=warm_hessian)
             try:
                 solution = solve(problem, self.settings)
             except NoOptimumError:
-                if spec.penalties.is_convex or not index:
+                if spec.penalties.is_convex or not fits:
                     raise
                 return
             warm_hessian = solution.warm_hessian
-            is_usable = solution.run.converged and not solution.unbounded
-            is_regular = is_usable and not solution.dependent
-            recent = [*recent[-1:], solution.run.params] if is_usable else []
-            index += 1
-            yield solution._replace(run=solution.run._replace(state=None, diagnostics=None), warm_hessian=None)
+            fits.append(solution._replace(run=solution.run._replace(state=None, diagnostics=None), warm_hessian=None))
+            yield fits[-1]
+
+    def _may_continue(self, fits: list[Solution]) -> bool:
+        """Only the planner can show that unpenalised columns are independent, and do not separate the rows."""
+        if not fits:
+            return not self._at_one.spec.has_unshrunk_columns
+        return _is_finite_optimum(fits[-1]) and not fits[-1].dependent
+
+    def _by_continuation(self, grid: np.ndarray, before: list[Solution]) -> Iterable[Solution]:
+        if not grid[0] > 0:
+            return []
+        path = continuation.Continuation(self._at_one, self.spec_at, self.settings.tol)
+        return path.follow(grid[grid > 0], before[-1].run.params if before else None)
 
     def _by_homotopy(self, grid: np.ndarray) -> list[Solution]:
         if self._least_squares is None:
@@ -237,13 +241,21 @@ def _difference(whole: Sums, part: Sums) -> Sums | None:
     return rest if np.all((left >= tolerances.SUSPECT_PIVOT * before) | (left == 0)) else None
 
 
-def _predicted(recent: list[np.ndarray], strengths: np.ndarray, spec: Spec) -> np.ndarray:
-    """Return a start for `spec`, whose strength is the last. `recent` are the fits at the one or two before it.
+def _is_finite_optimum(solution: Solution) -> bool:
+    return solution.run.converged and not solution.unbounded
 
-    It is on the line through them, but not through zero or further than they are apart.
+
+def _predicted(fits: list[Solution], grid: np.ndarray, spec: Spec) -> np.ndarray | None:
+    """Return a start for the next strength, whose problem is `spec`.
+
+    It is on the line through the last two fits, but not through zero or further than they are apart.
     """
+    recent = [solution.run.params for solution in takewhile(_is_finite_optimum, fits[:-3:-1])]
+    if not recent:
+        return None
     if len(recent) == 1 or not spec.penalties.is_convex:  # such a path may jump, and a line through that leads astray
-        return recent[-1]
-    before, last, following = strengths[-3:]
-    guess = recent[1] + (recent[1] - recent[0]) * min(1, (last - following) / (before - last))
-    return np.where(guess * recent[1] > 0, guess, 0)
+        return recent[0]
+    last, before = recent
+    earlier_step, step = np.diff(grid[len(fits) - 2 : len(fits) + 1])
+    guess = last + (last - before) * min(1, step / earlier_step)
+    return np.where(guess * last > 0, guess, 0)

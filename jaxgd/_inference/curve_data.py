@@ -74,7 +74,7 @@ class CurveTrainingData(TrainingData):
         settings = Settings(None, None, _REFIT_GAP, progress=False)
         for each in map(resampling.draw, range(estimation.options.replicates)):
             try:
-                run = descend(replace(self.objective, weights=each / each.sum()), start, settings)
+                run = descend(replace(self.objective.for_many_fits(), weights=each / each.sum()), start, settings)
             except JaxgdError:
                 run = None
             yield run.params if run is not None and run.converged else start * math.nan

@@ -254,7 +254,8 @@ class Estimation:
         value = mean_loss + model.smooth_penalty(self.x)[0] + model.traits.penalty.value(self.x)
         y_squared = totals["y^2"] + totals["weight"] * self.kernel.level**2
         scale = (totals["size"] + _LEAST_VALUE_SCALE * y_squared) / totals["weight"]
-        is_same = abs(value - run.value) <= _VALUE_DRIFT * (scale + abs(value))
+        from_rounding = totals["|slope|"] @ self.rounding / totals["weight"]  # all there is to an exact fit at a kink
+        is_same = abs(value - run.value) <= _VALUE_DRIFT * (scale + abs(value)) + from_rounding
         if run.converged and not is_same:
             raise _changed("")
 

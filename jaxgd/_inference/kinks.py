@@ -19,18 +19,15 @@ from functools import partial
 from statistics import NormalDist
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgd._core.backend import Array, Flag, PyTree, namespace
-from jaxgd._core.tiered import tiered
+from jaxgd._core.backend import Array, Flag, namespace
 from jaxgd._design.blocks import Block, Sums
 from jaxgd._fitting.problem import Problem
 from jaxgd._inference.moments import Moments
 from jaxgd._objectives.linear import LinearModel
-from jaxgd._objectives.pointwise import RowLoss
+from jaxgd._objectives.row_sums import row_terms
 
 FEWEST_ROWS = 10  # of the window, for each parameter. The rows that are fitted exactly are then a small part of them
 _KINK_SHARE = 0.01  # of the change in slope near the fit; if jumps make this much of it, the loss has a kink
@@ -63,25 +60,19 @@ def _slope_sums(problem: Problem, x: Array, bandwidth: float, counts: bool = Fal
 
 def _block_slope_sums(model: LinearModel, x: Array, bandwidth: Array, counts: Flag, block: Block) -> Sums:
     arguments = model.arguments(x, block)
-    return Sums((), _row_slope_terms(model.loss, bandwidth, counts, arguments, block.y, block.weights))
-
-
-@partial(tiered, rows_from=3)
-def _row_slope_terms(
-    loss: RowLoss, bandwidth: Array, counts: Flag, arguments: Array, y: PyTree, weights: Array
-) -> Array:
-    is_output = np.arange(len(arguments)) < loss.n_outputs
-    mask = is_output[:, None]  # the extras stay where they are
-    sides = np.array([-1.0, 0.0, 1.0])
-    near = jax.vmap(lambda side: loss.terms(arguments + side * bandwidth * mask, y, True))(sides)
-    below, at_the_fit, above = near.slope
-    change = jnp.abs((above - below) * mask).sum(0)
-    curvature = (jnp.abs(near.curvature) * mask * mask[:, None]).sum((1, 2)).max(0)
-    jump = jnp.maximum(change - _CURVATURE_REACH * bandwidth * curvature, 0)
-    copies = jnp.where(counts, weights, 1)
+    xp = namespace(arguments)
+    outputs = slice(model.loss.n_outputs)
+    move = bandwidth * (np.arange(len(arguments)) < outputs.stop)[:, None]  # the extras stay where they are
+    weights = block.weights
+    near = [row_terms(model.loss, arguments + side * move, block.y, weights, curvature=True) for side in (-1, 0, 1)]
+    below, at_the_fit, above = (terms.slope[outputs] for terms in near)
+    change = xp.abs(above - below).sum(0)
+    curvature = xp.stack([xp.abs(terms.curvature[outputs, outputs]).sum((0, 1)) for terms in near]).max(0)
+    jump = xp.maximum(change - _CURVATURE_REACH * bandwidth * curvature, 0)
+    copies = xp.where(counts, weights, 1)
     marks = (2 * jump > change, at_the_fit[0] > 0, at_the_fit[0] < 0)
-    shares = jnp.stack([weights * change, weights * jump, copies, *(copies * mark for mark in marks)])
-    return jnp.where((weights > 0) & jnp.isfinite(shares), shares, 0)
+    shares = xp.stack([weights * change, weights * jump, copies, *(copies * mark for mark in marks)])
+    return Sums((), xp.where((weights > 0) & xp.isfinite(shares), shares, 0))
 
 
 def has_kink(problem: Problem, x: Array, bandwidth: float) -> bool:

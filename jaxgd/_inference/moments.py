@@ -44,6 +44,7 @@ class Moments:
         value, size             the loss, and its absolute value
         y, y^2                  the first target less `level`, and its square
         slope, slope^2          the loss's derivative in the first output, and its square in each
+        |slope|                 its size in each output
         eta^2                   the square of each linear predictor
         constant                the part of the likelihood that the loss leaves out
         curvature, coupling     the absolute second derivatives, on the diagonal and off it
@@ -141,7 +142,7 @@ def _of_rows(
         "y": centred,
         "y^2": centred**2,
     }
-    found |= {"slope": terms.slope[0], "eta^2": arguments[:outputs] ** 2}
+    found |= {"slope": terms.slope[0], "|slope|": jnp.abs(terms.slope[:outputs]), "eta^2": arguments[:outputs] ** 2}
     if needs.constant is not None:
         found["constant"] = needs.constant(y)
     if needs.curvature:

@@ -91,7 +91,7 @@ class Candidates:
         values, gradients, slopes, curvatures, squared_slopes = zip(*in_parallel(of_block, self._blocks), strict=True)
         by_row = np.concatenate(curvatures)
         return LossPoint(
-            sum(values), sum(gradients), np.concatenate(slopes), by_row, sum(squared_slopes) / by_row.sum()
+            sum(values), np.sum(gradients, 0), np.concatenate(slopes), by_row, sum(squared_slopes) / by_row.sum()
         )
 
     def gradients(self, slopes: np.ndarray) -> np.ndarray:

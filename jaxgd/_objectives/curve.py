@@ -5,6 +5,7 @@ Under a trust region, this is the Levenberg-Marquardt method.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +67,14 @@ class CurveObjective(Objective):
     @property
     def traits(self) -> CurveTraits:
         return CurveTraits(self.penalty)
+
+    @property
+    def is_hot(self) -> bool:
+        return bool(self.loss.is_hot)
+
+    def for_many_fits(self) -> "CurveObjective":
+        """Return the same objective, for so many fits that their loop is compiled at once."""
+        return replace(self, loss=replace(self.loss, is_hot=np.True_))
 
     def predictions(self, params: Array) -> Array:
         return jnp.broadcast_to(self.function(params).reshape(-1), jax.tree.leaves(self.y)[0].shape)
