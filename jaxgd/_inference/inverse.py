@@ -21,8 +21,6 @@ class Inverse(NamedTuple):
 
 def invert(hessian: np.ndarray, free: np.ndarray, singular: float = SINGULAR) -> Inverse:
     """Return the inverse of the `free` rows and columns, with zeros elsewhere."""
-    from scipy.linalg import lapack
-
     size = len(hessian)
     diagonal = np.abs(hessian.diagonal()[free])
     inv_scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1))
@@ -31,10 +29,8 @@ def invert(hessian: np.ndarray, free: np.ndarray, singular: float = SINGULAR) ->
     flat = np.zeros((0, size))
     least = 1.0
     if free.any():
-        lower, _ = lapack.dpotri(cholesky(scaled).lower, lower=1)
-        lower = np.tril(lower)
-        scaled_inverse = lower + np.tril(lower, -1).T
-        least = 1 / lower.diagonal().max()
+        scaled_inverse = cholesky(scaled).inverse()
+        least = 1 / scaled_inverse.diagonal().max()
         if not least > singular:
             values, vectors = np.linalg.eigh(scaled)
             kept = values > singular

@@ -45,6 +45,14 @@ class Cholesky(NamedTuple):
         """Return H^-1 v."""
         return self.half_solve(self.half_solve(vectors), transposed=True)
 
+    def inverse(self) -> np.ndarray:
+        """Return H^-1, on the host, for a factor of the whole matrix."""
+        if len(self.lower) <= NUMPY_SIZE:
+            half = np.asarray(self.half_solve(np.eye(len(self.lower))))
+            return half @ half.T
+        lower = np.tril(_linalg().lapack.dpotri(self.lower, lower=1)[0])
+        return lower + np.tril(lower, -1).T
+
 
 def cholesky(matrix: Array, ridge: Scalar | None = None, free: Array | None = None) -> Cholesky:
     """Factorise `matrix` with `ridge` added to its diagonal."""
