@@ -28,7 +28,7 @@ _HESSIANS_WITH_RARE_LEVELS = 20  # that a fit forms or factorises, if some level
 _PARAMS_FOR_BLAS_THREADS = 32  # with fewer, BLAS does not wake its threads
 
 # Compiling the loss.
-_HOT_ROWS = 200_000  # over all the fits
+_HOT_ROWS = 100_000  # over all the fits
 _SMOOTHED_FIT = 30  # takes as many evaluations as so many others
 _ROWS_PER_CALL = 1000  # a call of the interpreter costs as much as these
 
