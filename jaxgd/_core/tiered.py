@@ -60,7 +60,7 @@ def interpreted[T](
 
 
 def _is_readable(leaf: object) -> bool:
-    """Return whether NumPy can read it as it is, and JAX would not round it."""
+    """Return whether it is on the host, and of a type that the interpreter takes."""
     if isinstance(leaf, jax.Array):
         return has_plain_type(leaf) and not devices.is_resident(leaf)
     return has_plain_type(np.asarray(leaf))
