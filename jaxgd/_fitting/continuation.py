@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._core import tolerances
-from jaxgd._core.arrays import epsilon
 from jaxgd._core.backend import all_finite, put
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._core.result import Status
@@ -22,7 +21,7 @@ from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.candidates import Candidates, LossPoint
 from jaxgd._objectives.linear import LinearModel
 from jaxgd._solvers.cholesky import NUMPY_SIZE
-from jaxgd._solvers.convergence import is_optimal, relative_gap
+from jaxgd._solvers.convergence import explained_or_dispersion, has_risen, is_optimal, relative_gap
 from jaxgd._solvers.quadratic_model import Minimum, QuadraticModel
 from jaxgd._solvers.run import Run, Settings
 
@@ -34,7 +33,6 @@ _MOST_STEPS = 200  # at one strength
 _LAG_SAFETY = 4  # how far the gap that an older Hessian predicts may fall short
 _USUAL_STEPS = 2  # with a fresh Hessian
 _CHEAP_HESSIAN = 0.25  # in steps. Such a one is always fresh, so that the last step doubles the digits
-_VALUE_ROUNDING = 1e-13
 _FITS_EXTRAPOLATED = 3
 _METHOD = "proximal Newton continuation"
 
@@ -182,7 +180,7 @@ class Continuation:
             point = self._point(model, l1, x, loss.value, loss.gradient)
             if len(records) >= _USUAL_STEPS:
                 self._extra_steps += 1
-            if last and not point.value < last[0].value + _VALUE_ROUNDING * (abs(last[0].value) + loss.dispersion):
+            if last and has_risen(point.value, last[0].value, loss.dispersion):
                 x = (x + last[0].x) / 2
                 continue
             if not all_finite(point.value, point.gradient, point.own_curvature):
@@ -277,10 +275,7 @@ class Continuation:
         if not found.is_exact or np.abs(step).max() > tolerances.SETTLED_STEP * self._problem.properties.residual_scale:
             return np.inf
         is_coef = self._candidates.places[covered] >= self._layout.coef.start
-        effects = found.target[covered] * is_coef
-        product = hessian @ effects
-        explained = (effects @ product - (product**2 / hessian.diagonal())[~is_coef].sum()) / 2
-        scale = min(dispersion, max(explained, epsilon(hessian) ** 0.5 * dispersion))
+        scale = explained_or_dispersion(hessian, found.target[covered], is_coef, ~is_coef, dispersion)
         return float(relative_gap(_LAG_SAFETY * found.gap, step, hessian.diagonal(), scale))
 
 

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._core import tolerances
-from jaxgd._core.arrays import epsilon
 from jaxgd._core.backend import Array, absolute, all_finite, plus_diagonal
 from jaxgd._core.nonsmooth import Nonsmooth
 from jaxgd._core.result import Status
@@ -31,14 +30,13 @@ from jaxgd._objectives.small_dense import SmallDenseObjective
 from jaxgd._solvers.active_set import Faces, solve_by_active_sets, solve_by_full_steps
 from jaxgd._solvers.base import Diagnostics
 from jaxgd._solvers.cholesky import cholesky, linear_solver, rounding_floor
-from jaxgd._solvers.convergence import is_optimal
+from jaxgd._solvers.convergence import explained_or_dispersion, has_risen, is_optimal
 from jaxgd._solvers.loop import RECORDED_PARAMS
 from jaxgd._solvers.run import Run, Settings
 
 _MOST_HESSIANS = 14  # or halvings; twice what a usual fit takes
 _MOST_STEPS = 3 * _MOST_HESSIANS
 _DRIFT = 4  # how many times its own curvature a row may have in a Hessian that is used again
-_VALUE_ROUNDING = 1e-13
 _QUADRATIC_RATE = 0.01  # of one gap to the last, which shows that exact Hessians are converging quadratically
 _SQUARING_MARGIN = 1e3  # a step with an exact Hessian leaves at most this many times the square of the relative gap
 _KEPT_DIGITS = 1e-3  # of the value, which one step on a quadratic must leave for the subtraction to be accurate
@@ -109,10 +107,6 @@ class _Point(NamedTuple):
     dispersion: float
 
 
-def _has_risen(value: float, last: _Point | None) -> bool:
-    return last is not None and not value < last.value + _VALUE_ROUNDING * (abs(last.value) + last.dispersion)
-
-
 def by_damped_newton(problem: Problem, settings: Settings) -> Solution | None:
     """Solve on a copy of the data, or decline."""
     spec = problem.spec
@@ -155,8 +149,7 @@ class _Descent:
         while spent < _MOST_HESSIANS and len(path) < _MOST_STEPS:
             terms, value, gradient = self.objective.evaluate(x)
             last = path[-1] if path else None
-            if _has_risen(value, last):
-                assert last is not None
+            if last is not None and has_risen(value, last.value, last.dispersion):
                 x = self._penalty.project_on_domain((x + last.x) / 2)
                 spent += 1
                 path.append(last)
@@ -220,13 +213,8 @@ class _Descent:
         return point.gradient + point.hessian.matrix @ (point.target - point.x)
 
     def _tolerance_scale(self, point: _Point) -> float:
-        """Return what the columns explain, f(intercept alone) - f; or the dispersion, if that is smaller."""
         coef = self.spec.layout.coef
-        matrix = point.hessian.matrix
-        product = matrix[:, coef] @ point.target[coef]
-        by_intercepts = product[: coef.start] ** 2 @ (1 / matrix.diagonal()[: coef.start])
-        explained = float(point.target[coef] @ product[coef] - by_intercepts) / 2
-        return min(point.dispersion, max(explained, epsilon(matrix) ** 0.5 * point.dispersion))
+        return explained_or_dispersion(point.hessian.matrix, point.target, coef, slice(coef.start), point.dispersion)
 
     def _optimality(self, point: _Point, last: _Point) -> float:
         """Return a bound on the relative gap at the point's target, which is reached unseen."""

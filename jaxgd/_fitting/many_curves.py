@@ -23,7 +23,6 @@ from jaxgd._design.device_rows import temporary_cells
 from jaxgd._design.placement import has_room
 from jaxgd._design.resident import fetch_rows
 from jaxgd._fitting import cost_model
-from jaxgd._fitting.cost_model import MANY_UNFINISHED_CURVES
 from jaxgd._fitting.nonlinear_remedies import descend
 from jaxgd._fitting.plateau import FunctionExaminer
 from jaxgd._fitting.verdict import Candidate, judge
@@ -124,7 +123,7 @@ def fit_all(curves: Curves, starts: np.ndarray, settings: Settings) -> Fits:
                 batches = batches.differenced()
             size = min(size, _LATER_DEVICE_BATCH)
         with devices.on_host():
-            if len(unfinished) >= MANY_UNFINISHED_CURVES:
+            if len(unfinished) >= cost_model.MANY_UNFINISHED_CURVES:
                 curves = replace(curves, objective=curves.objective.for_many_fits())
             alone = [_fit_alone(curves, index, starts[index], settings) for index in unfinished.tolist()]
     if alone:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxgd._core.backend import all_finite, plus_diagonal
 from jaxgd._core.result import Status
+from jaxgd._design.blocks import gram
 from jaxgd._fitting import cost_model
 from jaxgd._fitting.hinge_rows import HingeRows, has_one_kink, typical
 from jaxgd._fitting.problem import Problem, Solution
@@ -131,7 +132,7 @@ class _Search:
             return None
         program = self._program(sample, 0 * start, ridge_share=self.rows.weight(sample))
         jumps = program.hinges.right - program.hinges.left
-        matrix = plus_diagonal((program.columns * jumps) @ program.columns.T, program.ridge)
+        matrix = plus_diagonal(gram(program.columns, jumps), program.ridge)
         inv_scale = matrix.diagonal() ** -0.5
         if not all_finite(cholesky(matrix * inv_scale * inv_scale[:, None], -_LEAST_PIVOT).lower[-1, -1]):
             return None

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxgd._core.arrays import ceil_div
 from jaxgd._core.parallel import cores, in_parallel, worker_share
-from jaxgd._design.blocks import Data, gram
+from jaxgd._design.blocks import Data, Sums, add_up, gram
 from jaxgd._design.storage import densified, is_sparse, padded
 from jaxgd._design.xla_rows import padded_rows
 from jaxgd._objectives.linear import LinearModel
@@ -37,6 +36,8 @@ class _Block(NamedTuple):
 class Candidates:
     """Vectors here have an entry for any intercept, and then one for each chosen column, in the solver's coordinates.
 
+    `choose` must be called first.
+
     Attributes:
         places: the flat parameter of each entry.
         covered: the entries that `hessian` is of.
@@ -51,7 +52,6 @@ class Candidates:
         self.n_rows = data.X.shape[0]
         weights = np.ones(self.n_rows) if data.weights is None else data.weights
         self._others = data._replace(X=None, weights=weights / weights.sum(dtype=float))
-        self.choose(np.zeros(0, int))
 
     def choose(self, columns: np.ndarray) -> None:
         """Copy these columns, in place of the last."""
@@ -60,8 +60,8 @@ class Candidates:
         self.places = np.r_[np.arange(first), first + columns]
         X = self._X if len(columns) == self._X.shape[1] else self._X[:, columns]
         most_rows = max(_FEWEST_BLOCK_ROWS, _BLOCK_CELLS // max(len(self.places), _LEAST_CELLS_PER_ROW))
-        size = min(self.n_rows, ceil_div(self.n_rows, 2 * ceil_div(self.n_rows, 2 * most_rows)))
-        size = self.n_rows if self.n_rows <= most_rows else size  # else an even number of blocks, for two cores
+        n_blocks = 1 if self.n_rows <= most_rows else 2 * ceil_div(self.n_rows, 2 * most_rows)  # even, for two cores
+        size = ceil_div(self.n_rows, n_blocks)
 
         def block(start: int) -> _Block:
             rows = slice(start, min(start + size, self.n_rows))
@@ -77,7 +77,7 @@ class Candidates:
     def evaluate(self, x: np.ndarray) -> LossPoint:
         """Return the mean loss at x."""
 
-        def of_block(block: _Block) -> LossPoint:
+        def of_block(block: _Block) -> tuple[float, np.ndarray, np.ndarray, np.ndarray, float]:
             _, y, weights, offset = block.others
             rows = slice(block.columns.shape[1])
             eta = np.zeros((1, len(weights)))
@@ -86,7 +86,7 @@ class Candidates:
             slopes = (weights * terms.slope[0])[rows]
             curvatures = (weights * terms.curvature[0, 0])[rows]
             squared_slopes = slopes @ terms.slope[0, rows]
-            return LossPoint(weights @ terms.value, block.columns @ slopes, slopes, curvatures, squared_slopes)
+            return weights @ terms.value, block.columns @ slopes, slopes, curvatures, squared_slopes
 
         values, gradients, slopes, curvatures, squared_slopes = zip(*in_parallel(of_block, self._blocks), strict=True)
         by_row = np.concatenate(curvatures)
@@ -113,12 +113,12 @@ class Candidates:
     def cover(self, new: np.ndarray) -> None:
         """Border the Hessian with these entries, which it lacks."""
 
-        def of_block(block: _Block) -> tuple[np.ndarray, np.ndarray]:
+        def of_block(block: _Block) -> Sums:
             columns = block.columns[new]
             curvatures = self._curvatures[block.rows]
             weighted = columns * curvatures if len(self.covered) else columns
-            return gram(columns, curvatures), block.columns[self.covered] @ weighted.T
+            return Sums((gram(columns, curvatures), block.columns[self.covered] @ weighted.T))
 
-        own, cross = jax.tree.map(lambda *parts: sum(parts), *in_parallel(of_block, self._blocks))
+        own, cross = add_up(in_parallel(of_block, self._blocks)).totals
         self.hessian = np.block([[self.hessian, cross], [cross.T, own]])
         self.covered = np.r_[self.covered, new]

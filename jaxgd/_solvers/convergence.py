@@ -10,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._core import tolerances
+from jaxgd._core.arrays import epsilon
 from jaxgd._core.backend import Array, Flag, Scalar, namespace, safe_divide
 from jaxgd._core.result import Status, has_failed
 
+_VALUE_ROUNDING = 1e-13
 _IDLE_STEPS = 5  # in which the gap has not halved; then rounding is all that moves the iterate
 
 
@@ -25,6 +27,23 @@ def relative_gap(gap_bound: Scalar, step: Array, diagonal: Array, tolerance_scal
 def is_optimal(optimality: Scalar, status: Status | Array, tol: Scalar) -> Flag:
     """Return whether the relative gap is within `tol`, or the solver has gone as far as rounding allows."""
     return (~has_failed(status) & (optimality <= tol)) | (status == Status.CONVERGED)
+
+
+def has_risen(value: float, last_value: float, dispersion: float) -> bool:
+    """Return whether a step has raised the value by more than rounding, or made it NaN, and so should be halved."""
+    return not value < last_value + _VALUE_ROUNDING * (abs(last_value) + dispersion)
+
+
+def explained_or_dispersion(
+    hessian: Array, x: Array, coef: slice | np.ndarray, intercepts: slice | np.ndarray, dispersion: float
+) -> float:
+    """Return what the columns explain by a quadratic model, f(intercepts alone) - f; or the dispersion, if smaller."""
+    effects = np.zeros(len(x))
+    effects[coef] = x[coef]
+    product = hessian @ effects
+    by_intercepts = product[intercepts] ** 2 @ (1 / hessian.diagonal()[intercepts])
+    explained = float(effects @ product - by_intercepts) / 2
+    return min(dispersion, max(explained, epsilon(hessian) ** 0.5 * dispersion))
 
 
 class Progress(NamedTuple):
