@@ -8,10 +8,11 @@ from jaxgd._core.forks import watch_for_forks
 
 if TYPE_CHECKING:
     from jaxgd import datasets, losses, penalties
+    from jaxgd._api.curve import fit_curve
     from jaxgd._api.fit import fit, fit_batches, fit_formula
     from jaxgd._api.gradient_check import check_gradient
     from jaxgd._api.many_curves import CurveFits, fit_curves
-    from jaxgd._api.nonlinear import fit_curve, minimize
+    from jaxgd._api.minimize import minimize
     from jaxgd._api.path import Path, fit_path
     from jaxgd._core.arrays import pytree
     from jaxgd._core.result import Result, Status
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from jaxgd._solvers.lbfgs import LBFGS
     from jaxgd._solvers.newton import Newton
     from jaxgd.losses import Loss, positive
-    from jaxgd.model import CurveFit, Model, load
+    from jaxgd.model import CurveFit, Minimization, Model, load
     from jaxgd.penalties import Penalty
 
 watch_for_forks()
@@ -39,6 +40,7 @@ __all__ = [
     "InputError",
     "JaxgdError",
     "Loss",
+    "Minimization",
     "Model",
     "Newton",
     "NoOptimumError",
@@ -83,11 +85,12 @@ _HOMES = {
     "pytree": "_core.arrays",
     "Loss": "losses",
     "positive": "losses",
-    "minimize": "_api.nonlinear",
-    "fit_curve": "_api.nonlinear",
+    "minimize": "_api.minimize",
+    "fit_curve": "_api.curve",
     "fit_curves": "_api.many_curves",
     "CurveFits": "_api.many_curves",
     "CurveFit": "model",
+    "Minimization": "model",
     "Model": "model",
     "Result": "_core.result",
     "Status": "_core.result",

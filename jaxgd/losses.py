@@ -122,6 +122,11 @@ class Loss:
         """Whether `y` holds classes."""
         return self.target in (targets.two_classes, targets.many_classes)
 
+    @property
+    def has_log_link(self) -> bool:
+        """Whether it is a built-in loss whose eta is the logarithm of the mean."""
+        return self.is_built_in and self.mean is _exp
+
     def with_mean(self, mean: Callable[[Array], Array] | None) -> "Loss":
         """Return the same loss with another `mean`."""
         return self if mean is self.mean else replace(self, mean=mean)

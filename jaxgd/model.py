@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import jax
@@ -17,6 +18,7 @@ from jaxgd._core.fitted_function import FittedFunction
 from jaxgd._core.forks import require_working_jax
 from jaxgd._core.jax_internals import inside_transformation, is_traced
 from jaxgd._core.jit import double_precision, jit
+from jaxgd._core.partition import Partition
 from jaxgd._core.result import Result, register
 from jaxgd._core.summary import Summary
 from jaxgd._core.tracing import trace
@@ -32,6 +34,7 @@ from jaxgd._io.tables.new_rows import read_new_rows
 from jaxgd._io.types import MATRIX_NDIM, UserData
 from jaxgd._objectives.layout import Layout
 from jaxgd._objectives.row_loss import read_x, require_offset_per_output
+from jaxgd._solvers.base import Solver
 from jaxgd.losses import MEANS, Loss, fixed_mean, mean_name, resolve
 
 _BATCH = 1 << 14  # rows that are converted to float64, or given to a compiled mean, at once
@@ -228,7 +231,7 @@ register(
     Model,
     *("message", "method", "minima", "runs", "classes"),
     *("loss", "has_offset", "shares_offset", "has_intercept", "encoding"),
-    omitted="training_data",
+    omitted=("training_data",),
 )
 
 
@@ -259,15 +262,60 @@ class CurveFit(_Fitted):
 
     fun: Callable[[PyTree, PyTree], Array] = field(repr=False)
     fitted: FittedFunction = field(repr=False)  # `fun` as it was at the time of the fit
+    partition: Partition = field(repr=False)
     loss: Loss = field(repr=False)
 
-    def predict(self, x: UserData) -> np.ndarray:
-        """Return `fun(params, x)`, or the mean that it stands for if the loss names one."""
+    def predict(self, x: UserData) -> PyTree:
+        """Return `fun(params, x)`, or the mean that it stands for, as log odds do for a probability."""
         require_working_jax()
         with double_precision():
-            params, inputs = jax.tree.map(jnp.asarray, (self.params, read_x(x)))
-            eta = np.asarray(self.fitted(params, inputs))
-        return eta if self.loss.mean is None else _map_rows(self.loss.mean, eta.ravel()).reshape(eta.shape)
+            params, inputs = jax.tree.map(jnp.asarray, (self.partition.parameters_of(self.params), read_x(x)))
+            traced = self.fitted.traced_at(jax.tree.map(lambda leaf: leaf.astype(float), params), inputs)
+            eta = np.asarray(traced(params, inputs))
+        return traced.restored(
+            eta if self.loss.mean is None else _map_rows(self.loss.mean, eta.ravel()).reshape(eta.shape)
+        )
+
+
+class Resumption(NamedTuple):
+    """What `minimize` goes on with, when it is given an earlier result."""
+
+    solver: PyTree = None
+    state: PyTree = None  # the solver's, as it was before the result's parameters were evaluated
+    steps: int = 0  # of all the calls so far, which is where the next mini-batch comes
+    value: float = np.nan
+
+
+@dataclass(frozen=True, eq=False)
+class Minimization(_Fitted):
+    """The result of `minimize`. Its `summary` reads the function as a negative log-likelihood."""
+
+    find_aux: Callable[[], PyTree] = field(repr=False, kw_only=True)  # a callback pays for `aux` only if it reads it
+    resumption: Resumption = field(default=Resumption(), repr=False, kw_only=True)
+
+    @property
+    def aux(self) -> PyTree:
+        """With `has_aux`, the function's second result at `params`."""
+        return self.find_aux()
+
+    @property
+    def solver_state(self) -> PyTree:
+        """An optax optimiser's state at `params`."""
+        return None if self.resumption.state is None else self.resumption.state.memory
+
+    def __getstate__(self) -> dict[str, object]:
+        """An optax optimiser is made of closures, which cannot be pickled. Its state can."""
+        solver = self.resumption.solver
+        resumption = self.resumption._replace(solver=solver if isinstance(solver, Solver) else None)
+        return super().__getstate__() | {"resumption": resumption, "find_aux": partial(constant, self.aux)}
+
+
+def constant(value: PyTree) -> PyTree:
+    """Return the value. With that bound, it is a `find_aux`."""
+    return value
+
+
+register(Minimization, "message", "method", "minima", "runs", omitted=("training_data", "resumption"))
 
 
 def _resident_product(X: jax.Array, coef: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxgd._core.errors import InputError, needs
 from jaxgd._core.jit import double_precision
 from jaxgd._core.result import History, Result
 from jaxgd._io.types import MATRIX_NDIM, UserData
-from jaxgd._objectives.function import Flat
+from jaxgd._objectives.flat import Flat, flatten
 
 with needs("plot", "jaxgd.plot"):
     import matplotlib.pyplot as plt
@@ -76,8 +76,8 @@ def _history(run: Result) -> History:
 
 def _path(run: Result, size: int) -> np.ndarray:
     """Return the iterates as rows, which must have `size` parameters."""
-    leaves = jax.tree.leaves(_history(run).params)
-    path = np.hstack([np.reshape(leaf, (len(leaf), -1)) for leaf in leaves]) if leaves else np.zeros((1, 0))
+    leaves = [np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(_history(run).params)]
+    path = np.asarray(flatten("params", run.params)[1].join(leaves)) if leaves else np.zeros((1, 0))
     if path.shape[1] != size:
         raise InputError(f"this picture is of {size} parameter(s), but the run has {path.shape[1] or 'many'}")
     return path

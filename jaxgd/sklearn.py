@@ -37,6 +37,8 @@ class _Estimator(BaseEstimator):
         groups: _PerColumn | None = None,
         intercept: bool = True,
         bounds: Sequence | Mapping | None = None,
+        constraints: object | Sequence = None,
+        monotone: _PerColumn | None = None,
         standardize: bool = False,
         extra: Mapping[str, ArrayLike] | None = None,
         categorical: Sequence[Hashable] | None = None,
@@ -51,6 +53,8 @@ class _Estimator(BaseEstimator):
         self.groups = groups
         self.intercept = intercept
         self.bounds = bounds
+        self.constraints = constraints
+        self.monotone = monotone
         self.standardize = standardize
         self.extra = extra
         self.categorical = categorical
@@ -124,6 +128,8 @@ class Classifier(ClassifierMixin, _Estimator):
         groups: _PerColumn | None = None,
         intercept: bool = True,
         bounds: Sequence | Mapping | None = None,
+        constraints: object | Sequence = None,
+        monotone: _PerColumn | None = None,
         standardize: bool = False,
         extra: Mapping[str, ArrayLike] | None = None,
         categorical: Sequence[Hashable] | None = None,

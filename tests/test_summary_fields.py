@@ -230,7 +230,7 @@ def test_a_parameter_with_equal_bounds_is_a_constant(cov):
         ),
     ]
     for found, expected in ((full.summary(cov), smaller.summary(cov)) for full, smaller in pairs):
-        assert (found.cov, found.estimate[-1]) == (expected.cov, 0.5) and "Fixed by equal bounds" in str(found)
+        assert (found.cov, found.estimate[-1]) == (expected.cov, 0.5) and "Fixed, and so not estimated" in str(found)
         for column in ("stderr", "lower", "upper"):
             assert_allclose(getattr(found, column), [*getattr(expected, column), np.nan], rtol=1e-6)
         assert np.isnan(found.pvalue[-1]) and found.aic == pytest.approx(expected.aic)

@@ -47,6 +47,8 @@ def fit(
     offset: UserData = None,
     intercept: bool = True,
     bounds: Sequence | Mapping | None = None,
+    constraints: object | Sequence = None,
+    monotone: PerColumn = None,
     penalty: GivenPenalty = None,
     standardize: bool = False,
     extra: Mapping[str, object] | None = None,
@@ -74,6 +76,9 @@ def fit(
         weights: per row. A row of weight 0 is ignored, whatever it holds.
         offset: per row, added to eta. For a loss of your own with several outputs, it has a column for each.
         bounds: `(lower, upper)` for the coefficients; each None, a number or one per column.
+        constraints: SciPy's `LinearConstraint` on `coef.ravel()`, or a list of them.
+        monotone: 1 for a rising effect and -1 for a falling one, by the name of a number, a spline or an ordered
+            factor. For a matrix, it goes by the index of a column.
         penalty: any other, as a function of `coef` or a `jaxgd.Penalty`, such as `jaxgd.penalties.MCP(0.1)`.
         standardize: penalise each coefficient times its column's standard deviation.
         extra: further parameters of the loss to fit, with their starting values.
@@ -99,6 +104,8 @@ def fit(
         l2=l2,
         groups=groups,
         bounds=bounds,
+        constraints=constraints,
+        monotone=monotone,
         penalty=penalty,
         intercept=intercept,
         standardize=standardize,
@@ -111,8 +118,8 @@ def fit(
         settings = Settings.of(solver, max_steps, tol, progress, tolerances.LINEAR_GAP)
         definition = losses.resolve(loss)
         if inside_transformation():
-            if mesh is not None or checkpoint is not None:
-                raise InputError("mesh and checkpoint do not work inside a JAX transformation")
+            if any(option is not None for option in (mesh, checkpoint, constraints, monotone)):
+                raise InputError("mesh, checkpoint, constraints and monotone do not work inside a JAX transformation")
             with standard_promotion():
                 return _inside(Request.of(given, definition, options), settings)
         with double_precision(), devices.on_host() as accelerator:
@@ -168,7 +175,8 @@ def fit_batches(
         batches: each call starts the same rows afresh. A batch is `(X, y)`; a dict of `X`, `y`, `weights` and
             `offset`; or a table.
         target, weights, offset: columns or expressions, for batches that are tables. `target` may be a formula.
-        options: the penalties, `intercept`, `standardize`, `extra`, `init`, `categorical` and `missing`, as for `fit`.
+        options: the penalties and constraints, `intercept`, `standardize`, `extra`, `init`, `categorical` and
+            `missing`, as for `fit`.
 
     >>> import jaxgd
     >>> X, y, _ = jaxgd.datasets.boston()

@@ -11,7 +11,7 @@ from jaxgd._core.arrays import real_array
 from jaxgd._core.backend import Array, PyTree, Scalar
 from jaxgd._core.errors import InputError
 from jaxgd._core.jit import double_precision, jit
-from jaxgd._objectives.function import Flat
+from jaxgd._objectives.flat import Flat
 
 # The largest relative error that passes.
 _DIFFERENCES_TOLERANCE = 1e-6
@@ -86,7 +86,7 @@ def check_gradient(
 def _flat_reference(gradient: PyTree, function: Flat, n_params: int) -> np.ndarray:
     """Return the user's gradient as one vector."""
     leaves = function.packing.structure.flatten_up_to(gradient)
-    flat = np.concatenate([np.ravel(real_array("reference", leaf)) for leaf in leaves], dtype=np.float64)
+    flat = np.asarray(function.packing.join([real_array("reference", leaf).ravel() for leaf in leaves]), np.float64)
     if flat.size != n_params:
         raise InputError(f"reference has {flat.size} numbers for {n_params} parameters")
     return flat

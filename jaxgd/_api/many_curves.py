@@ -13,14 +13,16 @@ from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError, listed, warn
 from jaxgd._core.jax_internals import inside_transformation
 from jaxgd._core.jit import double_precision
+from jaxgd._core.packing import in_order, is_number_list, outline_of
+from jaxgd._core.partition import Partition
 from jaxgd._core.result import has_converged
 from jaxgd._design.placement import stays_resident
 from jaxgd._design.resident import committed
 from jaxgd._fitting.many_curves import Curves, device_for_curves, fit_all
-from jaxgd._fitting.nonlinear_inputs import read_bounds
+from jaxgd._fitting.nonlinear_inputs import Restrictions, read_fixed
 from jaxgd._io.types import MATRIX_NDIM, UserData
 from jaxgd._objectives.curve import CurveObjective
-from jaxgd._objectives.function import Flat, is_number_list
+from jaxgd._objectives.flat import Flat
 from jaxgd._objectives.row_loss import read_loss, read_x
 from jaxgd._solvers.run import Settings
 
@@ -35,6 +37,7 @@ class CurveFits:
     stderr: PyTree  # classical; NaN where no formula holds
     value: np.ndarray  # half the weighted mean of the squared residuals
     status: np.ndarray  # the values of `jaxgd.Status`
+    chi2: np.ndarray | None = None  # with `sigma`
 
     @property
     def converged(self) -> np.ndarray:
@@ -48,7 +51,9 @@ def fit_curves(
     init: PyTree,
     *,
     weights: UserData = None,
+    sigma: UserData = None,
     bounds: PyTree = None,
+    fixed: PyTree = None,
     tol: float | None = None,
     progress: bool | None = None,
 ) -> CurveFits:
@@ -60,7 +65,9 @@ def fit_curves(
         y: of shape (curves, points).
         init: a pytree whose leaves have a row for each curve. A single number serves all the curves.
         weights: per point, or shaped like `y`. A point of weight 0 is ignored, whatever its y.
+        sigma: known standard deviations, in place of weights. The standard errors are then not rescaled.
         bounds: `(lower, upper)`, for the parameters of one curve.
+        fixed: names or a mask, as for `fit_curve`. Each curve keeps its own starting values of these.
         tol, progress: as for `fit`.
 
     >>> import jax.numpy as jnp, numpy as np, jaxgd
@@ -76,23 +83,36 @@ def fit_curves(
     with double_precision():
         mask = np.ma.getmask(y) if isinstance(y, np.ma.MaskedArray) else np.False_
         y = _read_y(y)
-        weights = _read_weights(weights, y.shape, mask)
+        weights = _read_weights(weights if sigma is None else _precisions(sigma, weights, y.shape), y.shape, mask)
         per_curve = _read_init(init, len(y))
         x = _read_inputs(x, y.shape, weights)
         own_inputs = {place: leaf for place, leaf in enumerate(jax.tree.leaves(x)) if leaf.shape == y.shape}
         first_x = jax.tree.map(lambda leaf: leaf[0] if leaf.shape == y.shape else leaf, x)
-        function, first = Flat.of("fun", fun, jax.tree.map(lambda leaf: np.ones(leaf.shape[1:]), per_curve), (first_x,))
+        of_one_curve = in_order(jax.tree.map(lambda leaf: np.ones(leaf.shape[1:]), per_curve), outline_of(init))
+        function, first = Flat.of("fun", fun, of_one_curve, (first_x,))
         _require_one_curve(function, len(first), y.shape[1])
 
-        penalty = read_bounds(bounds, function.packing)
-        starts = np.hstack([leaf.reshape(len(y), -1) for leaf in jax.tree.leaves(per_curve)], dtype=float)
+        penalty = Restrictions(bounds).read(function.packing, Partition.of(per_curve, fits_integers=True)[0], first)[0]
+        starts = function.packing.join([leaf.reshape(len(y), -1) for leaf in jax.tree.leaves(per_curve)]).astype(float)
         row_loss, _ = read_loss(losses.squared, np.zeros(1), None, None)
         objective = CurveObjective(function, row_loss, None, 0.0, penalty, squared=True)
-        curves = Curves(objective, y, weights, own_inputs)
+        is_fixed = read_fixed(fixed, function.packing)
+        projected = np.asarray(penalty.project_on_domain(starts))
+        reject(
+            "init",
+            starts,
+            is_fixed & (projected != starts),
+            "it is fixed, but outside its bounds",
+            ("curve", "parameter"),
+        )
+        curves = Curves(
+            objective, y, weights, own_inputs, is_fixed if is_fixed.any() else None, has_known_errors=sigma is not None
+        )
         with devices.on_host() as accelerator, jax.default_device(device_for_curves(curves, accelerator)):
-            found = fit_all(curves, np.asarray(penalty.project_on_domain(starts)), settings)
+            found = fit_all(curves, projected, settings)
     unpack = function.packing.unpack
-    fits = CurveFits(unpack(found.params), unpack(found.stderr), found.value, found.status)
+    chi2 = None if sigma is None or weights is None else 2 * found.value * weights.sum(-1)
+    fits = CurveFits(unpack(found.params), unpack(found.stderr), found.value, found.status, chi2)
     if len(failed := np.flatnonzero(~fits.converged)):
         warn(f"{len(failed):,} of {len(y):,} curves did not converge: {listed(map(str, failed))}. See `status`.")
     return fits
@@ -142,11 +162,25 @@ def _read_inputs(x: PyTree, shape: tuple[int, ...], weights: np.ndarray | None) 
 
 
 def _require_one_curve(function: Flat, n_params: int, n_points: int) -> None:
+    if function.traced.program.result is not None:
+        raise InputError("fit_curves needs fun to return one real array; fit_curve takes complex data and several sets")
     shape = function.traced.shape
     if np.prod(shape) not in (1, n_points):
         raise InputError(f"fun gives predictions of shape {shape}, but each curve has {n_points} points")
     if n_params > MOST_PARAMS:
         raise InputError(f"fit_curves takes up to {MOST_PARAMS} parameters a curve, not {n_params:,}; use fit_curve")
+
+
+def _precisions(given: UserData, weights: UserData, shape: tuple[int, ...]) -> np.ndarray:
+    if weights is not None:
+        raise InputError("give sigma or weights, not both. A sigma of inf leaves a point out")
+    sigma = real_array("sigma", given).astype(float)
+    if sigma.shape not in ((), shape, shape[1:]):
+        raise InputError(
+            f"sigma has shape {sigma.shape}; give one number, one for each point, or the shape of y, {shape}"
+        )
+    reject("sigma", sigma, ~(sigma > 0), "it must be above 0", ("curve", "point")[-sigma.ndim :])
+    return np.broadcast_to(sigma, sigma.shape or shape[1:]) ** -2
 
 
 def _read_weights(given: UserData, shape: tuple[int, ...], is_masked: np.ndarray | np.bool_) -> np.ndarray | None:

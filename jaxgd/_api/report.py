@@ -69,6 +69,7 @@ def model_of(request: Request, spec: Spec, target: Target, solution: Solution) -
         status=run.status,
         message=" ".join([describe(run), *remarks]),
         method=run.method,
+        multipliers=run.multipliers,
         steps=len(run.records) - 1,
         history=run.history(spec.natural),
         unbounded=spec.layout.columns(list(solution.unbounded)),

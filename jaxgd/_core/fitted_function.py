@@ -5,15 +5,13 @@ since the fit, as a loop variable does, the fitted parameters belong to another 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import jax
-import numpy as np
 
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.jit import double_precision
-from jaxgd._core.tracing import Traced, trace
+from jaxgd._core.tracing import Traced, trace_any
 
 
 class FittedFunction:
@@ -24,16 +22,18 @@ class FittedFunction:
         self._name = name
         self._function = function
         self._shapes = _shapes(args)
-        # Copied, since the user may write to an array that the function closes over.
-        constants = [np.array(each) if isinstance(each, np.ndarray) else each for each in traced.constants]
-        self._traced: Traced | None = replace(traced, constants=constants)
+        self._traced: Traced | None = traced.copied()
         self._digests: dict[str, str] = {}  # after pickling; by JAX's version, since each traces in its own way
 
     def __call__(self, *args: PyTree) -> Array:
+        return self.traced_at(*args)(*args)
+
+    def traced_at(self, *args: PyTree) -> Traced:
+        """Return a trace for arguments of these shapes."""
         if self._traced is not None and _shapes(args) == self._shapes:
-            return self._traced(*args)
+            return self._traced
         self._require_unchanged()
-        return trace(self._name, self._function, *args)(*args)
+        return trace_any(self._name, self._function, *args)
 
     def _digest(self) -> str | None:
         """Return the digest of the fit's trace; None if it was pickled under another version of JAX."""
@@ -41,7 +41,7 @@ class FittedFunction:
 
     def _require_unchanged(self) -> None:
         with double_precision():
-            now = trace(self._name, self._function, *self._shapes).digest()
+            now = trace_any(self._name, self._function, *self._shapes).digest()
         if self._digest() not in (None, now):
             raise InputError(
                 f"{self._name} reads a value that has changed since the fit, such as a loop variable or a global. "

@@ -32,6 +32,7 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "c
 _CHOICES = frozenset({"max", "min", "abs", "select_n", "sign", "clamp", "cond", "reduce_max", "reduce_min"})
 _SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"})
 _MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "copy", "concatenate"})
+_CALLBACKS = frozenset({"pure_callback", "io_callback", "ffi_call"})
 _LONGEST_UNHASHED = 64  # bytes; a hash is no shorter
 _QUADRATIC = 2
 
@@ -103,6 +104,38 @@ def has_foreign_call(jaxpr: Jaxpr) -> bool:
     return False
 
 
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yield each equation, with those of the code that it calls."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in _core().jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def operations(jaxpr: Jaxpr) -> set[str]:
+    """Return the names of the primitives that the code uses."""
+    return {equation.primitive.name for equation in _equations(jaxpr)}
+
+
+def may_be_adaptive(jaxpr: Jaxpr) -> bool:
+    """Return whether the code may iterate to a tolerance of its own, in a loop or out of JAX's sight."""
+    return not operations(jaxpr).isdisjoint({"while", *_CALLBACKS})
+
+
+def has_unusable_tangent(jaxpr: Jaxpr) -> bool:
+    """Return whether it has the forward derivative of a `custom_vjp`, which can be traced but not run."""
+    return "custom_lin" in operations(jaxpr)
+
+
+def coarsest_epsilon(jaxpr: Jaxpr) -> float:
+    """Return the machine epsilon of the narrowest type that floats are rounded to, on the way or at the end."""
+    conversions = (each for each in _equations(jaxpr) if each.primitive.name == "convert_element_type")
+    pairs: list[PyTree] = [(each.invars[0].aval, each.outvars[0].aval) for each in conversions]
+    types = [new.dtype for old, new in pairs if jnp.issubdtype(old.dtype, jnp.floating) and not old.weak_type]
+    types.append(jaxpr.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+    return max((float(jnp.finfo(each).eps) for each in types if jnp.issubdtype(each, jnp.floating)), default=0.0)
+
+
 def largest_value(jaxpr: Jaxpr) -> int:
     """Return the number of cells in the largest array that the code computes, as a measure of its work and memory."""
     sizes = [1]
@@ -162,7 +195,10 @@ def _degree(equation: JaxprEqn, operands: list[float]) -> float:
 
 
 def content_key(jaxpr: Jaxpr, with_rules: bool = True) -> tuple:
-    """Return a value that is equal for equal code. `with_rules` includes the code of custom derivatives."""
+    """Return a value that is equal for equal code. `with_rules` includes the code of custom derivatives.
+
+    That raises if some rule cannot be traced alone, or has a loop or a callback.
+    """
     number = {var: index for index, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def name(atom: PyTree) -> Hashable:
@@ -175,6 +211,11 @@ def content_key(jaxpr: Jaxpr, with_rules: bool = True) -> tuple:
         for var in equation.outvars:
             number[var] = len(number)
     return (*parts, tuple(map(name, jaxpr.outvars)))
+
+
+def derivative_key(closed: PyTree) -> Hashable:
+    """Return a value that is equal for equal traces of a derivative. Their own rules are not followed."""
+    return _hashable(closed, with_rules=False)
 
 
 def _settings_key(equation: JaxprEqn, jaxpr: Jaxpr, with_rules: bool) -> Hashable:
@@ -227,4 +268,7 @@ def _rule_key(rule: _SameRule) -> Hashable:
         return outputs, pull(outputs)
 
     shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in inputs]  # type: ignore[attr-defined]
-    return _hashable(jax.make_jaxpr(pulled_back)(*shapes), with_rules=False)
+    closed = jax.make_jaxpr(pulled_back)(*shapes)
+    if may_be_adaptive(closed.jaxpr):
+        raise NotImplementedError("the rule itself may have no derivative")
+    return derivative_key(closed)

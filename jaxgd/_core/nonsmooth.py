@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgd._core.arrays import pytree
 from jaxgd._core.backend import Array, Scalar, absolute, group_sums, namespace
+from jaxgd._core.constraints import Polyhedron
 
 
 class NonsmoothTerm:
@@ -188,12 +189,16 @@ class GroupLasso(NonsmoothTerm):
 
 @pytree
 class Nonsmooth:
-    """A sum of terms, in the order: L1, bounds, groups. It is false when it has none."""
+    """A sum of terms, in the order: L1, bounds, groups. It is false when it has none, and no polyhedron.
+
+    The faces of a polyhedron do not lie along the axes. So only `move` heeds it here, and Newton's subproblem.
+    """
 
     terms: tuple[NonsmoothTerm, ...] = ()
+    polyhedron: Polyhedron | None = None  # that x must stay in
 
     def __bool__(self) -> bool:
-        return bool(self.terms)
+        return bool(self.terms) or self.polyhedron is not None
 
     def value(self, x: Array) -> Scalar:
         return sum(term.value(x) for term in self.terms)
@@ -232,6 +237,29 @@ class Nonsmooth:
             gradient = term.min_norm_subgradient(x, gradient)
         return gradient
 
+    def finite_where_blocked(self, x: Array, gradient: Array) -> Array:
+        """Return the gradient with a finite stand-in for each entry that is not, but that a bound makes harmless.
+
+        Such is the slope of sqrt(x) at a bound of 0, and any slope of a parameter that equal bounds fix.
+        """
+        xp = namespace(x, gradient)
+        for term in self.terms:
+            if isinstance(term, Bounds):
+                side = xp.where((gradient == xp.inf) & (x <= term.lower), 1, 0)
+                side = xp.where((gradient == -xp.inf) & (x >= term.upper), -1, side)
+                is_harmless = (side != 0) | ((term.lower == term.upper) & ~xp.isfinite(gradient))
+                steepest = xp.where(xp.isfinite(gradient), abs(gradient), 1).max()
+                gradient = xp.where(is_harmless, side * steepest, gradient)
+        return gradient
+
+    def fixed(self, x: Array) -> Array:
+        """Mark the entries that equal bounds fix."""
+        fixed: Array = np.zeros(x.shape, bool)
+        for term in self.terms:
+            if isinstance(term, Bounds):
+                fixed = fixed | (term.lower == term.upper)
+        return fixed
+
     def free(self, x: Array, subgradient: Array) -> Array:
         """Mark the entries that are not active, or that descent along `-subgradient` releases."""
         return ~self.active(x) | (subgradient != 0)
@@ -244,6 +272,8 @@ class Nonsmooth:
         z = x + step
         for term in reversed(self.terms):
             z = term.project_on_face(x, z, subgradient)
+        if self.polyhedron is not None and (share := self.polyhedron.max_step(x, z - x)) < 1:
+            return x + share * (z - x)
         return z
 
     def anchor(self, x: Array) -> Array:

@@ -47,6 +47,7 @@ class Evaluation(NamedTuple):
     sample_fraction: Scalar = 1.0  # of the rows' weight that the Hessian is taken over
     quadrature_error: Scalar = 0.0  # of the value, beyond its rounding
     rows: RowStatistics | None = None
+    noise: Scalar | None = None  # of the value, if an adaptive solver may have made it disagree with the gradient
 
 
 class Traits(Protocol):

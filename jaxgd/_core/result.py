@@ -22,6 +22,8 @@ class Status(IntEnum):
     DIVERGED = 6
     UNBOUNDED = 7
     BAD_START = 8
+    INFEASIBLE = 9  # the constraints cannot be met
+    STOPPED = 10  # by a callback
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -34,7 +36,7 @@ def has_converged(status: Status | Array) -> Flag:
 
 def has_failed(status: Status | Array) -> Flag:
     """Return whether a status, which may be traced, says that the run left no point to go on from."""
-    return np.False_ | (status == Status.DIVERGED) | (status == Status.UNBOUNDED) | (status == Status.BAD_START)
+    return np.False_ | ((status >= Status.DIVERGED) & (status <= Status.INFEASIBLE))
 
 
 class History(NamedTuple):
@@ -64,6 +66,8 @@ class Result:
     steps: int
     history: History | None = field(repr=False)
     method: str = field(default="", kw_only=True)  # the route that was taken, in words
+    # For each row of the constraints in turn, such that the gradient plus their sum with the rows' gradients is zero.
+    multipliers: np.ndarray | None = field(default=None, repr=False, kw_only=True)
     # With many starts: the distinct minima, lowest first, and each start's own run.
     minima: list[Minimum] = field(default_factory=list, repr=False, kw_only=True)
     runs: list["Result"] = field(default_factory=list, repr=False, kw_only=True)
@@ -75,9 +79,9 @@ class Result:
         return bool(converged) if isinstance(converged, np.bool_) else converged
 
 
-def register(cls: type, *fixed: str, omitted: str = "") -> None:
+def register(cls: type, *fixed: str, omitted: tuple[str, ...] = ()) -> None:
     """Let a result leave `jit` and `vmap`. The `fixed` fields are not arrays, and pass as they are."""
-    arrays = [each.name for each in fields(cls) if each.name not in (*fixed, omitted)]
+    arrays = [each.name for each in fields(cls) if each.name not in (*fixed, *omitted)]
     jax.tree_util.register_pytree_node(
         cls,
         lambda result: (

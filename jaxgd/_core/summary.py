@@ -2,12 +2,14 @@
 
 import html
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 COLUMNS = ("estimate", "stderr", "pvalue", "lower", "upper")
 SMALLEST_PVALUE = 1e-300  # a smaller one loses its digits, and then underflows to 0
+_NOTED_CORRELATION = 0.1
+_MOST_CORRELATIONS = 10
 
 # Significant digits.
 _ESTIMATE_DIGITS = 8
@@ -34,7 +36,7 @@ class Summary:
     upper: np.ndarray
     cov: str  # "classical", "robust", "cluster" or "bootstrap"; "none" if there are no standard errors
     level: float  # of the confidence intervals, from `lower` to `upper`
-    rows: int
+    rows: int  # 0 for a function, which has none
     dropped: int  # rows left out for a missing value
     notes: list[str]
     pvalue_is_bound: np.ndarray  # no resample crossed zero, so `pvalue` is only an upper bound
@@ -43,8 +45,26 @@ class Summary:
     r2: float | None = None
     r2_about_zero: bool = False  # the model has no constant, so `r2` is the uncentred one
     dispersion: float | None = None  # Pearson's chi-squared over its degrees of freedom
+    chi2: float | None = None  # of a curve with known errors
     covariance: np.ndarray | None = None
     draws: np.ndarray | None = None  # the bootstrap's estimates, a row per replicate
+
+    @property
+    def correlation(self) -> np.ndarray | None:
+        """The correlations between the estimates, in the order of `names`."""
+        if self.covariance is None:
+            return None
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return self.covariance / np.outer(self.stderr, self.stderr)
+
+    def with_correlations_noted(self) -> "Summary":
+        """Return it with a note of the strongest correlations, without which a nonlinear model's errors mislead."""
+        if (correlation := self.correlation) is None:
+            return self
+        pairs = np.argwhere(np.triu(np.abs(correlation) >= _NOTED_CORRELATION, 1))
+        strongest = pairs[np.argsort(-np.abs(correlation[tuple(pairs.T)]), kind="stable")[:_MOST_CORRELATIONS]]
+        noted = [f"{self.names[i]} with {self.names[j]} {correlation[i, j]:+.4f}" for i, j in strongest]
+        return replace(self, notes=[*self.notes, f"The strongest correlations: {'; '.join(noted)}."]) if noted else self
 
     def to_dict(self) -> dict[str, list[str] | np.ndarray]:
         """Return the table by column, as any data frame takes it."""
@@ -71,6 +91,8 @@ class Summary:
         ]
 
     def _footer(self) -> list[str]:
+        if not self.rows:
+            return list(map(printable, self.notes))
         stated = [f"{self.rows:,} rows"]
         # Likelihoods are compared by their differences, however large they are.
         if self.loglik is not None:

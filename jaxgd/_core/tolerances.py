@@ -4,10 +4,12 @@ A pivot is the curvature that a parameter does not share with the others: the sq
 entry in a Cholesky factor. It is measured against the largest curvature that the parameter has had.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxgd._core.arrays import epsilon
-from jaxgd._core.backend import Array
+from jaxgd._core.backend import Array, Scalar
 
 # The default gaps, f - f*, relative to the objective's `tolerance_scale`.
 LINEAR_GAP = 1e-10  # about five digits of the coefficients, which Newton's last step doubles
@@ -36,6 +38,27 @@ HESSIAN_RANGE = 1.0  # over this distance, such a link's curvature changes by a 
 # D scales the Hessian to a unit diagonal. A smaller eigenvalue cannot be told from 0 by products in float64.
 SMALLEST_EIGENVALUE = 1e-13
 NEGLIGIBLE_SHARE = 1e-5  # of a direction's largest entry; the parameters with less are not named as part of it
+
+
+# An adaptive solver's value jumps as its steps change, and its gradient leaves those changes out. This is the relative
+# error that is allowed for in a function that may have one: the loosest tolerance that such solvers have by default.
+ADAPTIVE_NOISE = 1e-3
+_NOISE_FLOOR = 1e-8  # of a value's size: a gap that such a function may be left with, if no step lowers it
+
+
+class Accuracy(NamedTuple):
+    """How well a user's function is computed. The defaults are for one that is as good as its arguments."""
+
+    epsilon: float = 0.0  # of the narrowest floats in it
+    noise: float = 0.0
+
+    def rounding(self, array: Array) -> float:
+        """Return the relative rounding error of a sum in the function, at arguments of the type of `array`."""
+        return ROUNDING_ULPS * max(self.epsilon, epsilon(array))
+
+    def noise_floor(self, size: Scalar) -> Scalar:
+        """Return the gap that noise may leave, given the change in value that the parameters' whole size makes."""
+        return _NOISE_FLOOR * size if self.noise else 0.0
 
 
 def rounding(array: Array) -> float:

@@ -26,7 +26,7 @@ from jaxgd._fitting.plateau import FunctionExaminer
 from jaxgd._fitting.supervisor import candidate_of
 from jaxgd._fitting.verdict import judge
 from jaxgd._objectives.curve import CurveObjective, CurveTraits
-from jaxgd._objectives.function import Flat
+from jaxgd._objectives.flat import Flat
 from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.run import Run, Settings, run_second_order
 
@@ -77,7 +77,8 @@ def suits_blocks(objective: CurveObjective, n_params: int, settings: Settings) -
         each.dtype == np.float64 and each.shape[:1] == (len(y),) and not each.shape[2:]
         for each in objective.function.arrays
     )
-    return is_large and is_by_point and settings.are_defaults and objective.squared and not on_accelerator()
+    is_plain = objective.squared and objective.whitening is None and objective.added.lagrangian is None
+    return is_large and is_by_point and is_plain and settings.are_defaults and not on_accelerator()
 
 
 def fit_in_blocks(
@@ -119,7 +120,7 @@ def _for_one_block(whole: Flat, fun: Callable[..., PyTree], start: np.ndarray, x
         function, _ = Flat.of("fun", fun, whole.packing.unpack(start), (jax.tree.map(lambda array: array[:size], x),))
     except Exception:  # it holds arrays of the full length, say
         return None
-    if np.prod(function.traced.shape) != size:
+    if np.prod(function.traced.shape) != size or function.traced.program.result is not None:
         return None
     function = replace(function, arrays=[])
     if not function.traced.constants:  # which may change, while the code stays the same

@@ -92,10 +92,13 @@ def dependent_among_bounded(problem: Problem, params: np.ndarray, form: Form) ->
         return {}
     x = to_solver(problem.model, params)
     found = evaluate(problem.objective(Form.DIAGONAL), x, hessian=True)
-    assert found.hessian is not None and found.rows is not None and spec.penalties.bounds is not None
+    assert found.hessian is not None and found.rows is not None
     is_opposed = found.gradient**2 > _UNOPPOSED**2 * found.rows.dispersion * absolute(found.hessian)
-    is_fixed = np.equal(*spec.penalties.bounds)
-    is_held = layout.coefficients(problem.model.traits.penalty.active(x) & is_opposed) | is_fixed
+    penalty = problem.model.traits.penalty
+    is_held = (penalty.active(x) & is_opposed) | penalty.fixed(x)
+    if penalty.polyhedron is not None:
+        is_held = is_held | penalty.polyhedron.matrix[penalty.polyhedron.active(x)].any(axis=0)
+    is_held = layout.coefficients(is_held)
     candidates = spec.penalties.unshrunk_columns(layout.n_features) & ~is_held.all(axis=1)
     dependent = _find(problem, candidates, np.flatnonzero(~bounded).tolist(), form).dependent
     return {column: others for column, others in dependent.items() if bounded[column]}

@@ -7,6 +7,7 @@ from jaxgd._design.scaling import Scaling
 from jaxgd._fitting.pilot import LossProperties
 from jaxgd._fitting.spec import Spec
 from jaxgd._objectives.linear import LinearModel, LinearTraits
+from jaxgd._solvers.quadratic_program import nearest_feasible
 
 
 def linear_model(spec: Spec, scaling: Scaling, properties: LossProperties, hessian_cost: float = 0.0) -> LinearModel:
@@ -39,7 +40,9 @@ def first_point(spec: Spec, model: LinearModel, intercept: Scalar) -> Array:
         x = layout.join(np.zeros(layout.n_outputs) + intercept, coef, spec.extras)
     else:
         x = namespace(spec.init, intercept).nan_to_num(to_solver(model, spec.init), nan=intercept)
-    return model.traits.penalty.project_on_domain(x)
+    penalty = model.traits.penalty
+    x = penalty.project_on_domain(x)
+    return x if penalty.polyhedron is None else nearest_feasible(np.asarray(x), penalty)
 
 
 def to_solver(model: LinearModel, params: Array) -> Array:

@@ -67,7 +67,7 @@ def _solve(given: Problem, solver: Solver, settings: Settings, is_dense: bool) -
     if is_dense and spec.layout.n_params < spec.n_samples and spec.is_quadratic():
         objective = Quadratic.of(problem.looped_objective(), start)
     estimate = _what_the_solver_sees(problem, objective, solver)
-    solver = _with_batch_rate(solver, objective, start)
+    solver = with_batch_rate(solver, objective, start)
 
     with jax.default_device(_device_of(estimate)):
         run = FirstOrder(objective, solver, settings, is_dense, estimate).run(start)
@@ -109,7 +109,7 @@ def _device_of(estimate: Evaluable) -> jax.Device:
     return next((device for array in resident for device in array.devices()), devices.default())
 
 
-def _with_batch_rate(solver: Solver, objective: Objective, start: np.ndarray) -> Solver:
+def with_batch_rate(solver: Solver, objective: Objective, start: np.ndarray) -> Solver:
     """Choose a mini-batch rate. A batch's curvature exceeds the whole's by about the trace over the batch size."""
     if not isinstance(solver, GradientDescent) or solver.batch_size is None or solver.learning_rate is not None:
         return solver

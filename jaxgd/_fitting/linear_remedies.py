@@ -23,7 +23,7 @@ from jaxgd._objectives.linear import Form
 from jaxgd._objectives.penalties import Penalties
 from jaxgd._objectives.pointwise import RowLoss
 from jaxgd._solvers.base import Solver
-from jaxgd._solvers.newton import Newton
+from jaxgd._solvers.newton import Newton, multipliers_of
 from jaxgd._solvers.newton_cg import MOST_PRODUCTS, NewtonCG
 from jaxgd._solvers.run import Settings
 
@@ -79,9 +79,19 @@ def _solution(search: NewtonSearch, verdict: Verdict) -> Solution:
         run = run._replace(value=float(evaluate(problem.objective(), x).value))
         run.records[-1, 0] = run.value
     method = f"subsampled {run.method}" if search.is_subsampled else run.method
-    run = run._replace(params=params, method=method, cause=_cause(search, verdict))
+    run = run._replace(params=params, method=method, cause=_cause(search, verdict), multipliers=_multipliers(search))
     unbounded = set(search.unbounded) | set(np.flatnonzero(verdict.examination.parameters).tolist())
     return Solution(run, dependent, sorted(unbounded), bandwidth, _warm_hessian(search))
+
+
+def _multipliers(search: NewtonSearch) -> np.ndarray | None:
+    """Return those of Newton's last subproblem, which are the problem's own once its step is negligible."""
+    penalty = search.problem.model.traits.penalty
+    state = search.run.state
+    if penalty.polyhedron is None or state is None:
+        return None
+    with np.errstate(all="ignore"):
+        return multipliers_of(state._replace(memory=state.memory.newton) if search.is_smoothed else state, penalty)
 
 
 def _cause(search: NewtonSearch, verdict: Verdict) -> str:
@@ -226,7 +236,7 @@ def _started_from_median_regression(problem: Problem) -> Problem:
         convex=True,
         layout=replace(spec.layout, n_extras=0),
         extras=spec.extras[:0],
-        penalties=Penalties(bounds=spec.penalties.bounds),
+        penalties=Penalties(bounds=spec.penalties.bounds, constraints=spec.penalties.constraints),
     )
     started = problem.started(np.r_[by_newton(Problem.of(median), _MEDIAN_START, []).run.params, spec.extras])
     with_it, without = (evaluate(problem.objective(), each.start()).value for each in (started, problem))

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import devices, tolerances
-from jaxgd._core.arrays import floor_power_of_two, padded_size, pytree
-from jaxgd._core.backend import Array, Scalar
+from jaxgd._core.arrays import floor_power_of_two, padded_size, pytree, static
+from jaxgd._core.backend import Array, Scalar, namespace
 from jaxgd._core.errors import InputError
 from jaxgd._core.jit import jit
+from jaxgd._core.nonsmooth import Bounds, Nonsmooth
 from jaxgd._core.parallel import map_batches
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.result import Status, has_converged
@@ -44,14 +45,27 @@ class Curves:
     y: Array
     weights: Array | None  # or one row for all
     own_inputs: dict[int, Array]  # by their place among the function's arrays
+    fixed: Array | None = None  # marks the parameters that keep each curve's start
+    has_known_errors: bool = static(default=False)  # the weights are 1 / sigma^2
 
-    def one(self, y: Array, weights: Array | None, own_inputs: dict[int, Array]) -> CurveObjective:
+    def one(self, start: Array, y: Array, weights: Array | None, own_inputs: dict[int, Array]) -> CurveObjective:
         """Return the objective of one curve, from its rows."""
         function = self.objective.function
         inputs = [own_inputs.get(place, shared) for place, shared in enumerate(function.arrays)]
         weights = self.weights if weights is None else weights
         shares = np.float64(1 / len(y)) if weights is None else weights / weights.sum(dtype=float)
-        return replace(self.objective, function=replace(function, arrays=inputs), y=y.astype(float), weights=shares)
+        penalty = self.objective.penalty
+        if self.fixed is not None:
+            xp = namespace(start, self.fixed)
+            sides = (penalty.project_on_domain(np.full(len(start), end)) for end in (-np.inf, np.inf))
+            penalty = Nonsmooth((Bounds(*(xp.where(self.fixed, start, side) for side in sides)),))
+        function = replace(function, arrays=inputs)
+        return replace(self.objective, function=function, y=y.astype(float), weights=shares, penalty=penalty)
+
+    def known_variance(self, weights: Array | None) -> Scalar | None:
+        """Return what the inverse Hessian of a curve's mean loss is multiplied by, if that is not to be estimated."""
+        weights = self.weights if weights is None else weights
+        return 1 / weights.sum() if self.has_known_errors and weights is not None else None
 
     @property
     def per_curve(self) -> tuple[Array, Array | None, dict[int, Array]]:
@@ -147,7 +161,7 @@ def _batch_size(curves: Curves, starts: np.ndarray) -> int:
 def _fit_alone(curves: Curves, index: int, start: np.ndarray, settings: Settings) -> tuple[np.ndarray, float, Status]:
     rows = jax.tree.map(lambda array: fetch_rows(array, np.array([index]))[0], curves.per_curve)
     try:
-        run = descend(devices.fetched(curves.one(*rows)), start, replace(settings, progress=False))
+        run = descend(devices.fetched(curves.one(start, *rows)), start, replace(settings, progress=False))
     except InputError:
         return start, np.nan, Status.BAD_START
     return run.params, run.value, run.status
@@ -158,7 +172,7 @@ def _fit_batch(curves: Curves, members: Array, starts: Array, damping: Array, li
     """Return the fields of `Fits` for these curves."""
 
     def fit_one(rows: tuple, start: Array, damping: Array) -> tuple:
-        objective = curves.one(*rows)
+        objective = curves.one(start, *rows)
         iterate = marquardt.iterate_from(objective, start, damping, limit, tol)
         assessed = marquardt.assess(objective, iterate)
         value = iterate.evaluation.value
@@ -167,21 +181,24 @@ def _fit_batch(curves: Curves, members: Array, starts: Array, damping: Array, li
         verdict = judge(Candidate(iterate.x, value, status, assessed.diagnostics), examiner)
         status = jnp.where(verdict.is_clean, verdict.status, Status.RUNNING)
         status = jnp.where(jnp.isfinite(value) & jnp.any(objective.weights > 0), status, Status.BAD_START)
-        return iterate.x, _stderr(objective, value, assessed), value, status, iterate.damping, ~iterate.has_derivatives
+        stderr = _stderr(objective, value, assessed, curves.known_variance(rows[1]))
+        return iterate.x, stderr, value, status, iterate.damping, ~iterate.has_derivatives
 
     rows = jax.tree.map(lambda array: array[members], curves.per_curve)
     return jax.vmap(fit_one)(rows, starts, damping)
 
 
-def _stderr(objective: CurveObjective, value: Scalar, assessed: marquardt.Assessment) -> Array:
+def _stderr(objective: CurveObjective, value: Scalar, assessed: marquardt.Assessment, known: Scalar | None) -> Array:
     """Return the root of the diagonal of s^2 (J' W J)^-1, which is 2 f H^-1 / (n - k) for the mean loss f.
 
     No formula holds at a bound that is not fixed, or where the curve does not determine its parameters.
     """
     n_points = jnp.count_nonzero(jnp.broadcast_to(objective.weights, objective.y.shape))
     freedom = n_points - assessed.free.sum()
-    variance = 2 * value * jnp.diagonal(assessed.inverse) / freedom
+    variance = jnp.diagonal(assessed.inverse) * (2 * value / freedom if known is None else known)
     found = assessed.diagnostics
     lower, upper = (objective.penalty.project_on_domain(jnp.full(len(variance), end)) for end in (-np.inf, np.inf))
     is_regular = jnp.where(assessed.free, found.pivots > tolerances.VANISHED_CURVATURE * found.diagonal, lower == upper)
-    return jnp.where(is_regular.all() & (freedom > 0) & assessed.free, jnp.sqrt(variance), jnp.nan)
+    return jnp.where(
+        is_regular.all() & ((freedom > 0) | (known is not None)) & assessed.free, jnp.sqrt(variance), jnp.nan
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxgd._core.backend import PyTree, to_host
-from jaxgd._core.errors import ConvergenceError, NoOptimumError
+from jaxgd._core.errors import ConvergenceError, InputError, NoOptimumError
 from jaxgd._core.protocols import Objective
 from jaxgd._core.result import Result, Status
 from jaxgd._fitting.spec import Spec
@@ -17,6 +17,7 @@ from jaxgd._solvers.run import Run, Settings
 
 INSIDE_TRANSFORMATION = "Run inside a JAX transformation; see `status`."
 _MESSAGES = {
+    Status.RUNNING: "Still running{after}.",
     Status.CONVERGED: "Converged{after}.",
     Status.LOCAL_MINIMUM: (
         "Reached a local minimum{after}. The objective is not convex, so another start may find a lower one."
@@ -25,6 +26,8 @@ _MESSAGES = {
     Status.MAX_STEPS: "Not converged{after}.",
     Status.STALLED: "Stalled{after}: no step lowers the objective, yet no minimum is proven.",
     Status.BAD_START: "The objective or its gradient is not finite at the start.",
+    Status.INFEASIBLE: "These constraints cannot be met, together with the others and any bounds:",
+    Status.STOPPED: "Stopped by the callback{after}.",
     Status.DIVERGED: "Diverged{after}.",
     Status.UNBOUNDED: (
         "The objective has no minimum: it keeps falling as the parameters move off. "
@@ -58,11 +61,18 @@ def result_of(run: Run, unpack: Callable[[np.ndarray], PyTree]) -> Result:
     """Return the run as a user gets it. `unpack` gives flat parameters their structure."""
     params = unpack(run.params.copy())
     steps = len(run.records) - 1
-    return Result(params, run.value, run.status, describe(run), steps, run.history(unpack), method=run.method)
+    history = run.history(unpack)
+    return Result(
+        params, run.value, run.status, describe(run), steps, history, method=run.method, multipliers=run.multipliers
+    )
 
 
 def require_success(result: Result, settings: Settings) -> None:
-    """Raise unless the run converged or ended at the user's own `max_steps`."""
+    """Raise unless the run converged or ended at the user's own `max_steps` or callback."""
+    if result.status == Status.STOPPED:
+        return
+    if result.status == Status.INFEASIBLE:
+        raise InputError(result.message)
     if result.status == Status.UNBOUNDED:
         raise NoOptimumError(result.message)
     if not result.converged and not (result.status == Status.MAX_STEPS and settings.max_steps is not None):

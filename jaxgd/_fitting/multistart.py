@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from jaxgd._design.device_rows import temporary_cells
 from jaxgd._fitting.messages import result_of
 from jaxgd._fitting.nonlinear_inputs import box
 from jaxgd._fitting.nonlinear_remedies import Nonlinear, choose_solver, descend, for_kinks, with_exact_hessian
-from jaxgd._objectives.function import flatten
+from jaxgd._objectives.flat import flatten
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.batched import run_many
 from jaxgd._solvers.convergence import is_optimal
@@ -51,22 +52,27 @@ class Starts(NamedTuple):
     device: jax.Device | None  # to run them on together, if not the default
 
 
-def from_many_starts(objective: Nonlinear, init: np.ndarray, starts: Starts, settings: Settings) -> Result:
-    """Return the lowest minimum, with the others and each start's own run."""
-    unpack = objective.function.packing.unpack
+def from_many_starts(
+    objective: Nonlinear, init: np.ndarray, starts: Starts, settings: Settings, unpack: Callable[[np.ndarray], PyTree]
+) -> tuple[Result, Run]:
+    """Return the lowest minimum, with the others and each start's own run; and its run. `unpack` is `result_of`'s."""
     points = _place(starts.given, init, objective, starts.seed)
-    runs = _run_all(objective, points, settings, starts.device)
+    if objective.added.lagrangian is None:
+        runs = _run_all(objective, points, settings, starts.device)
+    else:
+        runs = [_run_alone(objective, point, settings) for point in points]
     leader, runs = _with_leader_finished(objective, runs, settings)
     basins = _basins(objective, runs, points)
     if leader.converged and len(basins) > 1:
         leader = leader._replace(status=Status.LOCAL_MINIMUM)
     result = result_of(leader, unpack)
-    return replace(
+    result = replace(
         result,
         message=" ".join([result.message, *_notes(basins, runs)]),
         minima=[Minimum(unpack(basin.best.params), basin.best.value, sorted(basin.members)) for basin in basins],
         runs=[result_of(run, unpack) for run in runs],
     )
+    return result, leader
 
 
 def _notes(basins: list["_Basin"], runs: list[Run]) -> list[str]:
@@ -105,11 +111,19 @@ def _given(starts: PyTree, packing: Packing) -> np.ndarray:
         return np.reshape(flatten("starts", starts)[0], (len(starts), -1))
     rows = []
     for index, start in enumerate(starts):
-        flat, own_packing = flatten(f"starts[{index}]", start)
-        if own_packing != packing:
+        flat, own = flatten(f"starts[{index}]", start)
+        if (own.structure, own.shapes) != (packing.structure, packing.shapes):
             raise InputError(f"starts[{index}] is not shaped like init")
-        rows.append(flat)
+        rows.append(packing.pack(own.unpack(flat)))  # its keys may be in another order
     return np.array(rows)
+
+
+def _run_alone(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Run:
+    """Each start has multipliers of its own, which are updated on the host."""
+    try:
+        return descend(objective, start, replace(settings, tol=max(settings.tol, _BATCH_GAP), progress=False))
+    except InputError:
+        return Run(start, np.inf, Status.BAD_START, np.r_[np.inf, np.inf, start][None])
 
 
 def _run_all(objective: Nonlinear, starts: np.ndarray, settings: Settings, device: jax.Device | None) -> list[Run]:
@@ -210,6 +224,8 @@ def _basin_of(objective: Nonlinear, end: Run, basins: list[_Basin], margin: floa
     is_near = (distances <= _SAME_PLACE * (extent + np.abs(end.params))).all(1)
     if is_near.any():
         return next(itertools.compress(equals, is_near))
+    if objective.added.lagrangian is not None:  # the points between them need not be feasible
+        return None
     # Two ends of one flat valley have no ridge between them.
     between = (end.params + share * (equals[0].best.params - end.params) for share in _BETWEEN)
     return equals[0] if all(evaluate(objective, point).value <= end.value + margin for point in between) else None

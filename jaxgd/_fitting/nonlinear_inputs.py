@@ -1,63 +1,171 @@
-"""The arguments of `minimize` and `fit_curve`, checked and made flat."""
+"""The bounds, constraints and penalties of `minimize` and `fit_curve`, checked and made flat."""
 
-import math
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.arrays import real_array
-from jaxgd._core.backend import Array, PyTree
+from jaxgd._core.arrays import reject
+from jaxgd._core.backend import Array, PyTree, namespace
 from jaxgd._core.bounds import require_two_sides
-from jaxgd._core.errors import InputError
+from jaxgd._core.constraints import Given, RowNames, read_constraints
+from jaxgd._core.errors import InputError, suggestion
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.nonsmooth import Bounds, Nonsmooth
 from jaxgd._core.packing import Packing
-from jaxgd._io.arrays import read_targets
-from jaxgd._io.tables.columns import category_order
-from jaxgd._io.types import UserData
-from jaxgd._objectives.pointwise import RowLoss
-from jaxgd._objectives.row_loss import read_loss
-from jaxgd.losses import Loss
-from jaxgd.targets import Target
+from jaxgd._core.partition import Partition
+from jaxgd._fitting.validation import GivenPenalty, read_penalty
+from jaxgd._objectives.added_terms import AddedTerms, Lagrangian
+from jaxgd._objectives.custom_penalty import CustomPenalty
+from jaxgd._objectives.flat import Flat
+from jaxgd._objectives.layout import Layout
+from jaxgd._objectives.penalties import Penalties
+from jaxgd.penalties import Penalty
 
 
-def read_bounds(bounds: PyTree, packing: Packing) -> Nonsmooth:
-    """Return the bounds on the flat parameters."""
-    if bounds is None:
-        return Nonsmooth()
-    usage = "bounds must be (lower, upper), each None, a number, or shaped like init"
-    require_two_sides(bounds, usage)
+class Restrictions(NamedTuple):
+    """The arguments that hold the parameters back, as they were given."""
+
+    bounds: PyTree = None
+    fixed: PyTree = None
+    constraints: PyTree = None
+    l1: PyTree = 0
+    penalty: GivenPenalty = None
+
+    def read(self, packing: Packing, partition: Partition, start: Array) -> tuple[Nonsmooth, AddedTerms, Penalties]:
+        """Return their nonsmooth and their smooth terms, and the penalties alone."""
+        sides = _read_bounds(self.bounds, packing, partition)
+        if (fixed := read_fixed(partition.parameters_of(self.fixed), packing)).any():
+            sides = _with_fixed(sides or (-np.inf, np.inf), fixed, start, packing)
+        penalties = Penalties(
+            l1=_read_l1(partition.parameters_of(self.l1), packing),
+            custom=_read_penalty(self.penalty, packing, partition),
+        )
+        layout = Layout.shared(packing.size, n_outputs=1, n_extras=0, intercept=False)
+        kinks = penalties.nonsmooth(layout, np.ones(packing.size, start.dtype)).terms
+        nonsmooth = Nonsmooth(kinks if sides is None else (*kinks, Bounds(*sides)))
+        lagrangian = _read_lagrangian(self.constraints, packing, partition, nonsmooth.project_on_domain(start))
+        return nonsmooth, AddedTerms(penalties.custom, lagrangian), penalties
+
+
+def _per_parameter(given: PyTree, packing: Packing, default: float, usage: str) -> Array:
+    """Return a flat vector from None, a number, or a pytree like the parameters that may leave some out."""
     like = packing.structure.unflatten(list(map(np.zeros, packing.shapes)))
     try:
-        sides = [_flat_side(bounds[0], like, -np.inf), _flat_side(bounds[1], like, np.inf)]
+        return packing.join(_flat_side(given, like, default)).astype(float)
     except (ValueError, TypeError) as error:
         raise InputError(f"{usage}: {error}") from None
-    if any(map(is_traced, jax.tree.leaves(sides))):
-        return Nonsmooth((Bounds(*(jnp.concatenate(side, dtype=float) for side in sides)),))
-    lower, upper = (np.concatenate(side, dtype=np.float64) for side in sides)
-    is_empty = ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
-    if is_empty.any():
-        index = is_empty.argmax()
+
+
+def _read_bounds(bounds: PyTree, packing: Packing, partition: Partition) -> tuple[Array, Array] | None:
+    if bounds is None:
+        return None
+    usage = "bounds must be (lower, upper), each None, a number, or shaped like init"
+    require_two_sides(bounds, usage)
+    lower, upper = (
+        _per_parameter(partition.parameters_of(side), packing, end, usage)
+        for side, end in zip(bounds, (-np.inf, np.inf), strict=True)
+    )
+    if namespace(lower, upper) is np and (is_empty := ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))).any():
+        index = int(is_empty.argmax())
         raise InputError(f"bounds for {packing.name(index)} allow no value: {lower[index]} to {upper[index]}")
-    return Nonsmooth((Bounds(lower, upper),))
+    return lower, upper
 
 
-def _flat_side(side: PyTree, like: PyTree, infinite: float) -> list[Array]:
+def read_fixed(fixed: PyTree, packing: Packing) -> np.ndarray:
+    """Mark the flat parameters that are named, or that a mask marks. A name covers all that lies under it."""
+    if fixed is None:
+        return np.zeros(packing.size, bool)
+    names = [fixed] if isinstance(fixed, str) else fixed
+    if isinstance(names, list | tuple | set | frozenset) and all(isinstance(name, str) for name in names):
+        labels = packing.labels()
+        marked = np.zeros(packing.size, bool)
+        for name in names:
+            matches = [bool(re.match(re.escape(name) + r"($|[.\[])", label)) for label in labels]
+            if not any(matches):
+                raise InputError(f"fixed names {name!r}, which is not a parameter; {suggestion(name, labels)}")
+            marked |= matches
+        return marked
+    usage = "fixed must be names, or a mask of True and False that is shaped like init"
+    if any(is_traced(leaf) or np.asarray(leaf).dtype != bool for leaf in jax.tree.leaves(fixed)):
+        raise InputError(f"{usage}. A fixed parameter takes its value from init")
+    return np.asarray(_per_parameter(fixed, packing, 0, usage)) > 0
+
+
+def _with_fixed(sides: tuple, fixed: np.ndarray, start: Array, packing: Packing) -> tuple[Array, Array]:
+    """Return the bounds with both sides at the start for the fixed parameters."""
+    lower, upper = sides
+    xp = namespace(start, lower, upper)
+    if xp is np and (is_outside := fixed & ((start < lower) | (start > upper))).any():
+        index = int(is_outside.argmax())
+        raise InputError(f"{packing.name(index)} is fixed at {start[index]}, which is outside its bounds")
+    return xp.where(fixed, start, lower), xp.where(fixed, start, upper)
+
+
+def _read_l1(l1: PyTree, packing: Packing) -> PyTree:
+    if l1 is None or (isinstance(l1, int) and l1 == 0):
+        return None
+    strength = _per_parameter(l1, packing, 0, "l1 must be a number, or shaped like init")
+    if not isinstance(strength, np.ndarray):
+        return strength
+    reject("l1", strength, ~((strength >= 0) & (strength < np.inf)), "it must be finite and >= 0", ("parameter",))
+    return strength if strength.any() else None
+
+
+def _read_penalty(penalty: GivenPenalty, packing: Packing, partition: Partition) -> CustomPenalty | None:
+    """A function takes `params` as `fun` does. A `Penalty` takes one array: the only one, or all made flat."""
+    if isinstance(penalty, Penalty):
+        return read_penalty(penalty, packing.shapes[0] or (1,) if len(packing.shapes) == 1 else (packing.size,))
+    if callable(penalty) and not isinstance(penalty, type):
+        penalty = partial(_of_flat, partition.of_parameters(penalty), packing)
+    return read_penalty(penalty, (packing.size,))
+
+
+def _of_flat(function: Callable[[PyTree], Array], packing: Packing, flat: Array) -> Array:
+    return function(packing.unpack(flat))
+
+
+def _read_lagrangian(constraints: PyTree, packing: Packing, partition: Partition, start: Array) -> Lagrangian | None:
+    given = read_constraints(constraints, packing.size)
+
+    def part(each: Given) -> tuple[Flat | Array, int]:
+        if each.matrix is not None:
+            return each.matrix, len(each.matrix)
+        assert each.function is not None
+        name = f"the function of {each.name}"
+        function, _ = Flat.of(
+            name, partition.of_parameters(each.function), packing.unpack(start), (), bool(partition.types)
+        )
+        return function, int(np.prod(function.traced.shape))
+
+    read = list(map(part, given))
+    if not any(count for _, count in read):
+        return None
+    parts, counts = zip(*read, strict=True)
+    lower, upper = map(np.concatenate, zip(*map(Given.limits, given, counts), strict=True))
+    names = RowNames(tuple(each.name for each in given), counts)
+    return Lagrangian(parts, lower, upper, np.zeros(len(lower)), np.ones(len(lower)), names)
+
+
+def _flat_side(side: PyTree, like: PyTree, default: float) -> list[Array]:
     """Return one flat array for each leaf of `like`."""
     if not isinstance(like, np.ndarray):
-        return [flat for part, child in _children(side, like) for flat in _flat_side(part, child, infinite)]
+        return [flat for part, child in _children(side, like) for flat in _flat_side(part, child, default)]
     if is_traced(side):
         return [jnp.broadcast_to(side, like.shape).ravel()]
     cells = np.array(side, object)
-    cells[cells == None] = infinite  # noqa: E711
+    cells[cells == None] = default  # noqa: E711
     return [np.broadcast_to(cells.astype(float), like.shape).ravel()]
 
 
 def _children(side: PyTree, like: PyTree) -> list[tuple[PyTree, PyTree]]:
     """Pair each child of `like` with its bound. A number or None covers a subtree; a dict may omit keys."""
     children, structure = jax.tree.flatten(like, is_leaf=lambda node: node is not like)
-    if side is None or isinstance(side, int | float) or getattr(side, "shape", None) == ():
+    if side is None or isinstance(side, int | float | np.bool_) or getattr(side, "shape", None) == ():
         return [(side, child) for child in children]
     if isinstance(like, tuple | list) and isinstance(side, tuple | list):
         return list(zip(side, like, strict=True))
@@ -72,34 +180,3 @@ def box(penalty: Nonsmooth, n_params: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the lower and the upper bounds."""
     lower, upper = (np.asarray(penalty.project_on_domain(np.full(n_params, end))) for end in (-np.inf, np.inf))
     return lower, upper
-
-
-def read_points(
-    y: PyTree, weights: UserData, loss: Loss, shape: tuple[int, ...]
-) -> tuple[RowLoss, Target, np.ndarray | None]:
-    """Return the loss, the flat targets, and their weights if any. `shape` is that of the predictions."""
-    has_several = isinstance(y, tuple) and all(map(np.ndim, y))
-    given = np.shape(y[0] if has_several else y)
-    if _squeezed(shape) not in ([], _squeezed(given)) or not math.prod(given):
-        raise InputError(f"fun gives predictions of shape {shape}, but y has shape {given}")
-    flat_y = tuple(map(np.ravel, y)) if has_several else np.ravel(y)
-    target, weights, _ = read_targets(flat_y, _flat_weights(weights, given), math.prod(given), loss)
-    if loss.classifies:
-        target = target.in_order(category_order(y))
-    if loss.extra or loss.outputs or target.outputs:
-        raise InputError("fit_curve takes a loss of one output per point, with no parameters of its own")
-    row_loss, _ = read_loss(loss, target.values, None, None)
-    values = jax.tree.map(lambda array: array.astype(np.float64, copy=False).view(), target.values)
-    return row_loss, target._replace(values=values), weights
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [length for length in shape if length != 1]
-
-
-def _flat_weights(weights: UserData, shape: tuple[int, ...]) -> np.ndarray | None:
-    if weights is None:
-        return None
-    if np.shape(weights) not in (shape, shape[:1]):
-        raise InputError(f"weights has shape {np.shape(weights)}, but y has shape {shape}")
-    return np.broadcast_to(real_array("weights", weights).T, shape[::-1]).T.ravel()

@@ -13,6 +13,7 @@ from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import evaluate
 from jaxgd._core.result import has_failed
 from jaxgd._core.tiered import tiered
+from jaxgd._fitting.augmented_lagrangian import Nonlinear, descend_within_constraints
 from jaxgd._fitting.cost_model import NEWTON_LIMIT
 from jaxgd._fitting.messages import explain_learning_rate, explain_probe
 from jaxgd._fitting.planner import default_solver
@@ -21,7 +22,6 @@ from jaxgd._fitting.supervisor import MOST_RESTARTS, Remedy, Search, supervise
 from jaxgd._fitting.verdict import Finding, Verdict
 from jaxgd._objectives.bandwidth import first_bandwidth
 from jaxgd._objectives.curve import CurveObjective
-from jaxgd._objectives.function import FunctionObjective
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.gradient_descent import batch_size_of
 from jaxgd._solvers.newton import Newton
@@ -29,7 +29,6 @@ from jaxgd._solvers.optax_adapter import as_solver
 from jaxgd._solvers.run import FirstOrder, Run, Settings
 from jaxgd._solvers.smoothing import Smoothing
 
-type Nonlinear = FunctionObjective | CurveObjective
 _STEPS_BEFORE_SMOOTHING = 100  # a loss that may have kinks gets no more of Newton's, unless the user says
 _BANDWIDTH_POINTS = 256
 _NEARBY = (1, 0.99, 1.01)  # multiples of the parameters, at which a NaN gradient is looked for
@@ -40,7 +39,9 @@ def choose_solver(objective: Nonlinear, n_params: int, settings: Settings) -> tu
     default, is_dense = default_solver(n_params, is_linear=False)
     solver = as_solver(settings.solver or default, objective.function.packing)
     if batch_size_of(solver) is not None:
-        raise InputError("batch_size needs rows to draw from, so it works only with fit")
+        raise InputError(
+            "batch_size needs rows to draw from, so it works only with fit and minimize, outside a JAX transformation"
+        )
     if solver.uses_hessian and n_params > NEWTON_LIMIT:
         raise InputError(f"Newton() takes up to {NEWTON_LIMIT:,} parameters, not {n_params:,}; use LBFGS()")
     return solver, is_dense
@@ -97,6 +98,13 @@ class _Search(Search):
 
 def descend(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Run:
     """Return the run from `start` to a minimum, or to the reason that there is none."""
+    if objective.added.lagrangian is None:
+        return _descend(objective, start, settings)
+    with np.errstate(all="ignore"):
+        return descend_within_constraints(objective, start, settings, _descend)
+
+
+def _descend(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Run:
     solver, is_dense = choose_solver(objective, len(start), settings)
     with ProgressBar(settings.progress if solver.uses_hessian else False, settings.budget(solver)) as bar:
         search = _Search(settings=settings, bar=bar, objective=objective, solver=solver, is_dense=is_dense, start=start)
@@ -174,6 +182,11 @@ def _first_bandwidth(objective: CurveObjective, x: Array) -> Array:
 
 def _bad_start(objective: Nonlinear, start: np.ndarray) -> InputError:
     found = evaluate(objective, start)
+    if isinstance(objective, CurveObjective) and objective.has_log_link and (objective.function(start) < 0).any():
+        return InputError(
+            "fun is negative at the starting point, but under this loss it is the mean of y. "
+            "Start where it is positive; or if it gives the logarithm of the mean, return its exp"
+        )
     if not all_finite(found.value):
         return InputError(f"the objective is {found.value} at the starting point; start where fun is finite")
     index = int(np.argmax(np.nan_to_num(np.abs(found.gradient), nan=np.inf, posinf=np.inf)))

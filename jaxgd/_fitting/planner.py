@@ -24,7 +24,7 @@ from jaxgd._fitting.problem import Problem, Solution
 from jaxgd._fitting.row_space import in_row_space
 from jaxgd._fitting.spec import Spec
 from jaxgd._fitting.working_sets import by_working_sets
-from jaxgd._objectives.function import Flat
+from jaxgd._objectives.flat import Flat
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.cholesky import NUMPY_SIZE
 from jaxgd._solvers.lbfgs import LBFGS
@@ -74,6 +74,9 @@ def _follow(planner: Callable[[Problem, Settings], list[Route]], problem: Proble
 def plan(problem: Problem, settings: Settings) -> list[Route]:
     """List the routes for any problem. A wide one is first reduced to one with fewer columns."""
     spec = problem.spec
+    if spec.penalties.constraints is not None:
+        _require_newton(spec, settings)
+        return [trust_region]
     if settings.solver is not None and not isinstance(settings.solver, Newton):
         return [by_first_order]
     if spec.is_streamed:  # the reductions copy columns
@@ -82,6 +85,16 @@ def plan(problem: Problem, settings: Settings) -> list[Route]:
         general = _plan_row_space(spec, settings) or _plan_all_columns(problem, settings)
         return [single_kink.by_interior_point, *general] if single_kink.applies(problem, settings) else general
     return _plan_working_sets(problem, settings) or _plan_all_columns(problem, settings)
+
+
+def _require_newton(spec: Spec, settings: Settings) -> None:
+    """Only Newton's subproblem heeds a polyhedron."""
+    if settings.solver is not None and not isinstance(settings.solver, Newton):
+        raise InputError("constraints and monotone need Newton's method, so leave solver=None")
+    if spec.layout.n_params > DENSE_LIMIT:
+        raise InputError(
+            f"constraints and monotone take up to {DENSE_LIMIT:,} parameters, not {spec.layout.n_params:,}"
+        )
 
 
 def _plan_working_sets(problem: Problem, settings: Settings) -> list[Route]:

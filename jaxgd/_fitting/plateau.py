@@ -176,7 +176,7 @@ class FunctionExaminer(NamedTuple):
         found = candidate.diagnostics
         traits = self.objective.traits
         # A bound may be why another parameter has no effect, as an amplitude of zero is.
-        is_interior = ~traits.penalty.active(candidate.x).any()
+        is_interior = ~(traits.penalty.active(candidate.x) & ~traits.penalty.fixed(candidate.x)).any()
         on_one_side = is_level.any(0) & (is_flat.all() | (is_interior & traits.may_have_plateaus))
         has_lost_its_effect = is_level.all(0) & (found.peak > 0) & is_interior
         is_exact_fit = absolute(candidate.value) <= _ERROR_MARGIN * found.rounding

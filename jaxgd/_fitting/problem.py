@@ -185,7 +185,8 @@ class Problem:
         X = self.spec.data.X
         objective = self.objective(smoothing=smoothing)
         is_plain = self.spec.rows is None and not self.spec.is_on_device and not is_sparse(X)
-        if self.rows.small or (is_plain and X.size <= most_cells):
+        may_compile = self.spec.penalties.constraints is None  # their subproblem is solved on the host
+        if may_compile and (self.rows.small or (is_plain and X.size <= most_cells)):
             return CompiledObjective(objective.model, self.data.one_block)
         return objective
 

@@ -164,6 +164,8 @@ def _find_recession(objective: LinearObjective, candidate: Candidate) -> _Recess
         direction = cond(is_whole, lambda: xp.where(movable, x, 0), lambda: flat_part(guides[number]))
         counts = _RowCounts(*objective.sum_blocks(Partial(_count_rows, model, x, direction)).by_row)
         is_proven = (counts.falling > 0) & (counts.came_down > 0) & (counts.rising == 0)
+        if (polyhedron := model.traits.penalty.polyhedron) is not None:
+            is_proven = is_proven & (polyhedron.max_step(x, direction) == np.inf)
 
         def moving() -> Array:
             span = cond(is_whole, lambda: direction, lambda: flat_part(probe_vector(len(x)).astype(x.dtype) / scale))

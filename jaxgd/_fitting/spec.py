@@ -122,7 +122,7 @@ class Spec:
         return replace(
             self.in_memory(X=self.matrix[:, columns]),
             layout=layout,
-            penalties=self.penalties.restricted(columns) if len(columns) else Penalties(),
+            penalties=self.penalties.restricted(columns, self.layout.n_features) if len(columns) else Penalties(),
             init=init,
             labels=[self.column(column) for column in columns],
         )

@@ -35,6 +35,7 @@ from jaxgd._solvers.base import Solver
 from jaxgd._solvers.cholesky import cholesky, rounding_floor
 from jaxgd._solvers.gradient_descent import batch_size_of
 from jaxgd._solvers.implicit_diff import differentiable_if, stop_gradients, with_derivatives
+from jaxgd._solvers.loop import unrolled
 from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.optax_adapter import as_solver
 from jaxgd._solvers.run import Settings
@@ -59,6 +60,15 @@ class TracedRun(NamedTuple):
 def minimize_traced(objective: FunctionObjective, start: Array, settings: Settings) -> TracedRun:
     """Return the minimum, differentiable in everything that the function reads."""
     solver, is_dense = choose_solver(objective, len(start), settings)
+    if _is_unrolled(solver, settings):
+        x = unrolled(solver, objective, jnp.asarray(start), settings.budget(solver))
+        frozen_x = stop_gradients(x)
+        judge = default_solver(len(x), is_linear=False)[0]
+        status = minimize_traced(
+            stop_gradients(objective), frozen_x, replace(settings, solver=judge, max_steps=0)
+        ).status
+        value = objective.evaluate(Query.first(x), False).value
+        return TracedRun(x, value, _unrolled_status(status), jnp.int32(settings.budget(solver)), solver.name)
     frozen, frozen_solver, frozen_start = stop_gradients((objective, solver, jnp.asarray(start)))
 
     def examiner(search: TracedSearch) -> FunctionExaminer:
@@ -67,6 +77,15 @@ def minimize_traced(objective: FunctionObjective, start: Array, settings: Settin
     found = supervise_traced(frozen, frozen_solver, frozen_start, settings, examiner, is_dense)
     x = differentiable_if(has_converged(found.status), with_derivatives(objective, found.x, is_dense), (start, solver))
     return TracedRun(x, objective.evaluate(Query.first(x), False).value, found.status, found.steps, solver.name)
+
+
+def _is_unrolled(solver: Solver, settings: Settings) -> bool:
+    """Return whether the run is a set number of steps at a set rate. Its derivative is then that of the steps."""
+    return settings.takes_every_step and not solver.rescalable
+
+
+def _unrolled_status(status_at_end: Array) -> Array:
+    return jnp.where(status_at_end == Status.BAD_START, Status.DIVERGED, status_at_end).astype(np.int32)
 
 
 class _Prepared(NamedTuple):
@@ -91,17 +110,24 @@ def fit_traced(spec: Spec, standardize: bool, settings: Settings) -> TracedRun:
     may_kink = isinstance(solver, Newton) and spec.may_kink()
     is_capped = solver.uses_hessian and settings.max_steps is None
     capped = replace(settings, max_steps=SMOOTH_STEPS) if is_capped else settings
-    found = _supervise(prepared, objective, solver, start, capped, ~(properties.is_piecewise_linear & may_kink))
-    x = with_derivatives(objective, found.x, is_dense)
-    status = found.status
-    steps = found.steps
+    if _is_unrolled(solver, settings):
+        x = unrolled(solver, objective, start, settings.budget(solver))
+        found = _supervise(prepared, objective, default, x, replace(settings, max_steps=0), np.True_)
+        status = _unrolled_status(found.status)
+        steps: Array = jnp.int32(settings.budget(solver))
+    else:
+        found = _supervise(prepared, objective, solver, start, capped, ~(properties.is_piecewise_linear & may_kink))
+        x = with_derivatives(objective, found.x, is_dense)
+        status = found.status
+        steps = found.steps
     if may_kink:
         is_unfinished = (status == Status.MAX_STEPS) | (status == Status.STALLED)
         smoothed_x, smoothed = _smoothed(prepared, found.x, settings, is_unfinished, is_dense)
         x, status = select(is_unfinished, (smoothed_x, smoothed.status), (x, status))
         steps += smoothed.steps
     status = jnp.where(has_converged(status) & ~prepared.rank.is_resolved, Status.STALLED, status)
-    x = differentiable_if(has_converged(status), x, (start, settings.solver))
+    if not _is_unrolled(solver, settings):
+        x = differentiable_if(has_converged(status), x, (start, settings.solver))
     x = jnp.where(layout.per_column(prepared.rank.dependent) & has_converged(status), 0, x)
     intercept, coef, extras = layout.split(x)
     params = layout.join(*objective.model.scaling.restore(intercept, coef), extras)

@@ -10,10 +10,12 @@ from numpy.typing import ArrayLike
 from jaxgd._core.arrays import real_array, reject
 from jaxgd._core.backend import Array, Scalar
 from jaxgd._core.bounds import require_two_sides
+from jaxgd._core.constraints import Given, Polyhedron, read_constraints
 from jaxgd._core.errors import InputError, NoOptimumError
 from jaxgd._design.blocks import Data
 from jaxgd._fitting.spec import Spec, coef_shape
 from jaxgd._io.arrays import read_data
+from jaxgd._io.tables.monotone import Monotone
 from jaxgd._io.types import UserData
 from jaxgd._objectives.custom_penalty import CustomPenalty
 from jaxgd._objectives.layout import Layout
@@ -35,6 +37,8 @@ class Options(NamedTuple):
     l2: PerColumn = 0
     groups: Sequence | Mapping | None = None
     bounds: Sequence | Mapping | None = None
+    constraints: object | Sequence = None
+    monotone: PerColumn = None
     penalty: GivenPenalty = None
     intercept: bool = True
     standardize: bool = False
@@ -67,6 +71,7 @@ def read_spec(
         groups=_read_groups(options.groups, layout.n_features),
         bounds=_read_bounds(options.bounds, layout),
         custom=read_penalty(options.penalty, coef_shape(layout, row_loss)),
+        constraints=_read_polyhedron(options, layout),
     )
     spec = Spec(data, row_loss, layout, extras, fixed_mean(loss.mean, eta_shape), loss.convex, penalties)
     return spec if options.init is None else replace(spec, init=_read_init(options.init, spec)), target
@@ -134,6 +139,22 @@ def _read_bounds(bounds: Sequence | Mapping | None, layout: Layout) -> tuple[np.
         place = tuple(np.argwhere(is_empty)[0])
         raise InputError(f"bounds for column {place[0]} allow no value: {lower[place]} to {upper[place]}")
     return (lower, upper) if np.isfinite(lower).any() or np.isfinite(upper).any() else None
+
+
+def _read_polyhedron(options: Options, layout: Layout) -> Polyhedron | None:
+    """Return the rows of `constraints`, and then those of `monotone`."""
+    n_columns, n_per_column = layout.coef_shape
+    given = read_constraints(options.constraints, n_columns * n_per_column)
+    for each in given:
+        if each.matrix is None:
+            raise InputError(f"{each.name} is a NonlinearConstraint, which only minimize and fit_curve take")
+    effects = (
+        options.monotone if isinstance(options.monotone, Monotone) else Monotone.of_columns(options.monotone, n_columns)
+    )
+    if effects.rises and n_per_column > 1:
+        raise InputError("monotone needs a loss of one output, or a formula for each output")
+    given += [Given(name, matrix, None, np.zeros(1), np.full(1, np.inf)) for name, matrix in effects.rises.items()]
+    return Polyhedron.of(given) if any(np.size(each.matrix) for each in given) else None
 
 
 def read_penalty(penalty: GivenPenalty, shape: tuple[int, ...]) -> CustomPenalty | None:

@@ -4,19 +4,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import jax
 import numpy as np
 
 from jaxgd._core.backend import Array
+from jaxgd._core.constraints import Polyhedron, RowNames
 from jaxgd._core.errors import JaxgdError
+from jaxgd._core.summary import Summary
 from jaxgd._core.tiered import tiered
 from jaxgd._design.blocks import Data
 from jaxgd._fitting.nonlinear_inputs import box
 from jaxgd._fitting.nonlinear_remedies import descend
 from jaxgd._fitting.spec import Spec
 from jaxgd._inference.estimation import Estimation
+from jaxgd._inference.function_data import binding_normals
 from jaxgd._inference.resampling import Resampling
-from jaxgd._inference.training_data import TrainingData, entry_names
+from jaxgd._inference.training_data import TrainingData
 from jaxgd._objectives.curve import CurveObjective
 from jaxgd._objectives.layout import Layout
 from jaxgd._objectives.penalties import Penalties
@@ -30,39 +32,54 @@ class CurveTrainingData(TrainingData):
     """What `fit_curve` keeps for a summary."""
 
     objective: CurveObjective
-    weights: np.ndarray | None  # as the user gave them
+    weights: np.ndarray | None  # as the user gave them, or from sigma
+    penalties: Penalties  # with no bounds or constraints
 
     def linear(self) -> tuple[Spec, np.ndarray]:
-        """Return the linear model whose coefficients are moves from the fit, and so are zero there."""
+        """Return the linear model whose coefficients are moves from the fit, which loses no digits.
+
+        Under a penalty they are the parameters themselves, which is what it is a function of.
+        """
         x = self.run.params
         eta, jacobian = map(np.asarray, _linearised(self.objective, x))
         if np.isnan(jacobian).any():
             eta, jacobian = map(np.asarray, _linearised(replace(self.objective, differenced=True), x))
-        data = Data(jacobian.T, self.objective.y, self.weights, offset=eta)
+        coef = x if self.penalties.shrinks else np.zeros(len(x))
+        data = Data(jacobian.T, self.objective.y, self.weights, offset=eta - coef @ jacobian if coef.any() else eta)
         layout = Layout.shared(n_features=len(x), n_outputs=1, n_extras=0, intercept=False)
-        penalties = Penalties(bounds=self._bounds_on_moves())
-        spec = Spec(data, self.objective.loss, layout, np.zeros(0), penalties=penalties)
-        return spec, np.zeros(len(x))
+        penalties = replace(
+            self.penalties, bounds=self._binding_bounds(coef), constraints=self._binding_constraints(coef)
+        )
+        return Spec(data, self.objective.loss, layout, np.zeros(0), penalties=penalties), coef
 
-    def _bounds_on_moves(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return the bounds of the parameters that have ended at one, less the fit; None if none has."""
+    def _binding_bounds(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the bounds that the fit has ended at, as ones that `coef` is at; None if there are none."""
         x = self.run.params
-        lower, upper = (side[:, None] - x[:, None] for side in box(self.objective.traits.penalty, len(x)))
-        binding = (lower == 0) | (upper == 0)
-        if not binding.any():
+        at_lower, at_upper = (side == x for side in box(self.objective.traits.penalty, len(x)))
+        if not (at_lower | at_upper).any():
             return None
-        return np.where(binding, lower, -np.inf), np.where(binding, upper, np.inf)
+        return np.where(at_lower, coef, -np.inf)[:, None], np.where(at_upper, coef, np.inf)[:, None]
+
+    def _binding_constraints(self, coef: np.ndarray) -> Polyhedron | None:
+        """Return the tangents of the constraints that bind, through `coef`."""
+        if self.objective.added.lagrangian is None or self.run.multipliers is None:
+            return None
+        lagrangian = self.objective.added.lagrangian.plain(self.run.multipliers)
+        normals = binding_normals(lagrangian, self.run.params)
+        if not len(normals):
+            return None
+        is_equality = np.equal(lagrangian.lower, lagrangian.upper)
+        side = np.where(is_equality, 0, np.sign(lagrangian.multipliers))[lagrangian.binding()]
+        lower = np.where(side > 0, -np.inf, normals @ coef)
+        upper = np.where(side < 0, np.inf, normals @ coef)
+        return Polyhedron(normals, lower, upper, RowNames(("constraints",), (len(normals),)))
 
     def names(self, contrasts: bool) -> list[str]:
-        """Return each parameter's path in the user's pytree, such as "decay.rate" or "params[0]"."""
-        packing = self.objective.function.packing
-        names = []
-        for path, leaf in jax.tree.leaves_with_path(packing.unpack(self.run.params)):
-            stem = jax.tree_util.keystr(path, simple=True, separator=".")
-            if not stem or isinstance(path[0], jax.tree_util.SequenceKey):
-                stem = f"params{jax.tree_util.keystr(path)}"
-            names += entry_names(stem, leaf.shape)
-        return names
+        """Return each parameter's path in the user's pytree."""
+        return self.objective.function.packing.labels()
+
+    def annotated(self, summary: Summary) -> Summary:
+        return summary.with_correlations_noted()
 
     def offset_is_known(self) -> bool:
         """Return False: the offset is the fitted curve."""

@@ -75,6 +75,7 @@ class Estimation:
         cov: the kind of covariance in use, which is not the one asked for if that is not valid.
         flat: the flat parameters at the fit. `x` is the same point in the solver's coordinates.
         fixed: marks the flat parameters that equal bounds fix.
+        determined: marks those that equality constraints do.
         held: marks those that were not estimated, being fixed or redundant.
         unknown: marks those that have no standard error, which include the `held`.
         inverted: marks those that `inverse`, the inverse Hessian, covers.
@@ -96,18 +97,19 @@ class Estimation:
         self.spec = placed(spec, accelerator)
         self.cov = options.cov or self._default_cov()
         if self.cov != "none":
-            _require_room_for_covariance(self.spec.layout.n_params)
+            require_room_for_covariance(self.spec.layout.n_params)
         self.problem = Problem.of(self.spec)
         penalties = self.spec.penalties
         self.penalised = penalties.shrinks
         # Only differences between classes can be estimated, and it is usual to give them from the first.
-        self.contrasts = self.problem.data.is_shift_invariant and not self.penalised and penalties.bounds is None
+        self.contrasts = self.problem.data.is_shift_invariant and not self.penalised and penalties.is_unconstrained
         self.names = training_data.names(self.contrasts)
         self.notes: list[str] = []
         self.bandwidth = 0.0
         self.window: float | None = None
         self.window_rows = np.zeros(0)
         self.fixed, at_a_bound = self._bounded()
+        self.determined = np.zeros(len(self.flat), bool)
         self.singular = _SINGULAR_AT_A_LIMIT if training_data.unbounded else SINGULAR
         self.clusters = self._read_clusters()
         self._settle_cov(at_a_bound)
@@ -198,6 +200,11 @@ class Estimation:
             return "for a loss with a kink and several outputs or extra parameters"
         if self.spec.penalties.has_kinks:
             return "after L1" if self.spec.penalties.l1 is not None else "after a penalty with kinks"
+        constraints = self.problem.model.traits.penalty.polyhedron
+        if constraints is not None:
+            is_active = constraints.active(to_solver(self.problem.model, self.flat))
+            if (is_active & ~constraints.is_equality).any():
+                return "where an inequality binds"
         return "at a bound" if at_a_bound else None
 
     def _needed_matrices(self) -> tuple[str, ...]:
@@ -237,13 +244,19 @@ class Estimation:
         if self.cov == "bootstrap":  # a resample without a level's rows shows its noise, if a penalty sends it to zero
             self.inverted &= layout.per_column(self._unpenalised_columns(), elsewhere=True)
         hessian = self.problem.model.with_penalty_hessian(self.matrix("information"), self.x)
-        self.inverse = invert(np.asarray(hessian), self.inverted, self.singular)
+        self.inverse = invert(np.asarray(hessian), self.inverted, self.singular, self._equalities())
+        self.determined = self.inverse.determined
         if self.inverse.least < _ILL_CONDITIONED and may_change_columns and not self.training_data.unbounded:
             kept = [column for column in range(layout.n_features) if column not in self.training_data.dependent]
             if independent := with_independent_columns(self.problem, least_pivot=1, first=kept):
                 self.problem = independent
                 self._take_sums()
                 self._invert_information(may_change_columns=False)
+
+    def _equalities(self) -> np.ndarray | None:
+        """Return the normals of the equality constraints, in the solver's coordinates."""
+        constraints = self.problem.model.traits.penalty.polyhedron
+        return None if constraints is None else constraints.matrix[constraints.is_equality]
 
     def _require_same_value(self) -> None:
         """Catch a change that the checksum misses: to a few cells of a large array, or to one that the loss reads."""
@@ -288,6 +301,8 @@ class Estimation:
         if penalties.l1 is not None:
             estimated &= (self.flat != 0) | layout.per_column(penalties.l1 == 0, elsewhere=True)
         rank = int(np.count_nonzero(estimated))
+        if (equalities := self._equalities()) is not None and equalities[:, estimated].any():
+            rank -= int(np.linalg.matrix_rank(equalities[:, estimated]))
         if self.problem.data.is_shift_invariant:  # a shift of all the outputs changes nothing
             by_output = estimated[: layout.coef.stop].reshape(-1, layout.n_outputs)
             rank -= int(np.count_nonzero(by_output.all(axis=1)))
@@ -324,6 +339,8 @@ class Estimation:
     def is_dispersed(self) -> bool:
         """Whether the loss is a negative log-likelihood only up to a scale, which the residuals must give."""
         likelihood = self.loss.likelihood
+        if self.training_data.known_errors is not None:
+            return False
         return likelihood.dispersed if likelihood else self.spec.loss_is_quadratic()
 
     @property
@@ -399,7 +416,8 @@ def _require_same_checksum(training_data: "TrainingData") -> None:
         raise _changed(f" ({listed(changed)})")
 
 
-def _require_room_for_covariance(n_params: int) -> None:
+def require_room_for_covariance(n_params: int) -> None:
+    """Refuse a covariance that is too large."""
     if n_params > MOST_PARAMETERS:
         gigabytes = _BYTES_PER_ENTRY * n_params**2 / _BYTES_PER_GB
         raise InputError(

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxgd._core.packing import entry_names
 from jaxgd._fitting.planner import placed
 from jaxgd._fitting.spec import Spec
 from jaxgd._inference.estimation import Estimation
 from jaxgd._inference.refitting import Refitting
 from jaxgd._inference.resampling import Resampling
-from jaxgd._inference.training_data import TrainingData, entry_names
+from jaxgd._inference.training_data import TrainingData
 from jaxgd._io.tables.encoding import Encoding
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._fitting.curve_points import KnownErrors
 from jaxgd._inference.estimation import Estimation
 from jaxgd._inference.moments import log_likelihood
 
@@ -19,17 +20,29 @@ class Measures(NamedTuple):
     r2: float | None
     r2_about_zero: bool
     dispersion: float | None
+    chi2: float | None = None
 
 
 def measures(estimation: Estimation) -> Measures:
     """Return the measures of fit that have a meaning for this loss and penalty."""
     converged = estimation.training_data.run.converged
+    if (known := estimation.training_data.known_errors) is not None:
+        return _with_known_errors(estimation, known)
     r2, about_zero = _r_squared(estimation) if _is_least_squares(estimation) else (np.nan, False)
     loglik = _log_likelihood(estimation) if converged else np.nan
     aic = np.nan if estimation.penalised else 2 * (estimation.rank - loglik)
     has_dispersion = converged and estimation.loss.likelihood is not None and estimation.kernel.pearson
     dispersion = estimation.dispersion.item() if has_dispersion and estimation.spec.layout.n_outputs == 1 else np.nan
     return Measures(_finite(loglik), _finite(aic), _finite(r2), about_zero, _finite(dispersion))
+
+
+def _with_known_errors(estimation: Estimation, known: KnownErrors) -> Measures:
+    """Return chi-squared, and the normal likelihood with the given covariance."""
+    chi2 = 2 * estimation.totals["value"] / known.variance
+    loglik = -(chi2 + known.log_determinant + estimation.rows * np.log(2 * np.pi)) / 2
+    aic = np.nan if estimation.penalised else 2 * (estimation.rank - loglik)
+    reduced = chi2 / estimation.residual_freedom if estimation.residual_freedom > 0 else np.nan
+    return Measures(_finite(loglik), _finite(aic), None, False, _finite(reduced), _finite(chi2))
 
 
 def _finite(value: float) -> float | None:

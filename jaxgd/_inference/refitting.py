@@ -84,6 +84,8 @@ class Refitting:
 
     def _in_batches(self, count: int) -> Iterator[np.ndarray]:
         """Yield what compiled loops make of each resample; NaN where it must be fitted on its own."""
+        if self.spec.penalties.constraints is not None:  # their subproblem is solved on the host
+            return itertools.repeat(np.array(np.nan), count)
         rows = self._rows_on_device
         size = 0 if rows is None else cost_model.device_refits_at_once(self.spec, rows.most_cells, count)
         if rows is not None and size > 0:

@@ -65,6 +65,8 @@ def _robust(estimation: Estimation) -> _Meat:
 def _classical(estimation: Estimation) -> _Meat:
     """The information matrix, times Pearson's estimate of the dispersion if the loss has one."""
     information = estimation.matrix("information") / estimation.totals["weight"]
+    if (known := estimation.training_data.known_errors) is not None:
+        return _Meat(information * known.variance, np.inf, "from sigma as it was given, not rescaled by chi-squared")
     if not estimation.is_dispersed:
         reading = "" if estimation.loss.likelihood else ", reading the loss as a negative log-likelihood"
         return _Meat(information, np.inf, f"classical{reading}")

@@ -13,7 +13,7 @@ from jaxgd._inference.measures import Measures, measures
 from jaxgd._inference.sandwich import by_formula
 
 
-class _Tests(NamedTuple):
+class Tests(NamedTuple):
     """An interval and a two-sided p-value for each entry of the summary."""
 
     ends: np.ndarray  # of the intervals, as two rows
@@ -28,7 +28,7 @@ def tabulate(estimation: Estimation) -> Summary:
     stderr = np.full(len(estimate), np.nan) if errors.covariance is None else np.sqrt(errors.covariance.diagonal())
     tail = (1 - estimation.options.level) / 2
     if errors.draws is None:
-        tests = _wald(estimate, stderr, errors.freedom, tail)
+        tests = wald(estimate, stderr, errors.freedom, tail)
     else:
         tests = _percentiles(errors.draws, np.isfinite(stderr), tail)
 
@@ -69,7 +69,7 @@ def _errors(estimation: Estimation) -> CovarianceEstimate:
     errors = by_resampling(estimation) if estimation.cov == "bootstrap" else by_formula(estimation)
     covariance = errors.covariance
     assert covariance is not None
-    invalid = estimation.reported_mask(estimation.fixed)
+    invalid = estimation.reported_mask(estimation.fixed | estimation.determined)
     if _needs_leverage_test(estimation):
         resting = estimation.reported_mask(rests_on_one_unit(estimation) & ~estimation.unknown)
         invalid |= resting
@@ -98,31 +98,31 @@ def _has_no_noise(estimation: Estimation) -> bool:
     return estimation.is_exact and estimation.uses_residuals
 
 
-def _wald(estimate: np.ndarray, stderr: np.ndarray, freedom: float | np.ndarray, tail: float) -> _Tests:
+def wald(estimate: np.ndarray, stderr: np.ndarray, freedom: float | np.ndarray, tail: float) -> Tests:
     """Return intervals and p-values from Student's t, which is the normal for infinite `freedom`."""
     from scipy import special
 
     half_width = -special.stdtrit(freedom, tail) * stderr
     pvalue = 2 * special.stdtr(freedom, -np.abs(estimate / stderr))
     ends = np.array([estimate - half_width, estimate + half_width])
-    return _Tests(ends, pvalue, np.zeros(len(estimate), bool))
+    return Tests(ends, pvalue, np.zeros(len(estimate), bool))
 
 
-def _percentiles(draws: np.ndarray, known: np.ndarray, tail: float) -> _Tests:
+def _percentiles(draws: np.ndarray, known: np.ndarray, tail: float) -> Tests:
     """With b of B draws on the far side of zero, p = 2 (b + 1) / (B + 1). For b = 0 that is only a bound."""
     draws = np.where(known, draws, 0)
     ends = np.nanquantile(draws, [tail, 1 - tail], axis=0)
     beyond = np.minimum(np.sum(draws <= 0, 0), np.sum(draws >= 0, 0))
     n_draws = np.count_nonzero(~np.isnan(draws), axis=0)
     pvalue = np.minimum(1, 2 * (beyond + 1) / (n_draws + 1))
-    return _Tests(np.where(known, ends, np.nan), np.where(known, pvalue, np.nan), beyond == 0)
+    return Tests(np.where(known, ends, np.nan), np.where(known, pvalue, np.nan), beyond == 0)
 
 
 def _meanings(estimation: Estimation, fit: Measures) -> Iterator[str]:
     """Yield what a reader needs to know to read the numbers rightly."""
     likelihood = estimation.loss.likelihood
     if (fixed := estimation.reported_mask(estimation.fixed)).any():
-        yield f"Fixed by equal bounds, and so not estimated: {estimation.named(fixed)}."
+        yield f"Fixed, and so not estimated: {estimation.named(fixed)}."
     if estimation.loss.classifies:
         yield _classes(estimation)
     if fit.dispersion is not None and likelihood is not None and not likelihood.dispersed:
@@ -130,9 +130,23 @@ def _meanings(estimation: Estimation, fit: Measures) -> Iterator[str]:
             f"Pearson's chi-squared over its {estimation.residual_freedom:,.10g} degrees of freedom is "
             f"{fit.dispersion:.4g}. Classical standard errors assume that it is 1."
         )
-    yield from _meaning_of_weights(estimation)
+    if (determined := estimation.reported_mask(estimation.determined)).any():
+        yield f"Set by the constraints alone: {estimation.named(determined)}."
+    if fit.chi2 is None:
+        yield from _meaning_of_weights(estimation)
+    elif estimation.residual_freedom > 0:
+        yield _goodness_of_fit(fit.chi2, estimation.residual_freedom)
     if estimation.penalised and estimation.cov != "none":
         yield "The penalty shrinks the estimates; the intervals are for the shrunken values, at this penalty."
+
+
+def _goodness_of_fit(chi2: float, freedom: float) -> str:
+    from scipy import special
+
+    return (
+        f"Chi-squared is {chi2:.8g} on {freedom:,.10g} degrees of freedom, or {chi2 / freedom:.4g} for each. "
+        f"A right model would give as much with a probability of {special.chdtrc(freedom, chi2):.3g}."
+    )
 
 
 def _meaning_of_weights(estimation: Estimation) -> Iterator[str]:

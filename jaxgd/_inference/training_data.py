@@ -14,6 +14,7 @@ from jaxgd._core.jit import double_precision
 from jaxgd._core.parallel import one_blas_thread
 from jaxgd._core.summary import Summary
 from jaxgd._design.checksum import Checksum
+from jaxgd._fitting.curve_points import KnownErrors
 from jaxgd._fitting.spec import Spec
 from jaxgd._inference.estimation import KINDS, Estimation, SummaryOptions
 from jaxgd._inference.resampling import Resampling
@@ -38,6 +39,7 @@ class TrainingData:
     dropped: int = field(default=0, kw_only=True)  # the number of rows that were left out
     dependent: dict[int, list[int]] = field(default_factory=dict, kw_only=True)  # column: those it depends on
     unbounded: list[int] = field(default_factory=list, kw_only=True)  # flat parameters with no finite best value
+    known_errors: KnownErrors | None = field(default=None, kw_only=True)
     latest: Summary | None = field(default=None, kw_only=True)  # kept when the model is saved
 
     def __repr__(self) -> str:
@@ -59,6 +61,10 @@ class TrainingData:
         """Return whether the offset of `linear` was given, not fitted. R^2 is then that of y less the offset."""
         return True
 
+    def annotated(self, summary: Summary) -> Summary:
+        """Return the summary with any notes that this kind of model adds."""
+        return summary
+
     def refit(self, estimation: Estimation, resampling: Resampling) -> Iterator[np.ndarray]:
         """Yield the flat parameters for each of the replicates that were asked for."""
         raise NotImplementedError
@@ -69,18 +75,14 @@ class TrainingData:
         """Return a new summary, and keep it as `latest`. The arguments are those of `Model.summary`."""
         require_working_jax()
         options = SummaryOptions(cov, clusters, level, counts, replicates, seed)
-        _require_valid(options)
+        require_valid(options)
         with double_precision(), on_host() as accelerator, np.errstate(all="ignore"), one_blas_thread(with_scipy=True):
-            self.latest = tabulate(Estimation(self, options, accelerator))
+            self.latest = self.annotated(tabulate(Estimation(self, options, accelerator)))
         return self.latest
 
 
-def entry_names(stem: str, shape: tuple[int, ...]) -> list[str]:
-    """Return a name for each entry of an array, such as "scale[0, 1]"; the stem alone for a scalar."""
-    return [f"{stem}{list(index) or ''}" for index in np.ndindex(shape)]
-
-
-def _require_valid(options: SummaryOptions) -> None:
+def require_valid(options: SummaryOptions) -> None:
+    """Refuse options that cannot be used."""
     if options.cov not in (None, "none", *KINDS):
         raise InputError(f"cov must be one of {', '.join(map(repr, KINDS))} or 'none', not {options.cov!r}")
     clusters_are_optional = options.cov in (None, "bootstrap", "none")

@@ -64,7 +64,10 @@ class SavedModel(Protocol):
 
 def write(path: str | os.PathLike, model: SavedModel, summary: Summary | None) -> None:
     """Save a model as one JSON object, with an entry on each line."""
-    fit = {name: getattr(model, name) for name in ("value", "message", "method", "steps", "unbounded", "dependent")}
+    fit = {
+        name: getattr(model, name)
+        for name in ("value", "message", "method", "steps", "unbounded", "dependent", "multipliers")
+    }
     content = _as_json(
         {
             "loss": _loss_entry(model),
@@ -205,6 +208,7 @@ def _model_fields(content: Json) -> dict[str, object]:
         "history": None,
         **{name: fit[name] for name in ("message", "method", "steps", "unbounded", "dependent")},
         "value": float(fit["value"]),
+        "multipliers": None if fit.get("multipliers") is None else np.array(fit["multipliers"], float),
         "status": Status[fit["status"].upper()],
     }
 

@@ -11,20 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import tolerances
 from jaxgd._core.arrays import epsilon, pytree, static
 from jaxgd._core.backend import Array, PyTree, Scalar, absolute, diagonal, matmul, namespace
 from jaxgd._core.jit import jit
 from jaxgd._core.nonsmooth import Nonsmooth
 from jaxgd._core.protocols import Evaluation, Objective, Query, RowStatistics
 from jaxgd._design.blocks import Dense, Sums
-from jaxgd._objectives.function import Flat
+from jaxgd._objectives.added_terms import AddedTerms
+from jaxgd._objectives.flat import Flat
 from jaxgd._objectives.pointwise import RowLoss
 
 # An exact fit has no scale but rounding. Dividing that by eps^0.875, which is 200 times the default tol,
 # asks for a gap near what rounding leaves.
 _EXACT_FIT_POWER = 0.875
 _MOST_UNBATCHED = 16  # parameters. One by one, XLA drops each one's zero terms, but compiles each one's code
+_LEAST_MEAN = 1e-100  # far from a peak its tail underflows, and a count of 0 there must cost nothing
 _DIFFERENCE_STEP = 1e-5  # about eps^(1/3), the best for central differences
 
 
@@ -62,6 +63,9 @@ class CurveObjective(Objective):
     exact: bool = static(default=False)  # add the model's own curvature, which Gauss-Newton leaves out
     # Use differences where autodiff gives NaN, as it does for (x / a) ** b at x = 0.
     differenced: bool = static(default=False)
+    has_log_link: bool = static(default=False)  # the function gives the mean, and the loss takes its logarithm
+    whitening: Array | None = None  # the inverse Cholesky factor of the errors' covariance; `y` is multiplied already
+    added: AddedTerms = AddedTerms()
     compiled = True
 
     @property
@@ -77,7 +81,11 @@ class CurveObjective(Objective):
         return replace(self, loss=replace(self.loss, is_hot=np.True_))
 
     def predictions(self, params: Array) -> Array:
-        return jnp.broadcast_to(self.function(params).reshape(-1), jax.tree.leaves(self.y)[0].shape)
+        """Return what the loss takes as eta at each point."""
+        eta = jnp.broadcast_to(self.function(params).reshape(-1), jax.tree.leaves(self.y)[0].shape)
+        if self.has_log_link:
+            eta = jnp.log(eta + _LEAST_MEAN)
+        return eta if self.whitening is None else matmul(self.whitening, eta)
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         return self.evaluation(query.params, self.sums(query.params, query.bandwidth, hessian).reduced())
@@ -128,11 +136,17 @@ class CurveObjective(Objective):
 
     def evaluation(self, x: Array, sums: Sums) -> Evaluation:
         """Return the evaluation that the sums amount to."""
+        found = self.added.added_to(self._of_points(x, sums), x)
+        return found._replace(gradient=self.penalty.finite_where_blocked(x, found.gradient))
+
+    def _of_points(self, x: Array, sums: Sums) -> Evaluation:
         mean = sums.totals | sums.by_row
-        unit = tolerances.rounding(x)
+        accuracy = self.function.accuracy
+        unit = accuracy.rounding(x)
         value = mean["value"] + self.penalty.value(x)
+        noise = accuracy.noise * mean["size"] if accuracy.noise else None
         if "gram" not in mean:
-            return Evaluation(value, mean["slope"], unit * mean["size"])
+            return Evaluation(value, mean["slope"], unit * mean["size"], noise=noise)
         # A prediction is rounded to the size of its terms, which may cancel.
         curvature = mean["|curvature|"]
         terms = jnp.nan_to_num(jnp.sqrt(jnp.abs(diagonal(mean["gram"])) / curvature) * jnp.abs(x), posinf=0).sum()
@@ -140,8 +154,9 @@ class CurveObjective(Objective):
         dispersion = jnp.where(curvature > 0, mean["slope^2"] / curvature, 0)
         rows = RowStatistics(dispersion, eta_rounding, curvature, mean.get("bias", 0.0), mean.get("drift", 0.0))
         rounding = unit * mean["size"] + jnp.sqrt(mean["slope^2"]) * eta_rounding
+        rounding += accuracy.noise_floor(curvature * mean["eta^2"])
         error = mean.get("quadrature_error", 0.0)
-        return Evaluation(value, mean["slope"], rounding, mean["gram"], quadrature_error=error, rows=rows)
+        return Evaluation(value, mean["slope"], rounding, mean["gram"], quadrature_error=error, rows=rows, noise=noise)
 
     @jit
     def hvp(self, params: Array, direction: Array) -> Array:

@@ -17,8 +17,7 @@ from jaxgd._design.blocks import Block, Data, Kernel, Rows, Sums
 from jaxgd._design.device_rows import DeviceRows
 from jaxgd._design.xla_rows import XlaRows
 from jaxgd._objectives.linear import Curvature, EvaluationKernel, Form, LinearModel, LinearTraits
-
-_EPOCH_ORDERS = 1024  # before they repeat
+from jaxgd._objectives.shuffle import Shuffle
 
 
 class LinearObjective(Objective, Protocol):
@@ -125,28 +124,23 @@ class HostObjective(Objective):
 
 @pytree
 class MiniBatches(Evaluable):
-    """Each evaluation sees the next few rows. An epoch visits every row once, in a new order."""
+    """Each evaluation sees the next few rows."""
 
     model: LinearModel
     data: Data
-    order: Array  # the rows that count, shuffled
-    shuffles: Array  # per epoch, a and b with a coprime to the row count: position i takes a i + b
+    shuffle: Shuffle  # of the rows that count
     mean_weight: Scalar
-    size: int = static()
     compiled = True
 
     @classmethod
     def of(cls, model: LinearModel, data: Data, size: int, seed: int) -> "MiniBatches":
-        random = np.random.default_rng(seed)
         weights = to_host(data.weights)
-        order = random.permutation(len(data.X) if weights is None else np.flatnonzero(weights))
-        shuffles = random.integers(1, len(order) + 1, (_EPOCH_ORDERS, 2))
-        shuffles[np.gcd(shuffles[:, 0], len(order)) > 1, 0] = 1
-        mean_weight = 1.0 if weights is None else weights[order].mean()
-        data, order, shuffles = devices.upload(
-            (data, order, shuffles), data.X.device if devices.is_resident(data.X) else devices.host()
+        shuffle = Shuffle.of(len(data.X) if weights is None else np.flatnonzero(weights), size, seed)
+        mean_weight = 1.0 if weights is None else weights[shuffle.order].mean()
+        data, shuffle = devices.upload(
+            (data, shuffle), data.X.device if devices.is_resident(data.X) else devices.host()
         )
-        return cls(model, data, order, shuffles, mean_weight, min(size, len(order)))
+        return cls(model, data, shuffle, mean_weight)
 
     @property
     def traits(self) -> LinearTraits:
@@ -154,11 +148,13 @@ class MiniBatches(Evaluable):
 
     def evaluate(self, query: Query, hessian: bool) -> Evaluation:
         x = query.params
-        epoch, position = jnp.divmod(query.number.astype(int) * self.size + jnp.arange(self.size), len(self.order))
-        factor, shift = self.shuffles[epoch % len(self.shuffles)].T
-        chosen = self.order[(factor * position + shift) % len(self.order)]
+        chosen = self.shuffle.rows(query.number)
         X, y, weights, offset = jax.tree.map(lambda array: array[chosen].astype(x.dtype).T, self.data)
-        block = Block(self.model.scaling.apply(X.T, 0), y, jnp.ones(self.size) if weights is None else weights, offset)
+        block = Block(
+            self.model.scaling.apply(X.T, 0), y, jnp.ones(len(chosen)) if weights is None else weights, offset
+        )
         sums = self.model.block_sums(x, query.bandwidth, block, Form.NONE).reduced()
         # Dividing by the batch's own weight would bias the gradient.
-        return self.model.evaluation(x, sums._replace(by_row=sums.by_row | {"weight": self.size * self.mean_weight}))[0]
+        return self.model.evaluation(x, sums._replace(by_row=sums.by_row | {"weight": len(chosen) * self.mean_weight}))[
+            0
+        ]

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import tolerances, xla_cpu
+from jaxgd._core import xla_cpu
 from jaxgd._core.arrays import epsilon, probe_vector, pytree, static
 from jaxgd._core.backend import Array, Scalar, absolute, like, namespace, plus_diagonal
 from jaxgd._core.jax_internals import is_traced
@@ -153,13 +153,16 @@ class LinearModel:
             gradient = gradient + screened.gradient
 
         # The value is rounded to the size of its terms, and so is eta, whose error the slopes carry into it.
-        unit = tolerances.rounding(x)
+        accuracy = self.loss.accuracy
+        unit = accuracy.rounding(x)
         eta_terms = self._size_of_eta_terms(x, curvature)
         slope_size = xp.sqrt(mean["slope^2"])
         size = mean["size"] + abs(screened.value) + slope_size * eta_terms + abs(smooth_penalty) + nonsmooth_penalty
         if self.smoothing:  # between two kinks there is no curvature, so mere rounding would seem to promise much
             gradient = xp.where(abs(gradient) <= unit * slope_size, 0, gradient)
         evaluation = Evaluation(value, gradient, unit * size, quadrature_error=mean.get("quadrature_error", 0.0))
+        if accuracy.noise:
+            evaluation = evaluation._replace(noise=accuracy.noise * size)
         if curvature is None:
             return evaluation, None
         rows = RowStatistics(
@@ -169,7 +172,11 @@ class LinearModel:
         )
         if self.smoothing:
             rows = rows._replace(smoothing_bias=mean["bias"], gradient_drift=self._carried_to_params(sums, "drift"))
-        return evaluation._replace(hessian=self.with_penalty_hessian(curvature.hessian, x), rows=rows), curvature
+        hessian = self.with_penalty_hessian(curvature.hessian, x)
+        if (polyhedron := self.traits.penalty.polyhedron) is not None and hessian.ndim == Form.MATRIX.value:
+            # No step crosses an equality, so this changes none. It shows that the equality determines those directions.
+            hessian = hessian + polyhedron.stiffness(polyhedron.is_equality, hessian.diagonal())
+        return evaluation._replace(hessian=hessian, rows=rows), curvature
 
     def _carried_to_params(self, sums: Sums, name: str) -> Array:
         """Return the mean of a derivative in each row's arguments, as one in the flat parameters."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxgd._core.backend import Array, Flag, namespace
+from jaxgd._core.constraints import Polyhedron
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.nonsmooth import L1, Bounds, GroupLasso, Nonsmooth, NonsmoothTerm
 from jaxgd._objectives.custom_penalty import CustomPenalty
@@ -20,10 +21,11 @@ class Penalties:
     groups: np.ndarray | None = None  # numbered from 0
     bounds: tuple[np.ndarray, np.ndarray] | None = None  # each in the layout's `coef_shape`
     custom: CustomPenalty | None = None
+    constraints: Polyhedron | None = None  # on the coefficients, made flat
 
     @property
     def shrinks(self) -> bool:
-        """Whether there is any but bounds."""
+        """Whether there is any but bounds and constraints."""
         return self.l1 is not None or self.l2 is not None or self.custom is not None
 
     @property
@@ -37,7 +39,11 @@ class Penalties:
 
     @property
     def is_smooth(self) -> bool:
-        return not self.has_kinks and self.bounds is None
+        return not self.has_kinks and self.is_unconstrained
+
+    @property
+    def is_unconstrained(self) -> bool:
+        return self.bounds is None and self.constraints is None
 
     @property
     def is_convex(self) -> Flag:
@@ -60,10 +66,14 @@ class Penalties:
         return strength
 
     def unbounded_columns(self, n_features: int) -> Array:
+        """Mark the columns that are in no bound and no constraint."""
+        unbounded = np.ones(n_features, bool)
+        if self.constraints is not None:
+            unbounded = ~self.constraints.matrix.any(axis=0).reshape(n_features, -1).any(axis=1)
         if self.bounds is None:
-            return np.ones(n_features, bool)
+            return unbounded
         lower, upper = self.bounds
-        return ((lower == -np.inf) & (upper == np.inf)).all(axis=1)
+        return unbounded & ((lower == -np.inf) & (upper == np.inf)).all(axis=1)
 
     def untouched_by_custom(self, n_features: int) -> Array:
         if self.custom is None:
@@ -87,7 +97,7 @@ class Penalties:
             custom=self.custom and self.custom.standardised(deviation),
         )
 
-    def restricted(self, columns: np.ndarray) -> "Penalties":
+    def restricted(self, columns: np.ndarray, n_features: int) -> "Penalties":
         """Return the penalties of the model of these columns, with the other coefficients at zero."""
         return Penalties(
             l1=None if self.l1 is None else self.l1[columns],
@@ -95,6 +105,7 @@ class Penalties:
             groups=None if self.groups is None else np.unique(self.groups[columns], return_inverse=True)[1],
             bounds=None if self.bounds is None else (self.bounds[0][columns], self.bounds[1][columns]),
             custom=self.custom and self.custom.restricted(columns),
+            constraints=self.constraints and _of_columns(self.constraints, columns, n_features),
         )
 
     def nonsmooth(self, layout: Layout, inv_scale: Array) -> Nonsmooth:
@@ -111,7 +122,20 @@ class Penalties:
             sizes = np.bincount(self.groups, None if is_traced(self.l1) else self.l1 > 0)[self.groups]
             strength = layout.per_column(self.l1 * inv_scale * np.sqrt(sizes))
             terms.append(GroupLasso(strength, layout.per_column(self.groups)))
-        return Nonsmooth(tuple(terms))
+        return Nonsmooth(tuple(terms), self.constraints and _of_flat_parameters(self.constraints, layout, inv_scale))
+
+
+def _of_columns(constraints: Polyhedron, columns: np.ndarray, n_features: int) -> Polyhedron:
+    n_rows = len(constraints.matrix)
+    return replace(
+        constraints, matrix=constraints.matrix.reshape(n_rows, n_features, -1)[:, columns].reshape(n_rows, -1)
+    )
+
+
+def _of_flat_parameters(constraints: Polyhedron, layout: Layout, inv_scale: Array) -> Polyhedron:
+    matrix = np.zeros((len(constraints.matrix), layout.n_params))
+    matrix[:, layout.coef] = constraints.matrix
+    return replace(constraints, matrix=matrix * np.asarray(layout.per_column(inv_scale)))
 
 
 def _kinks_of(custom: CustomPenalty, layout: Layout, inv_scale: Array) -> L1:

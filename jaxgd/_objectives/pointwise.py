@@ -16,6 +16,7 @@ import numpy as np
 from jaxgd._core.arrays import pytree, static
 from jaxgd._core.backend import Array, Flag, PyTree, Scalar, diagonal
 from jaxgd._core.jit import jit
+from jaxgd._core.tolerances import Accuracy
 from jaxgd._core.tracing import Traced
 
 FEW_ARGUMENTS = 16  # up to here, the whole matrix of a row's curvatures costs little more than a part of it
@@ -72,6 +73,10 @@ class RowLoss:
     @property
     def n_outputs(self) -> int:
         return self.outputs or 1
+
+    @property
+    def accuracy(self) -> Accuracy:
+        return self.function.program.accuracy if isinstance(self.function, Traced) else Accuracy()
 
     def __call__(self, arguments: Array, y: PyTree) -> Array:
         eta = arguments[0] if self.outputs is None else arguments[: self.outputs]

@@ -22,8 +22,8 @@ _ARMIJO = 1e-4  # c1, at its textbook value
 _SHORTEST = 0.05
 _LONGEST = 0.5
 _BLIND = 0.1
-# The rounding of a value is only an estimate. A rise of up to this many times it is overruled by gradients that
-# show nearly the decrease of a Newton step, which is half the linear prediction.
+# The rounding of a value is only an estimate. A rise of up to this many times it, or within its noise, is overruled
+# by gradients that show nearly the decrease of a Newton step, which is half the linear prediction.
 _ROUNDING_MARGIN = 1e3
 _NEWTON_LIKE = 0.4
 _AGREEMENT = 0.1  # between the decrease by values and that by gradients, for progress to count as real
@@ -63,8 +63,10 @@ def armijo(state: SolverState, gradient: Array, evaluation: Evaluation, penalty:
     # The trapezoid rule on the gradients stays informative long after the change in value is lost in rounding.
     by_gradients = linear - ((evaluation.gradient - gradient) * step).sum() / 2
     is_lost = absolute(by_values) <= evaluation.rounding + evaluation.quadrature_error
-    is_slight_rise = (by_values < 0) & (-by_values <= _ROUNDING_MARGIN * evaluation.rounding)
-    actual = xp.where(is_lost | (is_slight_rise & (by_gradients >= _NEWTON_LIKE * linear)), by_gradients, by_values)
+    may_mislead = (by_values < 0) & (-by_values <= _ROUNDING_MARGIN * evaluation.rounding)
+    if evaluation.noise is not None:
+        may_mislead = may_mislead | (absolute(by_values - by_gradients) <= evaluation.noise)
+    actual = xp.where(is_lost | (may_mislead & (by_gradients >= _NEWTON_LIKE * linear)), by_gradients, by_values)
 
     finite = xp.isfinite(evaluation.value) & xp.isfinite(evaluation.gradient).all()
     accepted = finite & (is_first | (actual > _ARMIJO * xp.maximum(linear, 0)))

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd._core.backend import Array, Flag, Scalar, namespace, to_host
+from jaxgd._core.backend import Array, Flag, PyTree, Scalar, namespace, to_host
 from jaxgd._core.devices import on_accelerator
 from jaxgd._core.jit import jit
 from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import Evaluable, Evaluation, Query, Traits, answer
 from jaxgd._core.result import Status, has_failed
 from jaxgd._solvers.base import Solver, SolverState, Task
+from jaxgd._solvers.monitor import Monitor
 
 _CHUNK_SECONDS = 0.1  # nothing can stop a compiled loop, so Ctrl-C waits about this long
 _FIRST_CHUNK = 16  # steps, before their pace is known
@@ -33,7 +34,13 @@ class Chunk(NamedTuple):
 
 
 def run_steps(
-    solver: Solver, objective: Evaluable, state: SolverState, limit: int, threshold: float, bar: ProgressBar
+    solver: Solver,
+    objective: Evaluable,
+    state: SolverState,
+    limit: int,
+    threshold: float,
+    bar: ProgressBar,
+    monitor: Monitor | None = None,
 ) -> tuple[SolverState, list[np.ndarray]]:
     """Step until the optimality is at most `threshold`, the solver stops, or step `limit` is evaluated.
 
@@ -46,7 +53,9 @@ def run_steps(
         state = to_host(state)
     while done <= limit:
         began = time.perf_counter()
-        last = np.int32(min(limit, done + allowed - 1))
+        pause = limit if monitor is None else monitor.next_pause(solver, done, limit)
+        last = np.int32(min(pause, done + allowed - 1))
+        before = state
         state, rows, goes_on = _next_chunk(solver, objective, state, last, np.float64(threshold))
         taken = int(np.asarray(state.query.number)) - done
         records.append(np.asarray(rows)[:taken])
@@ -54,6 +63,8 @@ def run_steps(
         pace = taken / (time.perf_counter() - began)
         allowed = int(max(1, min(pace * _CHUNK_SECONDS, solver.chunk)))
         bar.update(done - 1, records[-1][-1, 0])
+        if monitor is not None:
+            monitor.after_chunk(solver, before, state, records[-1])
         if not np.asarray(goes_on):
             break
     return state, records
@@ -94,6 +105,21 @@ def run_steps_traced(
 
     first: tuple[SolverState, Flag] = (state, np.True_)
     return lax.while_loop(unfinished, next_step, first)[0]
+
+
+def unrolled(solver: Solver, objective: Evaluable, start: Array, steps: int) -> Array:
+    """Return the iterate after so many steps of a solver with a fixed rate, by a loop that JAX can differentiate."""
+    objective = objective.hoisted()
+    first = solver.init(start)
+
+    def body(carry: tuple[Array, PyTree], number: Array) -> tuple[tuple[Array, PyTree], None]:
+        # Only these are carried: the gradient's norm, which a state also holds, has no derivative at zero.
+        params, memory = carry
+        state = first._replace(query=first.query._replace(params=params, number=number), memory=memory)
+        state = _traced_step(solver, objective, NEVER, state).state
+        return (state.query.params, state.memory), None
+
+    return lax.scan(body, (start, first.memory), jnp.arange(steps, dtype=np.int32))[0][0]
 
 
 def _traced_step(solver: Solver, objective: Evaluable, threshold: Scalar, state: SolverState) -> Chunk:

@@ -12,12 +12,26 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from jaxgd._core.arrays import pytree
-from jaxgd._core.backend import Array, Flag, Scalar, absolute, cond, contract, matmul, namespace, select, to_host
+from jaxgd._core.backend import (
+    Array,
+    Flag,
+    Scalar,
+    absolute,
+    cond,
+    contract,
+    matmul,
+    namespace,
+    plus_diagonal,
+    select,
+    to_host,
+)
 from jaxgd._core.nonsmooth import Nonsmooth
 from jaxgd._core.protocols import Evaluation, Traits
 from jaxgd._solvers.base import Diagnostics, Solver, SolverState, Task
+from jaxgd._solvers.cholesky import cholesky, rounding_floor
 from jaxgd._solvers.convergence import Progress, at_rounding_limit, relative_gap
 from jaxgd._solvers.line_search import Trial, armijo, linear_decrease, status_after
+from jaxgd._solvers.quadratic_program import solve_quadratic_program
 from jaxgd._solvers.subproblem import Proposal, Region, solve_subproblem
 
 # The trust region shrinks after a step that gave under _POOR of its predicted decrease, and grows above _GOOD.
@@ -39,6 +53,7 @@ _ESCAPE_OF_STEP = 0.25
 _ESCAPE_OF_SIZE = 0.1
 _KEPT_DECREASE = 0.9  # the share of the step's linear decrease that such a move must leave
 _CLEAR_OF_ROUNDING = 1e3
+_ROUNDING_GROWTH = 1e3  # in one step, at most
 
 
 class _Scalars(NamedTuple):
@@ -115,7 +130,9 @@ class Newton(Solver):
         before: NewtonMemory = state.memory
         old = before.scalars
         penalty = task.traits.penalty
-        trial = armijo(state, before.gradient, evaluation, penalty, xp.equal(old.has_started, 0))
+        # A wild step can land where rounding is so large that any value would pass.
+        believed = evaluation._replace(rounding=xp.minimum(evaluation.rounding, _ROUNDING_GROWTH * old.rounding))
+        trial = armijo(state, before.gradient, believed, penalty, xp.equal(old.has_started, 0))
         x = trial.params
 
         # The quadratic model at the new iterate, or the old one again after a rejection.
@@ -185,6 +202,16 @@ class Newton(Solver):
             hessian_distance=absolute(state.params - memory.hessian_point),
             bandwidth=state.query.bandwidth,
         )
+
+
+def multipliers_of(state: SolverState, penalty: Nonsmooth) -> np.ndarray:
+    """Return the multipliers of the polyhedron's rows, by the quadratic model at the iterate."""
+    memory: NewtonMemory = state.memory
+    inv_scale = memory.metric**-0.5
+    scaled = plus_diagonal(memory.hessian * inv_scale * inv_scale[:, None], rounding_floor(inv_scale))
+    if not np.isfinite(cholesky(scaled).lower).all():  # so near a solution, any convex model gives the same ones
+        scaled = np.eye(len(scaled))
+    return solve_quadratic_program(state.params, memory.gradient, scaled, inv_scale, penalty).multipliers
 
 
 def _updated_model(memory: NewtonMemory, trial: Trial, evaluation: Evaluation) -> tuple[NewtonMemory, Scalar]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.arrays import pytree, static
-from jaxgd._core.backend import Array, PyTree
+from jaxgd._core.backend import Array, PyTree, Scalar
 from jaxgd._core.errors import InputError
 from jaxgd._core.packing import Packing
 from jaxgd._core.protocols import Evaluation
@@ -15,7 +15,7 @@ from jaxgd._solvers.base import Solver, SolverState, Task
 
 
 class Optimiser(Protocol):
-    """An optax `GradientTransformation`, which is a pair of functions."""
+    """An optax `GradientTransformation`, which is a pair of functions, or an object with both, such as `MultiSteps`."""
 
     @property
     def init(self) -> Callable[..., PyTree]: ...
@@ -26,7 +26,7 @@ class Optimiser(Protocol):
 
 def is_optax(solver: object) -> bool:
     """Return whether this is an `Optimiser`, without importing optax."""
-    return isinstance(solver, tuple) and hasattr(solver, "init") and hasattr(solver, "update")
+    return not isinstance(solver, type) and hasattr(solver, "init") and hasattr(solver, "update")
 
 
 def as_solver(solver: Solver | Optimiser, packing: Packing) -> Solver:
@@ -50,30 +50,51 @@ class Optax(Solver):
     def rescalable(self) -> bool:
         return False
 
+    @property
+    def _looks_ahead(self) -> bool:
+        """Whether it is `optax.lookahead`, which has slow parameters too. Ours are its fast ones."""
+        return getattr(self.optimiser.init, "__qualname__", "").startswith("lookahead.")
+
     def init(self, params: Array) -> SolverState:
-        memory = self.optimiser.init(self.packing.unpack(jnp.asarray(params)))
+        tree = self.packing.unpack(jnp.asarray(params))
+        if self._looks_ahead:
+            import optax
+
+            memory = (self.optimiser.init(optax.LookaheadParams.init_synced(tree)), tree)
+        else:
+            memory = self.optimiser.init(tree)
         # A weak type would change after one step, and the loop would compile again.
         return SolverState.first(params, jax.tree.map(lambda leaf: jnp.array(leaf, jnp.asarray(leaf).dtype), memory))
 
     def step(self, state: SolverState, evaluation: Evaluation, task: Task) -> SolverState:
-        import optax
-
         x = state.query.params
         packing = self.packing
         value_at = task.value_at or _no_line_search
         subgradient = task.traits.penalty.subgradient(x, evaluation.gradient)
-        gradient = packing.unpack(subgradient)
-        updates, memory = optax.with_extra_args_support(self.optimiser).update(
-            gradient,
+        updates, memory = self._update(
+            packing.unpack(subgradient),
             state.memory,
             packing.unpack(x),
-            value=evaluation.value,
-            grad=gradient,
-            value_fn=lambda params: value_at(packing.pack(params)),
+            evaluation.value,
+            lambda params: value_at(packing.pack(params)),
         )
         memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, state.memory)
         following = task.traits.penalty.move(x, packing.pack(updates), subgradient)
         return state.accept(evaluation, subgradient, following, memory)
+
+    def _update(
+        self, gradient: PyTree, memory: PyTree, params: PyTree, value: Scalar, value_fn: Callable[[PyTree], Scalar]
+    ) -> tuple[PyTree, PyTree]:
+        import optax
+
+        if self._looks_ahead:
+            inner, slow = memory
+            updates, inner = self.optimiser.update(gradient, inner, optax.LookaheadParams(params, slow))
+            return updates.fast, (inner, optax.apply_updates(slow, updates.slow))
+        extras = {"value": value, "grad": gradient, "value_fn": value_fn}
+        if "HutchinsonState" in str(jax.tree.structure(memory)):  # only Sophia takes this, and line searches refuse it
+            extras["obj_fn"] = value_fn
+        return optax.with_extra_args_support(self.optimiser).update(gradient, memory, params, **extras)
 
 
 def _no_line_search(params: Array) -> Array:

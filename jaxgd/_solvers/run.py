@@ -20,6 +20,7 @@ from jaxgd._solvers.curvature_check import CurvatureCheck, check_curvature
 from jaxgd._solvers.gradient_descent import batch_size_of
 from jaxgd._solvers.hessian import equilibrate
 from jaxgd._solvers.loop import NEVER, run_steps
+from jaxgd._solvers.monitor import Monitor
 from jaxgd._solvers.optax_adapter import Optimiser, is_optax
 
 _MOST_STEPS = 2**31 - 2  # steps are counted in int32
@@ -43,6 +44,7 @@ class Settings:
     tol: float
     progress: bool | None
     takes_every_step: bool = False  # the user's tol was 0: run to `max_steps`, then judge by the default
+    monitor: Monitor | None = None
 
     @classmethod
     def of(
@@ -73,6 +75,9 @@ class Settings:
     def budget(self, solver: Solver) -> int:
         return solver.default_steps if self.max_steps is None else self.max_steps
 
+    def first_state(self, solver: Solver, start: np.ndarray) -> SolverState:
+        return solver.init(start) if self.monitor is None else self.monitor.first_state(solver, start)
+
     def as_defaults(self) -> "Settings":
         """Return the settings for a solve of our own on the way, which the user's limits do not bind."""
         return replace(self, solver=None, max_steps=None, takes_every_step=False)
@@ -97,6 +102,7 @@ class Run(NamedTuple):
     diagnostics: Diagnostics | None = None
     state: SolverState | None = None  # to go on from
     cause: str = ""  # of a failure
+    multipliers: np.ndarray | None = None  # of any constraints
 
     @property
     def path(self) -> np.ndarray | None:
@@ -126,7 +132,8 @@ def run_second_order(
     It stops at a relative gap of `aim`, if that is given, but the status is always for the settings' `tol`.
     """
     aim = settings.tol if aim is None else aim
-    state, pieces = run_steps(solver, objective, state, limit, NEVER if settings.takes_every_step else aim, bar)
+    threshold = NEVER if settings.takes_every_step else aim
+    state, pieces = run_steps(solver, objective, state, limit, threshold, bar, settings.monitor)
     records = np.concatenate(pieces)
     value, optimality = records[-1, :2].tolist()
     status = Status(int(np.asarray(state.status)))
@@ -158,7 +165,7 @@ class FirstOrder:
 
     def run(self, start: np.ndarray) -> Run:
         budget = self.settings.budget(self.solver)
-        state = self.solver.init(start)
+        state = self.settings.first_state(self.solver, start)
         threshold = np.inf  # the first pause is at the start, to learn the gradient's size
         records = list[np.ndarray]()
         steps = 0
@@ -194,8 +201,9 @@ class FirstOrder:
     ) -> tuple[SolverState, list[np.ndarray]]:
         evaluated = self.estimate or self.objective
         if self.settings.takes_every_step:
-            return run_steps(self.solver, evaluated, state, self.settings.budget(self.solver), NEVER, bar)
-        return run_steps(self.solver, evaluated, state, limit, threshold, bar)
+            limit = self.settings.budget(self.solver)
+            threshold = NEVER
+        return run_steps(self.solver, evaluated, state, limit, threshold, bar, self.settings.monitor)
 
     def _pause_at(self, gradient: float) -> float:
         return gradient if batch_size_of(self.solver) is None else 0.0  # one batch's gradient says little

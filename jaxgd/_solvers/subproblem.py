@@ -25,6 +25,7 @@ from jaxgd._core.backend import (
 from jaxgd._core.nonsmooth import Nonsmooth
 from jaxgd._solvers.active_set import solve_by_active_sets
 from jaxgd._solvers.cholesky import Cholesky, cholesky, rounding_floor
+from jaxgd._solvers.quadratic_program import solve_quadratic_program
 
 # A step of this share of the radius is near enough. The radius is a guess, and each try costs a factorisation.
 _SHORTEST = 0.5
@@ -32,6 +33,7 @@ _LONGEST = 1.2
 _MOST_TRIES = 8
 _BRACKET = 100  # the widest ratio of dampings to bisect, while the lower end is still zero
 _FLOOR_MARGIN = 4  # keeps a rebuilt matrix positive definite in spite of its own rounding
+_ACROSS_CONSTRAINTS = 100  # times the curvature of the parameters
 _DONE = np.int32(-1)
 
 
@@ -96,7 +98,11 @@ def solve_subproblem(
 
     def flipped(indefinite: tuple[Array, Cholesky, Array]) -> tuple[Array, Cholesky, Array]:
         is_held = penalty.active(x) & (penalty.subgradient(x, gradient) == 0) & (gradient != 0)
-        matrix, direction = _flip_eigenvalues(indefinite[0], is_held, rounding_floor(x))
+        matrix = indefinite[0]
+        if (polyhedron := penalty.polyhedron) is not None:  # curvature across a constraint that binds is no way down
+            stiffness = polyhedron.stiffness(polyhedron.active(x), metric)
+            matrix = matrix + _ACROSS_CONSTRAINTS * stiffness * inv_scale * inv_scale[:, None]
+        matrix, direction = _flip_eigenvalues(matrix, is_held, rounding_floor(x))
         return matrix, cholesky(matrix), direction
 
     def in_general() -> Proposal:
@@ -124,7 +130,7 @@ def _within_region(blank: Proposal, model: _Model, region: Region, penalty: Nons
         factor = search.factor
         if penalty:
             matrix = plus_diagonal(model.scaled_hessian, damping * damped_diagonal)
-            target, decrease, factor = solve_by_active_sets(x, model.gradient, matrix, inv_scale, penalty, rounding)
+            target, decrease, factor = _with_penalty(x, model.gradient, matrix, inv_scale, penalty, rounding)
             step = target - x
         else:
             step = -inv_scale * factor.solve(inv_scale * model.gradient)
@@ -154,6 +160,15 @@ def _within_region(blank: Proposal, model: _Model, region: Region, penalty: Nons
     ample = Region(1 / region.metric, 0).length(penalty.subgradient(x, model.gradient)) / region.radius
     start = _DampingSearch(blank, model.factor, blank.damping, ample, np.int32(0))
     return while_loop(xp, lambda search: search.tries != _DONE, try_damping, start).proposal
+
+
+def _with_penalty(
+    x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth, rounding: Scalar
+) -> tuple[Array, Scalar, Cholesky]:
+    if penalty.polyhedron is None:
+        return solve_by_active_sets(x, gradient, scaled, inv_scale, penalty, rounding)
+    found = solve_quadratic_program(x, gradient, scaled, inv_scale, penalty)
+    return found.target, np.inf if found.is_unmet.any() else found.decrease, cholesky(scaled)
 
 
 def _flip_eigenvalues(matrix: Array, is_held: Array, floor: float) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from jaxgd._core.errors import InputError, suggestion
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._io.tables.encoding import Encoding, Source
 from jaxgd._io.tables.model_spec import LevelCounts
+from jaxgd._io.tables.monotone import Monotone
 from jaxgd._io.types import UserData
 from jaxgd.penalties import Penalty, replace_strength
 
@@ -49,6 +50,7 @@ def by_column(options: dict[str, Any], counts: LevelCounts, offset: Source | Non
         "l2": repeated("l2", strengths["l2"]),
         "groups": repeated("groups", groups),
         "bounds": Sides(*(repeated("bounds", side) for side in sides)) if sides else None,
+        "monotone": Monotone.of_terms(options.get("monotone"), counts, encoding),
         "intercept": counts.spec.intercept,
     }
 

@@ -39,7 +39,7 @@ class Source(NamedTuple):
     @property
     def is_stateful(self) -> bool:
         """Whether it learns from the data, as a spline's knots do."""
-        return self.computed and self.expression.stateful
+        return self.computed and bool(self.expression.state_keys)
 
     def read(
         self,

@@ -66,7 +66,7 @@ class Expression:
     def __init__(self, text: str) -> None:
         self.text = text
         self.columns: list[str] = []  # once for each use
-        self.stateful = False
+        self.state_keys: list[str] = []  # of its transforms that learn from the data, innermost first
         self.category_of: str | None = None  # the column, if C(...) is applied straight to one
         self.first_level: Level | None = None  # if C(...) names one
         if len(text) > LONGEST:
@@ -206,7 +206,7 @@ class Expression:
         arguments, named = self._settings(node, name)
         inner = self._compile(node.args[0])
         key = ast.unparse(node)
-        self.stateful = True
+        self.state_keys.append(key)
 
         def run(scope: Scope) -> Value:
             with needs("formula", f"{name}(...)"):

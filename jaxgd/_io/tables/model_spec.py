@@ -128,6 +128,10 @@ class LevelCounts:
     def has_factors(self) -> bool:
         return bool(self._factors)
 
+    def declared_order(self, source: Source) -> list[Level]:
+        """Return the levels of a factor that the user has put in order."""
+        return self._factors[source].order
+
     def add(self, table: Table, mask: np.ndarray | None) -> None:
         """Learn from the rows of a table that are in `mask`."""
         if not (self._has_rows or table.handpicked):
