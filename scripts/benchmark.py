@@ -21,7 +21,7 @@ from typing import Any
 from bench.timing import OUR_EXCESS, duration, fastest, measure, race
 
 CONFIG = Path(__file__).resolve().parent.parent / "configs" / "benchmark.toml"
-LIBRARIES = "jax numpy scipy scikit-learn glum statsmodels celer skglm jaxopt optimistix optax"
+LIBRARIES = "jax numpy scipy scikit-learn glum statsmodels celer skglm jaxopt optimistix optax diffrax osqp cvxpy"
 
 
 def run_workload(settings: dict[str, Any]) -> dict[str, Any]:

@@ -146,6 +146,19 @@ def test_the_noise_of_a_loose_solver_is_no_stall():
         assert_allclose(run.params, RATES, 0.01 + noise / 6)
 
 
+def test_a_solver_that_gives_up_at_a_trial_point_only_shortens_the_step(x64):
+    def growth(rate, t):
+        """u' = rate u^2 from 1 is 1 / (1 - rate t), which is infinite before t = 1 for a rate above 1."""
+        term, steps = diffrax.ODETerm(lambda _, u, rate: rate * u**2), diffrax.PIDController(1e-9, 1e-9)
+        saved = diffrax.SaveAt(ts=t)
+        return diffrax.diffeqsolve(
+            term, diffrax.Tsit5(), 0.0, 1.0, None, 1.0, rate, saveat=saved, stepsize_controller=steps
+        ).ys
+
+    t = np.linspace(0, 1, 10)
+    assert jaxgd.fit_curve(growth, t, 1 / (1 - 0.95 * t), 0.6).params == pytest.approx(0.95)
+
+
 def test_a_kept_trace_sees_what_has_changed():
     settings = {"target": 2.0}
     scale = np.ones(1)

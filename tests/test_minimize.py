@@ -130,7 +130,7 @@ def test_given_starts_and_a_valley_of_equal_minima():
         ({"bounds": ([0, 0, 0], None)}, "shaped like init"),
         ({"starts": 0}, "starts must be"),
         ({"starts": [[1, 2, 3]]}, r"starts\[0\]"),
-        ({"solver": jaxgd.GradientDescent(batch_size=2)}, "only with fit"),
+        ({"solver": jaxgd.GradientDescent(batch_size=2)}, "give max_steps"),
     ],
 )
 def test_bad_input_is_named(changes, message):

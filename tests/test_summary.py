@@ -147,8 +147,8 @@ def test_a_curve_against_scipy():
     y = 3 * np.exp(-x / 2) + np.random.default_rng(0).normal(0, 0.1, 60)
     curve = jaxgd.fit_curve(lambda p, x: p["size"] * jnp.exp(-p["rate"] * x), x, y, {"size": 1.0, "rate": 1.0})
     summary = curve.summary()
-    assert summary.names == ["rate", "size"]
-    expected = optimize.curve_fit(lambda x, rate, size: size * np.exp(-rate * x), x, y, xtol=1e-14, ftol=1e-14)[1]
+    assert summary.names == ["size", "rate"]
+    expected = optimize.curve_fit(lambda x, size, rate: size * np.exp(-rate * x), x, y, xtol=1e-14, ftol=1e-14)[1]
     assert_allclose(summary.covariance, expected, rtol=1e-6)
     assert_allclose(curve.summary("bootstrap", replicates=100).stderr, summary.stderr, rtol=0.35)
 

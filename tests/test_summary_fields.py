@@ -22,6 +22,7 @@ from jaxgd._inference.resampling import Resampling
 def test_every_field_is_checked_here():
     checked = "names estimate stderr pvalue lower upper cov level rows dropped notes pvalue_is_bound loglik aic r2"
     checked += " r2_about_zero dispersion covariance draws"
+    checked += " chi2"  # in test_measurements
     assert {each.name for each in dataclasses.fields(jaxgd.Summary)} == set(checked.split())
 
 

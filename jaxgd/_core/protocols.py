@@ -1,9 +1,9 @@
 """The contract between objectives and solvers: a query goes in, an evaluation comes out."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from jaxgd._core.backend import Array, Flag, Scalar, to_host
@@ -92,6 +92,11 @@ class Evaluable(Protocol):
         """Whether it is known to be evaluated often enough to repay compiling a loop."""
         return False
 
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether it may run a solver of its own, which can fail or take for ever at a wild point."""
+        return False
+
     def hoisted(self) -> "Evaluable":
         """Return the same objective, with any work that its evaluations share done once, before a loop."""
         return self
@@ -111,9 +116,24 @@ def evaluate(objective: Evaluable, params: Array, hessian: bool = False, bandwid
 
 def answer(objective: Evaluable, query: Query, hessian: bool) -> Evaluation:
     """Return the evaluation that a solver on the host has asked for."""
-    return _of_pytree(objective, query, hessian=hessian) if objective.compiled else objective.evaluate(query, hessian)
+    if not objective.compiled:
+        return objective.evaluate(query, hessian)
+    try:
+        return _of_pytree(objective, query, hessian=hessian)
+    except (
+        jax.errors.JaxRuntimeError,
+        ValueError,
+    ):  # which of them a callback's error comes as depends on the dispatch
+        if not objective.is_adaptive or query.number == 0:
+            raise
+    # An ODE solver has given up at a trial point. That is a step to reject, as one to where the value is NaN is.
+    shapes = _traced.eval_shape(objective, query, hessian=hessian)
+    return jax.tree.map(lambda each: np.full(each.shape, np.nan, each.dtype)[()], shapes)
 
 
-@partial(tiered, calls=CALLS_IN_A_FIT, static=("hessian",))
-def _of_pytree(objective: Evaluable, query: Query, hessian: bool) -> Evaluation:
+def _evaluation(objective: Evaluable, query: Query, hessian: bool) -> Evaluation:
     return objective.evaluate(query, hessian)
+
+
+_of_pytree = tiered(_evaluation, calls=CALLS_IN_A_FIT, static=("hessian",))
+_traced = jax.jit(_evaluation, static_argnames="hessian")  # for the shapes alone

@@ -21,6 +21,7 @@ from jaxgd._solvers.base import Diagnostics
 
 _DISTANCES = np.array([[1], [-1]]) * 4.0 ** np.arange(24)  # multiples of a direction, on each side
 _AXIS_LENGTH = 1e-6  # of the parameter's size, so that the distances reach 1e8 times it
+_ADAPTIVE_REACH = 0.5  # of the parameter's size
 # A term such as x y z shows only along a mixture of axes.
 _MOST_AXES = 20
 _MIXTURES = 12
@@ -31,6 +32,9 @@ _NO_CURVATURE_ULPS = 4
 _SLOW_RATE = 0.1  # of one gap to the last; it is 0.125 at a cubic's inflection
 _CANCELLED = 1e6  # a ratio of squares, so effects a thousand times their sum
 _NOISE_IN_GAP = 1e-4  # of the value's rounding. A gap that is made of the gradient's rounding is far smaller still
+_EXACT = 1e-20  # of the curvature along x: a larger value is not zero, however large its rounding is taken to be
+_LONG_PATH = 100  # steps
+_DRIFT = 2  # a ratio of squares, over the last three quarters of such a path
 _STILL = 1e-9  # of a parameter; a smaller part of the last step is rounding
 _ERROR_MARGIN = 1e3  # the rounding and the gap are estimates, so a change in value must be well beyond both
 _SCALE_MARGIN = 1e-10  # and beyond this share of the tolerance scale
@@ -91,7 +95,10 @@ class FunctionExaminer(NamedTuple):
 
         probed = _Probed(np.False_, np.False_, np.False_, np.False_, x, xp.zeros(len(x), bool))
         if self.probes:
-            is_doubtful = (is_low | (is_done & (found.rate >= _SLOW_RATE))) & ~is_singular
+            is_slow = (
+                is_done & (found.rate >= _SLOW_RATE) & (not self.objective.is_adaptive)
+            )  # noise slows the last steps
+            is_doubtful = (is_low | is_slow) & ~is_singular
             probed = update_if(
                 is_doubtful, lambda blank: self._probe(candidate._replace(x=blank.restart), is_flat), probed
             )
@@ -117,8 +124,9 @@ class FunctionExaminer(NamedTuple):
         """Return whether x is still moving along a valley that a singular Hessian no longer resolves.
 
         So ends a * exp(-r t) + c as r goes to 0, with a and c huge and opposite. That valley bends, so no straight
-        probe finds its lower points. There are three signs. The gap is more than noise, unlike that of a fit which is
-        merely ill-conditioned. x has grown, unlike that of a function which ignores its scale. And H x is nearly zero.
+        probe finds its lower points. There are three signs. The gap is more than noise, or x has drifted for very many
+        steps, unlike that of a fit which is merely ill-conditioned. x has grown, unlike that of a function which
+        ignores its scale. And H x is nearly zero.
         """
         x = np.asarray(candidate.x)
         found = candidate.diagnostics
@@ -126,8 +134,11 @@ class FunctionExaminer(NamedTuple):
         total = float(squared_effects.sum())  # the curvature along x, if nothing cancelled
         is_large = _CANCELLED * squared_effects > total
         has_grown = total > _CANCELLED * (found.diagonal * start**2)[is_large].sum()
-        is_exact_fit = absolute(candidate.value) <= _ERROR_MARGIN * found.rounding
-        if is_exact_fit or not has_grown or found.gap <= _NOISE_IN_GAP * found.rounding:
+        is_exact_fit = absolute(candidate.value) <= min(_ERROR_MARGIN * found.rounding, _EXACT * total)
+        has_drifted = False
+        if self.path is not None and len(self.path) > _LONG_PATH:
+            has_drifted = total > _DRIFT * (found.diagonal * self.path[len(self.path) // 4] ** 2)[is_large].sum()
+        if is_exact_fit or not has_grown or (found.gap <= _NOISE_IN_GAP * found.rounding and not has_drifted):
             return np.False_
         return np.bool_(total > _CANCELLED * abs(x @ np.asarray(self.objective.hvp(x, x))))
 
@@ -139,6 +150,8 @@ class FunctionExaminer(NamedTuple):
         margin = margin + float(limits(x.dtype).tiny) / epsilon(x)  # nor is a value that is about to underflow exact
         approach = Approach.of_path(x, found, self.path)
         step = xp.where(absolute(approach.direction) > _STILL * absolute(x), approach.direction, 0)
+        far_end = self.objective.traits.penalty.project_on_domain(xp.where(step < 0, -xp.inf, xp.inf).astype(x.dtype))
+        is_open = ((step != 0) & xp.isinf(far_end)).any()  # beyond a bound, the value only seems level
         chosen = xp.argsort(~is_flat, stable=True)[:_MOST_AXES]
         is_axis = (chosen[:, None] == xp.arange(len(x))) & is_flat
         axes = xp.where(is_axis, max(_AXIS_LENGTH, epsilon(x) ** 0.5) * xp.maximum(abs(x), 1), 0)
@@ -155,7 +168,7 @@ class FunctionExaminer(NamedTuple):
         lower = xp.concatenate([others.is_lower, along_axes.is_lower & ~is_frozen[:, None, None]])
         first = xp.where(lower.ravel(), xp.arange(lower.size), lower.size - 1).min()
         move = xp.asarray(_DISTANCES, x.dtype).ravel()[first % _DISTANCES.size] * directions[first // _DISTANCES.size]
-        is_endless = others.is_level[0, 0] & approach.is_steady
+        is_endless = others.is_level[0, 0] & approach.is_steady & is_open
         is_level = (along_axes.is_level & ~is_frozen[:, None])[:, :, None] & is_axis[:, None]
         on_plateau = self._on_plateau(candidate, is_flat, is_level.any(0))
 
@@ -167,7 +180,7 @@ class FunctionExaminer(NamedTuple):
             has_lower_point=lower.any() & ~is_jumping.any(),
             is_endless=is_minimum & is_endless,
             is_plateau=is_minimum & ~is_endless & on_plateau.any(),
-            restart=self.objective.traits.penalty.project_on_domain(x + move),
+            restart=_moved(self.objective, x, move),
             parameters=xp.where(is_jumping.any(), is_jumping, parameters),
         )
 
@@ -217,12 +230,21 @@ class _Profiles(NamedTuple):
         )
 
 
+def _moved(objective: Objective, x: Array, move: Array) -> Array:
+    """Return x after the move, within its bounds. A function with a solver of its own is tried only near x."""
+    if objective.is_adaptive:
+        xp = namespace(x, move)
+        reach = _ADAPTIVE_REACH * xp.where(x == 0, 1, abs(x))
+        move = xp.clip(move, -reach, reach)
+    return objective.traits.penalty.project_on_domain(x + move)
+
+
 @jit
 def _values_along(objective: Objective, x: Array, directions: Array) -> tuple[Array, Array]:
     """Return the value, and its derivative along the direction, by direction, side and distance."""
 
     def at(direction: Array, distance: Array) -> tuple[Scalar, Array]:
-        point = objective.traits.penalty.project_on_domain(x + distance * direction)
+        point = _moved(objective, x, distance * direction)
         evaluation = objective.evaluate(Query.first(point), False)
         return evaluation.value, jnp.where(direction == 0, 0, evaluation.gradient * direction).sum()
 

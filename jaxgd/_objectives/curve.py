@@ -76,6 +76,10 @@ class CurveObjective(Objective):
     def is_hot(self) -> bool:
         return bool(self.loss.is_hot)
 
+    @property
+    def is_adaptive(self) -> bool:
+        return bool(self.function.accuracy.noise)
+
     def for_many_fits(self) -> "CurveObjective":
         """Return the same objective, for so many fits that their loop is compiled at once."""
         return replace(self, loss=replace(self.loss, is_hot=np.True_))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxgd._core.arrays import epsilon, probe_vector, pytree
+from jaxgd._core.arrays import epsilon, probe_vector, pytree, static
 from jaxgd._core.backend import Array, Scalar, absolute, diagonal, namespace
 from jaxgd._core.jit import jit
 from jaxgd._core.nonsmooth import Nonsmooth
@@ -23,18 +23,24 @@ class FunctionTraits:
     penalty: Nonsmooth
     start: Array
     start_value: Scalar
+    may_have_plateaus: bool = static(default=False)
     hessian_cost = 0
     strong_convexity = None
     may_have_saddles = True
-    may_have_plateaus = False
 
     def tolerance_scale(self, params: Array, evaluation: Evaluation, hvp: Callable[[Array], Array]) -> Scalar:
         """Return the smaller of the fall so far and the value's size; either may be huge for no good reason."""
         xp = namespace(params)
-        fall = xp.minimum(abs(self.start_value - evaluation.value), abs(evaluation.value))
-        # Both vanish at a minimum of zero, where only the size of the parameters sets a scale.
-        size = (absolute(params) + _START_SHARE * absolute(self.start)) * probe_vector(len(params)).astype(params.dtype)
-        return xp.maximum(fall, epsilon(params) ** 0.5 * abs(size * hvp(size)).sum())
+        fall = abs(self.start_value - evaluation.value)
+        probe = probe_vector(len(params)).astype(params.dtype)
+
+        def by_size(size: Array) -> Array:
+            return epsilon(params) ** 0.5 * abs(size * probe * hvp(size * probe)).sum()
+
+        # Both vanish at a minimum of zero, where only the size of the parameters sets a scale. One that has rightly
+        # become tiny has a vast curvature, so what its start adds is limited to the fall.
+        with_start = xp.minimum(by_size(absolute(params) + _START_SHARE * absolute(self.start)), fall)
+        return xp.maximum(xp.minimum(fall, abs(evaluation.value)), xp.maximum(by_size(absolute(params)), with_start))
 
 
 @pytree
@@ -49,6 +55,10 @@ class FunctionObjective(Objective):
     @property
     def traits(self) -> FunctionTraits:
         return self.own_traits
+
+    @property
+    def is_adaptive(self) -> bool:
+        return bool(self.function.accuracy.noise)
 
     def smooth_value(self, params: Array) -> Array:
         return self.function(params).reshape(()) + self.added.value(params)

@@ -74,6 +74,8 @@ def _steps_on_host(solver: Solver, objective: Evaluable, done: int) -> bool:
     """Return whether NumPy takes the next step, after so many."""
     if not objective.compiled:
         return solver.runs_on_host
+    if objective.is_adaptive:  # it may raise at a trial point, which only the host can survive
+        return solver.runs_on_host
     return solver.runs_on_host and done < _HOST_STEPS and not (objective.is_hot or on_accelerator())
 
 

@@ -13,7 +13,7 @@ import jaxgd
 from bench.timing import Contender, Workload, installed
 
 
-def _compiled(name: str, solve: Callable[..., Any], *args: np.ndarray) -> Contender:
+def compiled(name: str, solve: Callable[..., Any], *args: np.ndarray) -> Contender:
     program = cache(lambda tol: jax.jit(lambda *args: solve(tol, *args)))
 
     def run(tol: float) -> np.ndarray:
@@ -23,7 +23,7 @@ def _compiled(name: str, solve: Callable[..., Any], *args: np.ndarray) -> Conten
     return Contender(name, run)
 
 
-def _levenberg_marquardt(model: Callable[..., Any], tol: float, x: Any, y: Any, start: Any) -> Any:
+def levenberg_marquardt(model: Callable[..., Any], tol: float, x: Any, y: Any, start: Any) -> Any:
     import optimistix as optx
 
     solver = optx.LevenbergMarquardt(tol, tol)
@@ -48,7 +48,7 @@ def optax_lbfgs(fun: Callable[[Any], Any], tol: float, start: Any, most_steps: i
     return jax.lax.while_loop(going, step, (start, solver.init(start)))[0]
 
 
-def _curve_excess(model: Callable[..., Any], x: np.ndarray, y: np.ndarray, truth: np.ndarray) -> Callable[[Any], float]:
+def curve_excess(model: Callable[..., Any], x: np.ndarray, y: np.ndarray, truth: np.ndarray) -> Callable[[Any], float]:
     """Of an answer, or of the best among several."""
     best = 2 * optimize.least_squares(lambda p: model(p, x, np) - y, truth, method="lm", ftol=1e-15, xtol=1e-15).cost
 
@@ -76,14 +76,14 @@ def starts(count: int, points: int) -> Workload:
 
     def optimistix() -> Iterator[Contender]:
         def solve(tol: float, x: Any, y: Any, guesses: Any) -> Any:
-            return jax.vmap(lambda guess: _levenberg_marquardt(model, tol, x, y, guess))(guesses)
+            return jax.vmap(lambda guess: levenberg_marquardt(model, tol, x, y, guess))(guesses)
 
-        yield _compiled("optimistix under vmap", solve, x, y, guesses)
+        yield compiled("optimistix under vmap", solve, x, y, guesses)
 
     def ours(_: None) -> np.ndarray:
         return jaxgd.fit_curve(lambda p, x: model(p, x, jnp), x, y, guesses[0], starts=guesses).params
 
-    return Workload(Contender("jaxgd", ours, [None]), installed([scipy, optimistix]), _curve_excess(model, x, y, truth))
+    return Workload(Contender("jaxgd", ours, [None]), installed([scipy, optimistix]), curve_excess(model, x, y, truth))
 
 
 def curve(points: int) -> Workload:
@@ -102,10 +102,10 @@ def curve(points: int) -> Workload:
         yield Contender("SciPy curve_fit", run)
 
     def optimistix() -> Iterator[Contender]:
-        yield _compiled("optimistix", lambda *args: _levenberg_marquardt(model, *args), x, y, guess)
+        yield compiled("optimistix", lambda *args: levenberg_marquardt(model, *args), x, y, guess)
 
     ours = Contender("jaxgd", lambda _: jaxgd.fit_curve(lambda p, x: model(p, x, jnp), x, y, guess).params, [None])
-    return Workload(ours, installed([scipy, optimistix]), _curve_excess(model, x, y, truth))
+    return Workload(ours, installed([scipy, optimistix]), curve_excess(model, x, y, truth))
 
 
 def rosenbrock(variables: int) -> Workload:
@@ -127,12 +127,12 @@ def rosenbrock(variables: int) -> Workload:
         def solve(tol: float, start: Any) -> Any:
             return optx.minimise(lambda x, _: fun(x), optx.LBFGS(tol, tol), start, max_steps=5000, throw=False).value
 
-        yield _compiled("optimistix LBFGS", solve, start)
+        yield compiled("optimistix LBFGS", solve, start)
 
     def optax() -> Iterator[Contender]:
         import optax  # noqa: F401
 
-        yield _compiled("optax.lbfgs", lambda tol, start: optax_lbfgs(fun, tol, start), start)
+        yield compiled("optax.lbfgs", lambda tol, start: optax_lbfgs(fun, tol, start), start)
 
     ours = Contender("jaxgd", lambda _: jaxgd.minimize(fun, start).params, [None])
     return Workload(ours, installed([scipy, optimistix, optax]), lambda x: float(fun(x) / fun(start)))
@@ -156,7 +156,7 @@ def peaks(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def many_curves(count: int) -> Workload:
     """The excess is the worst among one curve in a hundred."""
     x, y, init = peaks(count)
-    checks = [_curve_excess(peak, x, *curve) for curve in zip(y[::100], init[::100], strict=True)]
+    checks = [curve_excess(peak, x, *curve) for curve in zip(y[::100], init[::100], strict=True)]
 
     def scipy() -> Iterator[Contender]:
         def one(row: np.ndarray, start: np.ndarray, tol: float) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jaxgd
-from bench import linear_peers, nonlinear, paths, tables
+from bench import constrained, linear_peers, nonlinear, ode, paths, tables
 from bench.linear import Linear
 from bench.timing import Contender, Workload
 
@@ -45,6 +45,9 @@ KINDS: dict[str, Callable[..., Workload]] = {
     "path": paths.lasso_path,
     "logistic_path": paths.logistic_path,
     "mcp_path": paths.mcp_path,
+    "constrained_squares": constrained.least_squares,
+    "constrained_logistic": constrained.logistic,
+    "ode": ode.lotka_volterra,
     "starts": nonlinear.starts,
     "curve": nonlinear.curve,
     "many_curves": nonlinear.many_curves,
