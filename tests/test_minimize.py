@@ -12,11 +12,18 @@ from jaxgd import ConvergenceError, InputError, NoOptimumError, Status
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_more_garbow_hillstrom(name):
     residuals, start, minima = PROBLEMS[name]
-    result = jaxgd.minimize(lambda x: jnp.sum(residuals(x) ** 2), np.array(start, float), max_steps=2000)
-    # From its standard start, Biggs leads Newton into a valley that has no end.
-    assert result.converged == (name != "Biggs")
-    if result.converged:
-        assert any(result.value == pytest.approx(known, rel=1e-5, abs=1e-20) for known in minima)
+    result = jaxgd.minimize(lambda x: jnp.sum(residuals(x) ** 2), np.array(start, float))
+    assert any(result.value == pytest.approx(known, rel=1e-5, abs=1e-20) for known in minima)
+
+
+def test_a_valley_whose_floor_falls_for_ever_is_no_minimum():
+    """CUTEst's HATFLDFL, whose first two parameters grow and cancel."""
+
+    def fun(x):
+        return jnp.sum((x[0] + x[1] * x[2] ** np.arange(1, 4) - np.array([0.032, 0.056, 0.099])) ** 2)
+
+    with pytest.raises(ConvergenceError, match="cancel"):
+        jaxgd.minimize(fun, [1.2, -1.2, 0.98], solver=jaxgd.Newton(), max_steps=10_000)
 
 
 @pytest.mark.parametrize(

@@ -196,6 +196,8 @@ def sample_strides(spec: Spec, costs: PassCosts, n_blocks: int) -> list[int]:
     n_params = spec.layout.n_params
     if spec.data.X.shape[0] < _ROWS_PER_PARAM * n_params or n_blocks < _FEWEST_BLOCKS:
         return []
+    if spec.penalties.constraints is not None and spec.loss_is_quadratic() and not spec.is_streamed:
+        return []  # one quadratic program solves it, where a sample would take several
     hessian = hessian_cost(spec, costs)
     unsampled = hessian - _QUADRATIC_PASSES if spec.loss_is_quadratic() else _NEWTON_HESSIANS * hessian
     if not spec.is_streamed and (unsampled - _SAMPLED_PASSES) * n_samples * costs.row < _WORTH_SAMPLING:

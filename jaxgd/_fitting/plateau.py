@@ -34,7 +34,6 @@ _CANCELLED = 1e6  # a ratio of squares, so effects a thousand times their sum
 _NOISE_IN_GAP = 1e-4  # of the value's rounding. A gap that is made of the gradient's rounding is far smaller still
 _EXACT = 1e-20  # of the curvature along x: a larger value is not zero, however large its rounding is taken to be
 _LONG_PATH = 100  # steps
-_DRIFT = 2  # a ratio of squares, over the last three quarters of such a path
 _STILL = 1e-9  # of a parameter; a smaller part of the last step is rounding
 _ERROR_MARGIN = 1e3  # the rounding and the gap are estimates, so a change in value must be well beyond both
 _SCALE_MARGIN = 1e-10  # and beyond this share of the tolerance scale
@@ -135,9 +134,7 @@ class FunctionExaminer(NamedTuple):
         is_large = _CANCELLED * squared_effects > total
         has_grown = total > _CANCELLED * (found.diagonal * start**2)[is_large].sum()
         is_exact_fit = absolute(candidate.value) <= min(_ERROR_MARGIN * found.rounding, _EXACT * total)
-        has_drifted = False
-        if self.path is not None and len(self.path) > _LONG_PATH:
-            has_drifted = total > _DRIFT * (found.diagonal * self.path[len(self.path) // 4] ** 2)[is_large].sum()
+        has_drifted = self.path is not None and len(self.path) > _LONG_PATH
         if is_exact_fit or not has_grown or (found.gap <= _NOISE_IN_GAP * found.rounding and not has_drifted):
             return np.False_
         return np.bool_(total > _CANCELLED * abs(x @ np.asarray(self.objective.hvp(x, x))))

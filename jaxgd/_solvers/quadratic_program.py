@@ -16,10 +16,11 @@ from jaxgd._core.backend import Array, plus_diagonal
 from jaxgd._core.errors import InputError
 from jaxgd._core.nonsmooth import L1, Bounds, GroupLasso, Nonsmooth, NonsmoothTerm
 from jaxgd._solvers.active_set import Faces, solve_by_active_sets, solve_by_full_steps
-from jaxgd._solvers.cholesky import rounding_floor
+from jaxgd._solvers.cholesky import Cholesky, cholesky, rounding_floor
 
 # Weights of the squared residuals, beside a matrix with a unit diagonal and rows of unit length.
-_FIRST_WEIGHT = 1e4
+_FIRST_WEIGHT = 1e6
+_ROUNDING_SHARE = 1e-3  # of the least pivot that a first weight's rounding may be, or it would hide that curvature
 _MOST_WEIGHT = 1e10
 _GROWTH = 30
 _ENOUGH_FALL = 1e-2  # of the residual in one round, or the weight grows
@@ -35,6 +36,7 @@ class Solved(NamedTuple):
     decrease: float  # from x
     multipliers: np.ndarray
     is_unmet: np.ndarray  # marks the rows that contradict each other
+    factor: Cholesky  # of the matrix
 
 
 def _with_slacks(penalty: Nonsmooth, n_params: int, lower: np.ndarray, upper: np.ndarray) -> Nonsmooth:
@@ -67,7 +69,9 @@ def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale:
     slacks = np.clip(normals @ z, lower, upper)
     multipliers = np.zeros(len(normals))
     is_used = polyhedron.active(x)
-    weight = _FIRST_WEIGHT
+    factor = cholesky(scaled)
+    least_pivot = np.nan_to_num(factor.lower.diagonal()).min() ** 2
+    weight = float(np.clip(_ROUNDING_SHARE * least_pivot / rounding_floor(z), 1, _FIRST_WEIGHT))
     last_residual = np.inf
     faces = None
     for _ in range(_MOST_ROUNDS):
@@ -107,7 +111,7 @@ def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale:
     is_unmet = np.abs(residuals) > max(_MET * size, tolerances.NEGLIGIBLE_SHARE * residual)
     z = _snapped(z, penalty, is_on_limit & ~is_unmet, slacks == lower)
     decrease = -(z - x) @ (gradient + smooth_gradient(z)) / 2 - penalty.difference(x, z)
-    return Solved(z, max(float(decrease), 0.0), multipliers / lengths, is_unmet)
+    return Solved(z, max(float(decrease), 0.0), multipliers / lengths, is_unmet, factor)
 
 
 def _augmented(scaled: Array, normals: np.ndarray, weight: float) -> np.ndarray:
