@@ -21,11 +21,14 @@ from jaxgd._solvers.cholesky import Cholesky, cholesky, rounding_floor
 # Weights of the squared residuals, beside a matrix with a unit diagonal and rows of unit length.
 _FIRST_WEIGHT = 1e6
 _ROUNDING_SHARE = 1e-3  # of the least pivot that a first weight's rounding may be, or it would hide that curvature
+_LEAST_WEIGHT = 1
 _MOST_WEIGHT = 1e10
 _GROWTH = 30
 _ENOUGH_FALL = 1e-2  # of the residual in one round, or the weight grows
 _MOST_ROUNDS = 60
 _MET = 1e-11  # of the size of a row's terms: a residual that may be left, once it has stopped falling
+_STATIONARY = 1e-7  # of the gradient: what a round may leave of it, beyond rounding
+_ROUNDING_MARGIN = 10
 _FEWEST_NEW_ROWS = 50  # that may enter in one round; or as many as there are parameters
 
 
@@ -33,7 +36,7 @@ class Solved(NamedTuple):
     """The minimum."""
 
     target: np.ndarray
-    decrease: float  # from x
+    decrease: float  # from x; infinite if the minimum was not reached
     multipliers: np.ndarray
     is_unmet: np.ndarray  # marks the rows that contradict each other
     factor: Cholesky  # of the matrix
@@ -53,82 +56,113 @@ def _with_slacks(penalty: Nonsmooth, n_params: int, lower: np.ndarray, upper: np
     return Nonsmooth((*kinks, Bounds(np.r_[below, lower], np.r_[above, upper]), *groups))
 
 
+class _Program:
+    """The problem in parameters that give it a unit diagonal, with rows of unit length; and the method's state."""
+
+    def __init__(
+        self, x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth, weight: float
+    ) -> None:
+        assert penalty.polyhedron is not None
+        self._x, self._gradient, self._scaled, self._inv_scale, self._penalty = x, gradient, scaled, inv_scale, penalty
+        self.lengths = np.linalg.norm(penalty.polyhedron.matrix * inv_scale, axis=1)
+        self.lengths[self.lengths == 0] = 1
+        self._normals = penalty.polyhedron.matrix / self.lengths[:, None]
+        self.lower = penalty.polyhedron.lower / self.lengths
+        self.upper = penalty.polyhedron.upper / self.lengths
+        self.z = np.array(x)
+        self.is_used = penalty.polyhedron.active(x)
+        # A slack that is a rounding error short of its limit would stop every step at once.
+        rows = self._normals @ self.z
+        self.slacks = np.where(
+            self.is_used, np.where(rows - self.lower < self.upper - rows, self.lower, self.upper), rows
+        )
+        self.residuals = rows - self.slacks
+        self.multipliers = np.zeros(len(rows))
+        self.weight = weight
+        self._faces: tuple[tuple, Faces] | None = None
+
+    def smooth_gradient(self) -> np.ndarray:
+        return np.asarray(self._gradient + (self.z - self._x) / self._inv_scale @ self._scaled / self._inv_scale)
+
+    @property
+    def size(self) -> float:
+        """That of the terms of a row, which rounding is relative to."""
+        return max(np.abs(self.z / self._inv_scale).max(), np.abs(self._x / self._inv_scale).max())
+
+    @property
+    def is_on_limit(self) -> np.ndarray:
+        return self.is_used & ((self.slacks == self.lower) | (self.slacks == self.upper))
+
+    def _hessian(self) -> Faces:
+        """Return that of the augmented Lagrangian, with the slacks scaled to a unit diagonal."""
+        key = (self.weight, np.count_nonzero(self.is_used))
+        if self._faces is None or self._faces[0] != key:
+            cross = -(self.weight**0.5) * self._normals[self.is_used] * self._inv_scale
+            own = plus_diagonal(self._scaled + cross.T @ cross, rounding_floor(self.z) * (cross**2).sum(0))
+            self._faces = (key, Faces(np.block([[own, cross.T], [cross, np.eye(len(cross))]])))
+        return self._faces[1]
+
+    def advance(self) -> bool:
+        """Minimise the augmented Lagrangian and update the multipliers. Return whether that minimum was reached."""
+        used = self.is_used
+        pull = self.multipliers[used] + self.weight * self.residuals[used]
+        start = np.r_[self.z, self.slacks[used]]
+        gradient = np.r_[self.smooth_gradient() + pull @ self._normals[used], -pull]
+        inv_scale = np.r_[self._inv_scale, np.full(len(pull), self.weight**-0.5)]
+        penalty = _with_slacks(self._penalty, len(self.z), self.lower[used], self.upper[used])
+        faces = self._hessian()
+        found = solve_by_full_steps(start, gradient, faces, inv_scale, penalty)
+        point = np.asarray((found or solve_by_active_sets(start, gradient, faces.matrix, inv_scale, penalty, 0.0))[0])
+        self.z, self.slacks[used] = np.split(point, [len(self.z)])
+        rows = self._normals @ self.z
+        self.slacks = np.where(used, self.slacks, np.clip(rows, self.lower, self.upper))
+        self.residuals = rows - self.slacks
+        if found is None:
+            left = (
+                penalty.subgradient(point, gradient + (point - start) / inv_scale @ faces.matrix / inv_scale)
+                * inv_scale
+            )
+            left[len(self.z) :] *= self.weight**0.5
+            rounding = _ROUNDING_MARGIN * rounding_floor(point) * self.weight * self.size
+            if not np.abs(left).max() <= _STATIONARY * np.abs(self._gradient * self._inv_scale).max() + rounding:
+                return False
+        self.multipliers = np.where(self.is_on_limit, self.multipliers + self.weight * self.residuals, 0)
+        return True
+
+
 def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth) -> Solved:
     """Return the minimum. The arguments are those of `solve_by_active_sets`."""
-    polyhedron = penalty.polyhedron
-    assert polyhedron is not None
-    lengths = np.linalg.norm(polyhedron.matrix * inv_scale, axis=1)
-    lengths[lengths == 0] = 1
-    normals = polyhedron.matrix / lengths[:, None]
-    lower, upper = polyhedron.lower / lengths, polyhedron.upper / lengths
-
-    def smooth_gradient(z: np.ndarray) -> np.ndarray:
-        return np.asarray(gradient + (z - x) / inv_scale @ scaled / inv_scale)
-
-    z = np.array(x)
-    slacks = np.clip(normals @ z, lower, upper)
-    multipliers = np.zeros(len(normals))
-    is_used = polyhedron.active(x)
     factor = cholesky(scaled)
     least_pivot = np.nan_to_num(factor.lower.diagonal()).min() ** 2
-    weight = float(np.clip(_ROUNDING_SHARE * least_pivot / rounding_floor(z), 1, _FIRST_WEIGHT))
+    weight = float(np.clip(_ROUNDING_SHARE * least_pivot / rounding_floor(x), _LEAST_WEIGHT, _FIRST_WEIGHT))
+    program = _Program(x, gradient, scaled, inv_scale, penalty, weight)
     last_residual = np.inf
-    faces = None
     for _ in range(_MOST_ROUNDS):
-        used = normals[is_used]
-        faces = faces or Faces(_augmented(scaled, used * inv_scale, weight))
-        pull = multipliers[is_used] + weight * (used @ z - slacks[is_used])
-        z, slacks[is_used] = _round(
-            np.r_[z, slacks[is_used]],
-            np.r_[smooth_gradient(z) + pull @ used, -pull],
-            faces,
-            np.r_[inv_scale, np.full(len(used), weight**-0.5)],
-            _with_slacks(penalty, len(x), lower[is_used], upper[is_used]),
-            len(x),
-        )
-        rows = normals @ z
-        slacks = np.where(is_used, slacks, np.clip(rows, lower, upper))
-        residuals = rows - slacks
-        is_on_limit = is_used & ((slacks == lower) | (slacks == upper))
-        multipliers = np.where(is_on_limit, multipliers + weight * residuals, 0)
-
-        size = max(np.abs(z / inv_scale).max(), np.abs((z - x) / inv_scale).max())
-        residual = np.abs(residuals[is_used]).max(initial=0)
-        if len(new := _most_violated(np.where(is_used, 0, np.abs(residuals)), tolerances.rounding(z) * size, len(x))):
-            is_used[new] = True
-            faces = None
+        is_stationary = program.advance()
+        rounding = tolerances.rounding(x) * program.size
+        residuals = np.abs(program.residuals)
+        residual = residuals[program.is_used].max(initial=0)
+        if len(new := _most_violated(np.where(program.is_used, 0, residuals), rounding, len(x))):
+            program.is_used[new] = True
+            last_residual = np.inf
+            continue
+        if not is_stationary:  # a large weight ties the parameters together, so that one alone cannot leave its kink
+            program.weight = max(program.weight / _GROWTH**2, _LEAST_WEIGHT)
             last_residual = np.inf
             continue
         is_slow = residual > _ENOUGH_FALL * last_residual
-        is_stuck = is_slow and weight >= _MOST_WEIGHT and residual > last_residual / 2
-        if residual <= (_MET if is_slow else tolerances.rounding(z)) * size or is_stuck:
+        is_stuck = program.weight >= _MOST_WEIGHT and residual > last_residual / 2
+        if residual <= (_MET * program.size if is_slow else rounding) or is_stuck:
             break
-        if is_slow and weight < _MOST_WEIGHT:
-            weight *= _GROWTH
-            faces = None
+        if is_slow and program.weight < _MOST_WEIGHT:
+            program.weight *= _GROWTH
         last_residual = residual
 
-    is_unmet = np.abs(residuals) > max(_MET * size, tolerances.NEGLIGIBLE_SHARE * residual)
-    z = _snapped(z, penalty, is_on_limit & ~is_unmet, slacks == lower)
-    decrease = -(z - x) @ (gradient + smooth_gradient(z)) / 2 - penalty.difference(x, z)
-    return Solved(z, max(float(decrease), 0.0), multipliers / lengths, is_unmet, factor)
-
-
-def _augmented(scaled: Array, normals: np.ndarray, weight: float) -> np.ndarray:
-    """Return the Hessian in the scaled parameters and the slacks, the latter scaled to a unit diagonal."""
-    cross = -(weight**0.5) * normals
-    own = plus_diagonal(scaled + cross.T @ cross, rounding_floor(scaled[0]) * (cross**2).sum(0))
-    return np.block([[own, cross.T], [cross, np.eye(len(cross))]])
-
-
-def _round(
-    point: np.ndarray, gradient: np.ndarray, faces: Faces, inv_scale: np.ndarray, penalty: Nonsmooth, n_params: int
-) -> list[np.ndarray]:
-    """Return the parameters and the slacks that minimise the augmented Lagrangian."""
-    found = solve_by_full_steps(point, gradient, faces, inv_scale, penalty)
-    if found is None:
-        found = solve_by_active_sets(point, gradient, faces.matrix, inv_scale, penalty, 0.0)[:2]
-    return np.split(np.asarray(found[0]), [n_params])
+    is_unmet = residuals > max(_MET * program.size, tolerances.NEGLIGIBLE_SHARE * residual)
+    z = _snapped(program.z, penalty, program.is_on_limit & ~is_unmet, program.slacks == program.lower)
+    decrease = -(z - x) @ (gradient + program.smooth_gradient()) / 2 - penalty.difference(x, z)
+    decrease = max(float(decrease), 0.0) if is_stationary and not is_unmet.any() else np.inf
+    return Solved(z, decrease, program.multipliers / program.lengths, is_unmet, factor)
 
 
 def _most_violated(violations: np.ndarray, least: float, n_params: int) -> np.ndarray:

@@ -168,7 +168,7 @@ def _with_penalty(
     if penalty.polyhedron is None:
         return solve_by_active_sets(x, gradient, scaled, inv_scale, penalty, rounding)
     found = solve_quadratic_program(x, gradient, scaled, inv_scale, penalty)
-    return found.target, np.inf if found.is_unmet.any() else found.decrease, found.factor
+    return found.target, found.decrease, found.factor
 
 
 def _flip_eigenvalues(matrix: Array, is_held: Array, floor: float) -> tuple[Array, Array]:
