@@ -1,7 +1,7 @@
 """Fitted models: results that can predict, summarise and be saved."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -40,6 +40,7 @@ from jaxgd.losses import MEANS, Loss, fixed_mean, mean_name, resolve
 _BATCH = 1 << 14  # rows that are converted to float64, or given to a compiled mean, at once
 _SMALL_BATCH = 256  # the other size that a mean is compiled for, so that a few rows are not padded to `_BATCH`
 _MOST_IN_SMALL_BATCHES = 4096  # rows
+LOST = ...
 REPLICATES = 500  # of the bootstrap, by default
 
 
@@ -284,6 +285,7 @@ class Resumption(NamedTuple):
     state: PyTree = None  # the solver's, as it was before the result's parameters were evaluated
     steps: int = 0  # of all the calls so far, which is where the next mini-batch comes
     value: float = np.nan
+    options: Mapping[str, PyTree] = {}  # bounds and the like, and the batches; `LOST` for one that was not pickled
 
 
 @dataclass(frozen=True, eq=False)
@@ -304,9 +306,13 @@ class Minimization(_Fitted):
         return None if self.resumption.state is None else self.resumption.state.memory
 
     def __getstate__(self) -> dict[str, object]:
-        """An optax optimiser is made of closures, which cannot be pickled. Its state can."""
+        """An optax optimiser is made of closures, which cannot be pickled, and constraints and penalties often are."""
         solver = self.resumption.solver
-        resumption = self.resumption._replace(solver=solver if isinstance(solver, Solver) else None)
+        options = self.resumption.options
+        lost = {name: LOST for name in ("constraints", "penalty") if name in options}
+        resumption = self.resumption._replace(
+            solver=solver if isinstance(solver, Solver | None) else LOST, options={**options, **lost}
+        )
         return super().__getstate__() | {"resumption": resumption, "find_aux": partial(constant, self.aux)}
 
 

@@ -74,6 +74,31 @@ def test_many_parameters_with_no_second_derivative():
     assert_allclose(run.params, np.log(target), atol=1e-6)
 
 
+@pytest.mark.parametrize(("place", "width"), [(1e6, 1), (5e9, 1e3), (0, 1e-9)])
+def test_errors_of_a_peak_that_is_narrow_beside_its_place(place, width):
+    sample = place + width * np.random.default_rng(0).standard_cauchy(200)
+
+    def cauchy(p):
+        return jnp.sum(jnp.log(p[1]) + jnp.log1p(((sample - p[0]) / p[1]) ** 2))
+
+    once = jax.custom_vjp(cauchy)
+    once.defvjp(lambda p: (cauchy(p), p), lambda p, slope: jax.vjp(cauchy, p)[1](slope))
+    expected, found = (jaxgd.minimize(fun, [place, 1.2 * width]).summary() for fun in (cauchy, once))
+    assert_allclose(found.stderr, expected.stderr, 1e-4)
+
+
+def test_a_stiff_equation_by_an_implicit_solver():
+    def fading(rate, t):
+        term, steps = diffrax.ODETerm(lambda _, u, rate: -rate * u), diffrax.PIDController(1e-7, 1e-9)
+        saved = diffrax.SaveAt(ts=t)
+        return diffrax.diffeqsolve(
+            term, diffrax.Kvaerno3(), 0.0, 2.0, None, 1.0, rate, saveat=saved, stepsize_controller=steps
+        ).ys
+
+    t = np.linspace(0, 2, 10)
+    assert jaxgd.fit_curve(fading, t, np.exp(-0.7 * t), 1.0).params == pytest.approx(0.7, 1e-4)
+
+
 def test_a_special_function_whose_derivative_has_none():
     run = jaxgd.minimize(lambda a: (jax.scipy.special.gammainc(a, 2.0) - 0.3) ** 2, 1.5)
     assert special.gammainc(run.params, 2.0) == pytest.approx(0.3, 1e-7)

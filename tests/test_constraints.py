@@ -63,6 +63,13 @@ def test_equations_with_nothing_to_minimise():
     assert_allclose(jaxgd.minimize(lambda p: 0.0, [2.0, 1.0], constraints=equations).params, [4, 3], 1e-10)
 
 
+@pytest.mark.parametrize("start", [0.1, 10.0])
+def test_the_can_of_least_surface_does_not_shrink_to_a_point(start):
+    volume = NonlinearConstraint(lambda p: p[0] ** 2 * p[1], 2, 2)
+    run = jaxgd.minimize(lambda p: p[0] * p.sum(), [start, start], bounds=(0, None), constraints=volume)
+    assert_allclose(run.params, [1, 2], 1e-7)
+
+
 def test_a_matrix_takes_the_parameters_in_the_order_given():
     run = jaxgd.minimize(
         lambda p: p["a"] ** 2 + p["b"] ** 2, {"b": 0.0, "a": 0.0}, constraints=LinearConstraint([1, 0], 2)
@@ -89,9 +96,11 @@ def test_constraints_that_cannot_be_met_are_named():
         return jnp.sum(p**2)
 
     clash = [LinearConstraint([0, 1], -5, 5), LinearConstraint([[1, 0], [1, 0]], [2, -np.inf], [np.inf, 1])]
-    with pytest.raises(jaxgd.InputError, match=r"met.*: row 0 of constraints\[1\], row 1 of constraints\[1\]\.$"):
+    with pytest.raises(
+        jaxgd.InputError, match=r"bounds, row 0 of constraints\[1\], row 1 of constraints\[1\] cannot be met\.$"
+    ):
         jaxgd.minimize(fun, np.zeros(2), constraints=clash)
-    with pytest.raises(jaxgd.InputError, match=r"cannot be met.*: constraints\. If they"):
+    with pytest.raises(jaxgd.InputError, match=r"constraints cannot be met\. If that"):
         jaxgd.minimize(fun, np.ones(2), constraints=NonlinearConstraint(fun, -np.inf, -1))
     with pytest.raises(jaxgd.InputError, match="cannot be met"):
         jaxgd.minimize(fun, np.ones(2), bounds=(0, 1), constraints=LinearConstraint([1, 1], 3))

@@ -171,11 +171,11 @@ def test_separation_counts_only_where_the_constraints_allow_it():
         ("y ~ size", {"monotone": {"size": 1}}, "needs the order"),
         ("y ~ age", {"constraints": NonlinearConstraint(sum, 0, 1)}, "only minimize"),
         ("y ~ age", {"monotone": {"age": 1}, "solver": jaxgd.LBFGS()}, "need Newton"),
-        ("y ~ age", {"monotone": {"age": 1}, "bounds": (None, -1)}, r"cannot be met.*monotone\['age'\]"),
+        ("y ~ age", {"monotone": {"age": 1}, "bounds": (None, -1)}, r"monotone\['age'\] cannot be met"),
         (
             "y ~ age + x",
             {"constraints": LinearConstraint([[0, 1], [1, 1], [2, 2]], [0, 1, 0], [9, 2, 1])},
-            ": row 1 of constraints, row 2 of",
+            "bounds, row 1 of constraints, row 2 of",
         ),
     ],
 )

@@ -119,6 +119,25 @@ def test_a_curve_of_counts_is_their_mean(reach):
         jaxgd.fit_curve(lambda p, x: p * x, x, counts, 1.0, loss="poisson")
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_counts_whose_best_mean_touches_zero(seed):
+    x = np.linspace(0, 5, 40)
+    counts = np.random.default_rng(seed).poisson(20 * np.exp(-1.5 * x))
+
+    def deviance(p):
+        mean = plain_decay(x, *p)
+        return np.sum(mean - counts * np.log(np.maximum(mean, 1e-300)))
+
+    not_negative = optimize.NonlinearConstraint(lambda p: plain_decay(x, *p), 0, np.inf)
+    expected = optimize.minimize(deviance, [20, 1.5, 0.1], method="SLSQP", constraints=not_negative, tol=1e-13)
+    curve = jaxgd.fit_curve(decay, x, counts, START | {"floor": 1.0}, loss="poisson")
+    assert deviance(curve.params.values()) < expected.fun + 1e-7 and curve.predict(x).min() >= 0
+    summary = curve.summary(replicates=10)
+    assert np.isfinite(summary.stderr).all() and (summary.cov == "bootstrap") == (curve.predict(x).min() < 1e-8)
+    bounded = jaxgd.fit_curve(decay, x, counts, START | {"floor": 1.0}, loss="poisson", bounds=(0, None))
+    assert bounded.params["floor"] == pytest.approx(max(curve.params["floor"], 0), 1e-5, 0)
+
+
 def test_complex_data():
     def impedance(p, frequency):
         return p[0] / (1 + 1j * p[1] * frequency)
@@ -131,6 +150,10 @@ def test_complex_data():
     curve = jaxgd.fit_curve(impedance, X, y, [1.0, 1.0], sigma=SIGMA)
     assert_allclose(curve.summary().covariance, covariance, 1e-5)
     assert_allclose(curve.predict([0.5]), [impedance(expected, 0.5)], 1e-7)
+    of_complex_x = jaxgd.fit_curve(lambda p, s: p[0] / (1 + p[1] * s), 1j * X, y, [1.0, 1.0], sigma=SIGMA)
+    assert_allclose(of_complex_x.params, expected, 1e-7)
+    with pytest.raises(jaxgd.InputError, match="y is real"):
+        jaxgd.fit_curve(impedance, X, abs(y), [1.0, 1.0])
 
 
 @pytest.mark.parametrize("pack", [tuple, list, lambda pair: dict(zip("ba", pair, strict=True))])

@@ -66,6 +66,34 @@ def test_a_step_on_each_new_batch_is_the_optax_loop():
         assert_allclose(run.params, by_hand(adam, jnp.zeros(3), batches), 1e-10)
 
 
+def test_going_on_keeps_what_held_the_parameters():
+    options = {"args": (X, Y), "fixed": "params[0]", "bounds": (-0.5, None), "batch_size": 8, "seed": 3}
+    options |= {"solver": optax.adam(0.1), "penalty": lambda w: jnp.sum(w**2)}
+    first = jaxgd.minimize(squares, ZERO, max_steps=20, **options)
+    whole = jaxgd.minimize(squares, ZERO, max_steps=40, **options)
+    assert_allclose(jaxgd.minimize(squares, first, args=(X, Y), max_steps=20).params, whole.params, 1e-12)
+    assert jaxgd.minimize(squares, first, args=(X, Y), fixed=[], solver=jaxgd.Newton()).params[0] > 0.3
+    with pytest.raises(jaxgd.InputError, match="left out the earlier result's penalty"):
+        jaxgd.minimize(squares, pickle.loads(pickle.dumps(first)), args=(X, Y), max_steps=20)
+
+
+def test_a_flax_module_trains_its_parameters_alone():
+    from flax import nnx
+
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.Linear(3, 1, rngs=rngs))
+
+    def fun(model, X, y):
+        return jnp.mean((model(X)[:, 0] - y) ** 2)
+
+    options = {"args": (X, Y), "solver": optax.adam(0.05), "max_steps": 200}
+    with pytest.raises(jaxgd.InputError, match="own state"):
+        jaxgd.minimize(fun, model, **options)
+    model.eval()
+    trained = jaxgd.minimize(fun, model, **options).params
+    assert fun(trained, X, Y) < 0.02 and (trained.layers[0].var[...] == 1).all()
+
+
 def test_an_epoch_sees_each_row_once():
     def fun(w, rows, scale):
         return -jnp.sum(scale * w[rows])
@@ -156,7 +184,10 @@ def test_grad_through_a_set_number_of_steps(make):
 
 def test_optimisers_with_parameters_of_their_own():
     best = np.linalg.lstsq(X, Y)[0]
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.chain(optax.contrib.normalize(), optax.sgd(0.01)))
     for solver in (
+        sam,
+        optax.noisy_sgd(0.01, 1e-3, key=0),
         optax.lookahead(optax.sgd(0.1), 5, 0.5),
         optax.contrib.sophia(0.01),
         optax.contrib.schedule_free_sgd(0.1),

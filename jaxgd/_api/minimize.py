@@ -32,7 +32,7 @@ from jaxgd._solvers.gradient_descent import GradientDescent, batch_size_of
 from jaxgd._solvers.monitor import Monitor, StopRun
 from jaxgd._solvers.optax_adapter import Optimiser, is_optax
 from jaxgd._solvers.run import Run, Settings
-from jaxgd.model import Minimization, Resumption, constant
+from jaxgd.model import LOST, Minimization, Resumption, constant
 
 _SAME_VALUE = 1e-12  # relatively, for a function to count as the one that an earlier run was on
 
@@ -46,11 +46,11 @@ def minimize(
     bounds: PyTree = None,
     fixed: PyTree = None,
     constraints: object | Sequence = None,
-    l1: PyTree = 0,
+    l1: PyTree = None,
     penalty: GivenPenalty = None,
     starts: PyTree = None,
     batch_size: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     callback: Callable[[Minimization], object] | None = None,
     solver: Solver | Optimiser | None = None,
     max_steps: int | None = None,
@@ -60,6 +60,7 @@ def minimize(
     """Minimise `fun(params, *args)` from `init`, which may be any pytree, or an earlier result to go on from.
 
     Args:
+        init: an earlier result brings its solver, bounds, constraints, penalties and batches, unless others are given.
         has_aux: `fun` returns `(value, aux)`, and the result has `aux` at its parameters.
         bounds: `(lower, upper)`; each None, a number, or shaped like `init`.
         fixed: names, or a mask shaped like `init`. These parameters keep their starting values.
@@ -78,23 +79,24 @@ def minimize(
     (1.0, True)
     """
     earlier = init.resumption if isinstance(init, Minimization) else Resumption()
-    settings = Settings.of(
-        earlier.solver if solver is None else solver, max_steps, tol, progress, tolerances.FUNCTION_GAP
-    )
-    batches = _read_batches(settings.solver, batch_size, seed)
+    given = Restrictions(bounds, fixed, constraints, l1, penalty)._asdict() | {"batch_size": batch_size, "seed": seed}
+    earlier = _with_options(earlier, solver, given)
+    settings = Settings.of(earlier.solver, max_steps, tol, progress, tolerances.FUNCTION_GAP)
+    restrictions = Restrictions(*map(earlier.options.get, Restrictions._fields))
+    seed = earlier.options.get("seed", 0)
+    batches = _read_batches(settings.solver, earlier.options.get("batch_size"), seed)
     is_training = batches is not None or is_optax(settings.solver)
     partition, params = Partition.of(init.params if isinstance(init, Result) else init, is_training)
     call = _Call(fun, args if isinstance(args, tuple) else (args,), has_aux, partition, params)
-    restrictions = Restrictions(bounds, fixed, constraints, l1, penalty)
     extras = {"starts": starts, "batch_size": batches, "callback": callback}
     if inside_transformation():
-        _refuse(extras | {"constraints": constraints or None}, "inside a JAX transformation")
+        _refuse(extras | {"constraints": restrictions.constraints or None}, "inside a JAX transformation")
         with standard_promotion():
             return _inside(call, restrictions, settings)
     if starts is not None:
         _refuse({"batch_size": batches, "callback": callback}, "with starts")
     if batches is not None:
-        _refuse({"constraints": constraints or None}, "with batch_size")
+        _refuse({"constraints": restrictions.constraints or None}, "with batch_size")
     if not (callback is None or callable(callback)):
         raise InputError(f"callback must be a function of the result so far, not {type(callback).__name__}")
 
@@ -109,12 +111,26 @@ def minimize(
             start = np.asarray(start)
             if starts is not None:
                 result = call.finished(
-                    objective, *solved(objective, partition, start, many_starts, settings), Resumption()
+                    objective, *solved(objective, partition, start, many_starts, settings), earlier._replace(state=None)
                 )
             else:
                 result = _from_one_start(call, objective, start, settings, training)
     require_success(result, settings)
     return replace(result, find_aux=jax.tree_util.Partial(constant, result.aux))
+
+
+def _with_options(earlier: Resumption, solver: PyTree, given: dict[str, PyTree]) -> Resumption:
+    """Return what an earlier run had, with what is given now in its place. A line search takes no batches."""
+    searches = isinstance(solver, Solver) and not isinstance(solver, GradientDescent)
+    options = {name: value for name, value in earlier.options.items() if not (searches and name == "batch_size")}
+    options |= {name: value for name, value in given.items() if value is not None}
+    solver = earlier.solver if solver is None else solver
+    for name, value in (*options.items(), ("solver", solver)):
+        if value is LOST:
+            raise InputError(
+                f"pickling has left out the earlier result's {name}; give that again, or start from its params"
+            )
+    return earlier._replace(solver=solver, options=options)
 
 
 def _value_alone(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -213,7 +229,7 @@ def _from_one_start(
     def finished(run: Run) -> Minimization:
         state = to_host(monitor.state_at(run.params))
         steps = earlier.steps + len(run.records) - 1
-        resumption = Resumption(settings.solver, state, steps, run.value)
+        resumption = earlier._replace(state=state, steps=steps, value=run.value)
         return call.finished(objective, result_of(run, unpack), run, resumption)
 
     def so_far(status: Status) -> Minimization:

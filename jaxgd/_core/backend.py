@@ -123,10 +123,11 @@ def group_sums(values: Array, group: Array) -> Array:
 
 
 def to_host[T](tree: T) -> T:
-    """Return the pytree with JAX's arrays as NumPy's arrays and scalars. Tracers stay as they are."""
+    """Return the pytree with JAX's arrays as NumPy's arrays and scalars. Tracers and random keys stay as they are."""
 
-    def convert(leaf: object) -> object:
-        return leaf if namespace(leaf) is np or is_traced(leaf) else np.asarray(leaf)[()]
+    def convert(leaf: PyTree) -> object:
+        stays = namespace(leaf) is np or is_traced(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return leaf if stays else np.asarray(leaf)[()]
 
     return jax.tree.map(convert, tree)
 

@@ -79,6 +79,10 @@ class RowNames(NamedTuple):
         )
         return listed(row for row, mark in zip(rows, marked, strict=True) if mark)
 
+    def unmet(self, marked: np.ndarray) -> str:
+        """Return the sentence that says which rows contradict each other."""
+        return f"Together with any other constraints and bounds, {self.of(marked)} cannot be met."
+
 
 @pytree
 class Polyhedron:

@@ -5,6 +5,7 @@ callback. Any one mode gives the Jacobian J, and the tangent J v then serves bot
 central differences (Nocedal and Wright, Numerical Optimization, section 8.1).
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -15,12 +16,16 @@ from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from jaxgd._core import jax_internals
-from jaxgd._core.backend import Array, PyTree
+from jaxgd._core.backend import Array, PyTree, select
 from jaxgd._core.errors import InputError
 
 type VectorFunction = Callable[[Array, list[Array]], Array]  # of the vector to differentiate in, and other arrays
 # Reverse mode takes a pass for each output. For more than this, and more than two for each input, differences are used.
 _MOST_REVERSE_PASSES = 500
+_MOST_BEND = 30  # in relative steps
+_SHORTENING = 0.02
+_MOST_TRIES = 6
+_LEAST_MOVE_ULPS = 100
 
 
 class Support(NamedTuple):
@@ -78,11 +83,36 @@ def find_support(function: VectorFunction, shapes: PyTree) -> Support:
     return Support(forward, reverse, twice, batches)
 
 
-def central_difference(function: Callable[[Array], Array], x: Array, move: Array, centre: Array) -> Array:
-    """Return the change in the function per `move`. It is one-sided where the other side is not finite."""
-    ahead, behind = jax.vmap(function)(jnp.stack([x + move, x - move]))
-    one_sided = jnp.where(jnp.isfinite(ahead), ahead - centre, centre - behind)
-    return jnp.where(jnp.isfinite(ahead - behind), (ahead - behind) / 2, one_sided)
+class _Difference(NamedTuple):
+    change: Array  # per whole move
+    bend: Array  # the second difference over the first, which is about the step over the function's own scale
+    tries: Array
+
+
+def central_difference(function: Callable[[Array], Array], x: Array, move: Array, centre: Array, step: float) -> Array:
+    """Return the function's change per `move`, which is `step` times the size of x. `centre` is its value at x.
+
+    A parameter's size may be far above the scale on which it acts, as a narrow peak's place is. So the move is
+    shortened while the function bends over it. The difference is one-sided where the other side is not finite.
+    """
+    most_tries = min(_MOST_TRIES, 1 + int(math.log(_LEAST_MOVE_ULPS * step**2) / math.log(_SHORTENING)))
+
+    def shorter(best: _Difference) -> _Difference:
+        ends = x + jnp.stack([move, -move]) * _SHORTENING**best.tries
+        share = jnp.nan_to_num((ends[0] - ends[1]) @ move / (2 * move @ move), nan=1)  # as it was rounded
+        ahead, behind = jax.vmap(function)(ends)
+        one_sided = jnp.where(jnp.isfinite(ahead), ahead - centre, centre - behind)
+        change = jnp.where(jnp.isfinite(ahead - behind), (ahead - behind) / 2, one_sided)
+        second = jnp.abs(jnp.nan_to_num(ahead - 2 * centre + behind, posinf=0, neginf=0)).max()
+        bend = jnp.where(second > 0, second / jnp.abs(change).max(), 0)
+        is_better = (best.tries == 0) | ((bend < best.bend) & change.any())
+        return _Difference(*select(is_better, (change / share, bend), best[:2]), best.tries + 1)
+
+    def is_too_long(best: _Difference) -> Array:
+        return (best.tries == 0) | ((best.bend > _MOST_BEND * step) & (best.tries < most_tries))
+
+    zero = jnp.zeros((), x.dtype)
+    return jax.lax.while_loop(is_too_long, shorter, _Difference(jnp.zeros_like(centre), zero, zero)).change
 
 
 def completed(function: VectorFunction, support: Support, step: float) -> Callable[[Array, Array, list[Array]], Array]:
@@ -112,7 +142,7 @@ def completed(function: VectorFunction, support: Support, step: float) -> Callab
             return value, each_row(lambda axis: jax.jvp(of_x, (x,), (axis,))[1], len(x), x.dtype).T
         moves = step * jnp.maximum(jnp.abs(x), least)
         changes = each_row(
-            lambda axis: central_difference(lambda x: plain(x, others), x, axis * moves, value), len(x), x.dtype
+            lambda axis: central_difference(lambda x: plain(x, others), x, axis * moves, value, step), len(x), x.dtype
         )
         return value, changes.T / moves
 
@@ -126,7 +156,7 @@ def completed(function: VectorFunction, support: Support, step: float) -> Callab
         value, jacobian = exact(*primals)
         reach = jnp.max(jnp.abs(direction) / jnp.maximum(jnp.abs(x), least)) / step
         move = direction / jnp.where(reach > 0, reach, 1)
-        change = central_difference(lambda x: exact(x, least, others)[1], x, move, jacobian)
+        change = central_difference(lambda x: exact(x, least, others)[1], x, move, jacobian, step)
         return (value, jacobian), (jacobian @ direction, (change * reach).astype(jacobian.dtype))
 
     whole = jax.custom_jvp(lambda x, least, others: plain(x, others))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.backend import PyTree
+from jaxgd._core.errors import InputError
 from jaxgd._core.packing import in_order, is_number_list, outline_of
 
 
@@ -28,10 +29,7 @@ class Partition:
         """Return it with the parameters. `is_training` says that the solver is one that networks are trained by."""
         leaves, structure = jax.tree.flatten(init, is_leaf=is_number_list)
         has_float_array = any(map(_is_float_array, leaves))
-        modules = jax.tree.leaves(init, is_leaf=lambda node: is_number_list(node) or _is_equinox_module(node))
-        in_module = [
-            _is_equinox_module(node) for node in modules for _ in jax.tree.leaves(node, is_leaf=is_number_list)
-        ]
+        in_module = _leaves_under(init, _is_module)
 
         def is_parameter(leaf: object, is_in_module: bool) -> bool:
             if has_float_array and (is_in_module or (_is_array(leaf) and not fits_integers)):
@@ -39,7 +37,9 @@ class Partition:
             is_numeric = isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__")
             return len(leaves) == 1 or (is_numeric and not isinstance(leaf, bool))
 
-        marks = list(map(is_parameter, leaves, in_module))
+        marks = np.array(list(map(is_parameter, leaves, in_module)), bool) & ~np.array(
+            _leaves_under(init, _is_state), bool
+        )
         others = {place: leaf for place, leaf in enumerate(leaves) if not marks[place]}
         parameters = {place: leaf for place, leaf in enumerate(leaves) if marks[place]}
         is_narrow = all(_is_float_array(leaf) and leaf.dtype != np.float64 for leaf in parameters.values())
@@ -74,7 +74,25 @@ class Partition:
 
 
 def _call_merged(partition: Partition, function: Callable[..., PyTree], params: PyTree, *args: PyTree) -> PyTree:
-    return function(partition.merged(params), *args)
+    whole = partition.merged(params)
+
+    def states() -> list:
+        return jax.tree.leaves([node for node in jax.tree.leaves(whole, is_leaf=_is_state) if _is_state(node)])
+
+    before = states()
+    result = function(whole, *args)
+    if any(old is not new for old, new in zip(before, states(), strict=False)):
+        raise InputError(
+            "fun updates the model's own state, as BatchNorm and Dropout do in training, and that would be lost. "
+            "Call model.eval() first, or give Dropout its keys through args"
+        )
+    return result
+
+
+def _leaves_under(tree: PyTree, is_marked: Callable[[object], bool]) -> list[bool]:
+    """Say of each leaf whether it is inside a marked node."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: is_number_list(node) or is_marked(node))
+    return [is_marked(node) for node in nodes for _ in jax.tree.leaves(node, is_leaf=is_number_list)]
 
 
 def _is_array(leaf: object) -> bool:
@@ -89,6 +107,16 @@ def _is_float_array(leaf: PyTree) -> bool:
     return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _is_equinox_module(node: object) -> bool:
-    """Its Python numbers are settings, such as a dropout rate. Equinox is not imported to find that out."""
-    return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
+def _loaded(library: str, name: str) -> type | tuple:
+    """Return a class for `isinstance`, without importing its library."""
+    return getattr(sys.modules.get(library), name, ())
+
+
+def _is_module(node: object) -> bool:
+    """Its Python numbers are settings, such as a dropout rate."""
+    return isinstance(node, (_loaded("equinox", "Module"), _loaded("flax.nnx", "Module")))
+
+
+def _is_state(node: object) -> bool:
+    """Flax's variables that are not trained, such as running means."""
+    return isinstance(node, _loaded("flax.nnx", "Variable")) and not isinstance(node, _loaded("flax.nnx", "Param"))

@@ -43,6 +43,8 @@ def _arrays(part: object) -> Iterator[np.ndarray]:
 
 def _of_array(array: np.ndarray) -> int:
     """Combine a CRC of some rows, which sees their order, with an exact sum of the bits of all the cells."""
+    if array.dtype.kind == "c":
+        return _of_array(array.real) + _of_array(array.imag)
     n_sampled = max(_FEWEST_ROWS, _SAMPLED_CELLS * len(array) // array.size)
     stride = max(1, len(array) // n_sampled)
     sample = np.ascontiguousarray(array[::stride])

@@ -23,10 +23,11 @@ from jaxgd._objectives.function import FunctionObjective
 from jaxgd._solvers.run import Run, Settings
 
 type Nonlinear = FunctionObjective | CurveObjective
-# A weight is this times the objective's scale over the square of its row's, at first.
-_FIRST_WEIGHT = 100
+# A weight is at first one of these, times the objective's scale over the square of its row's. Under a weak one, a round
+# may end where a violated row has no gradient, and no later round can leave. So the next is then tried from the start.
+_FIRST_WEIGHTS = (1e2, 1e5, 1e8)
 _GROWTH = 10
-_MOST_GROWTH = 1e14
+_MOST_WEIGHT = 1e16
 _ENOUGH_FALL = 0.1  # of a residual in one round, or its weight grows
 _MOST_ROUNDS = 60
 _MOST_RUNAWAYS = 6  # rounds that go far from the constraints, before the objective is taken to have no minimum
@@ -35,8 +36,8 @@ _RUNAWAY = 1e3  # times the largest relative residual at the start of a round, o
 _AIM = 1e-13
 _ACCEPTED = 1e-9
 _VIOLATED = 1e-6
-# Large weights make a round's own rounding large, so beyond this growth the Lagrangian's gradient is checked as well.
-_TRUSTED_GROWTH = 1e4
+# Large weights make a round's own rounding large, so beyond this one the Lagrangian's gradient is checked as well.
+_TRUSTED_WEIGHT = 1e6
 _STATIONARY = 1e-6
 _START_SHARE = 1e-2  # of its size at the start, that a row's size always counts
 _PROBES = 4  # random moves, which measure the rows without their Jacobian
@@ -74,7 +75,7 @@ def _scale(objective: Nonlinear, x: np.ndarray, extent: np.ndarray) -> float:
 class _Search:
     """The multipliers and the weights, and the point that the last good round reached."""
 
-    def __init__(self, objective: Nonlinear, lagrangian: Lagrangian, start: np.ndarray) -> None:
+    def __init__(self, objective: Nonlinear, lagrangian: Lagrangian, start: np.ndarray, weight: float) -> None:
         self.objective = objective
         self.x = start
         self.lagrangian = lagrangian.plain(np.zeros(len(lagrangian.lower)))
@@ -87,16 +88,17 @@ class _Search:
         violations = rows.violations(lagrangian)
         self._first_sizes = np.where(rows.sizes + violations > 0, rows.sizes + violations, 1)
         scale = _scale(self.unconstrained, start, self._first_extent)
-        self._first_weights = _FIRST_WEIGHT * scale / self._first_sizes**2
-        self.lagrangian = replace(self.lagrangian, weights=self._first_weights)
+        self._unit_weights = scale / self._first_sizes**2
+        self.lagrangian = replace(self.lagrangian, weights=weight * self._unit_weights)
         self._last_residuals = violations / self._first_sizes
         self.residuals = self.violations = self._last_residuals  # these two are relative to the rows' present sizes
         functions = [part for part in lagrangian.parts if isinstance(part, Flat)]
         self.rounding = max([0.0, *(each.accuracy.rounding(start) + each.accuracy.noise**2 for each in functions)])
 
     @property
-    def growth(self) -> float:
-        return float((self.lagrangian.weights / self._first_weights).max())
+    def weight(self) -> float:
+        """The largest weight, in its own unit."""
+        return float((self.lagrangian.weights / self._unit_weights).max())
 
     def _extent(self, x: np.ndarray) -> np.ndarray:
         return np.abs(x) + _START_SHARE * np.minimum(self._first_extent, np.abs(x).max() or np.inf)
@@ -129,7 +131,7 @@ class _Search:
 
     def is_stationary(self) -> bool:
         """Return whether the plain Lagrangian's gradient is negligible, where the weights leave that in doubt."""
-        if self.growth <= _TRUSTED_GROWTH:
+        if self.weight <= _TRUSTED_WEIGHT:
             return True
         plain = with_lagrangian(self.objective, self.lagrangian.plain(self.lagrangian.multipliers))
         residual = plain.traits.penalty.subgradient(self.x, evaluate(plain, self.x).gradient)
@@ -145,13 +147,21 @@ def descend_within_constraints(
 ) -> Run:
     """Return the run from `start` to a constrained minimum. `descend` minimises each round's objective."""
     assert objective.added.lagrangian is not None
-    search = _Search(objective, objective.added.lagrangian, start)
+    for weight in _FIRST_WEIGHTS:
+        search = _Search(objective, objective.added.lagrangian, start, weight)
+        run = _rounds(search, settings, descend)
+        if run.status != Status.INFEASIBLE or not objective.added.lagrangian.is_nonlinear.any():
+            break
+    return run
+
+
+def _rounds(search: _Search, settings: Settings, descend: Callable[[Nonlinear, np.ndarray, Settings], Run]) -> Run:
     runs = list[Run]()
     runaways = 0
     has_steps = True
     for _ in range(_MOST_ROUNDS):
         left = None if settings.max_steps is None else settings.max_steps - sum(len(run.records) - 1 for run in runs)
-        run = descend(with_lagrangian(objective, search.lagrangian), search.x, replace(settings, max_steps=left))
+        run = descend(with_lagrangian(search.objective, search.lagrangian), search.x, replace(settings, max_steps=left))
         runs.append(run)
         has_steps = left is None or len(run.records) <= left
         if has_steps and search.has_run_away(run):
@@ -164,7 +174,7 @@ def descend_within_constraints(
         search.advance(run.params)
         residual = search.residuals.max()
         has_stopped_falling = _ENOUGH_FALL * before < residual <= max(_ACCEPTED, search.rounding)
-        if residual <= max(_AIM, settings.tol) or has_stopped_falling or search.growth > _MOST_GROWTH or not has_steps:
+        if residual <= max(_AIM, settings.tol) or has_stopped_falling or search.weight > _MOST_WEIGHT or not has_steps:
             break
     return _joined(search, runs, settings, has_steps)
 
@@ -192,7 +202,7 @@ def _joined(search: _Search, runs: list[Run], settings: Settings, has_steps: boo
         return run._replace(status=Status.MAX_STEPS)
     if (is_violated := search.violations > max(_VIOLATED, search.rounding)).any():
         is_certain = not lagrangian.is_nonlinear[is_violated].any()
-        advice = "" if is_certain else " If they can be met far from this start, try another, or starts=N."
-        return run._replace(status=Status.INFEASIBLE, cause=f"{lagrangian.names.of(is_violated)}.{advice}")
+        advice = "" if is_certain else " If that is so only near this start, try another, or starts=N."
+        return run._replace(status=Status.INFEASIBLE, cause=lagrangian.names.unmet(is_violated) + advice)
     cause = "The gradients of the active constraints may vanish there, or depend on each other."
     return run._replace(status=Status.STALLED, cause=cause) if run.converged else run

@@ -110,11 +110,13 @@ def _like_result(name: str, given: PyTree, result: PyTree, is_target: bool = Fal
         is_given_complex = np.iscomplexobj(part)
         if is_given_complex and not np.iscomplexobj(leaf):
             raise InputError(f"{name} is complex, but fun gives real predictions")
+        if is_target and np.iscomplexobj(leaf) and not is_given_complex:
+            raise InputError("fun gives complex predictions, but y is real; return their real part or their modulus")
         values = np.ma.filled(part, np.nan) if is_given_complex else real_array(name, part)
         if _squeezed(values.shape) != _squeezed(leaf.shape) and (is_target or values.ndim):
             raise InputError(f"fun gives predictions of shape {leaf.shape}, but {name} has shape {values.shape}")
         if np.iscomplexobj(leaf) and not is_given_complex:
-            return [np.resize(values, leaf.size), np.resize(0.0 if is_target else values, leaf.size)]
+            return 2 * [np.resize(values, leaf.size)]
         return real_parts(np.resize(values, leaf.size))
 
     return np.concatenate([piece for pair in zip(parts, leaves, strict=True) for piece in flat(*pair)])

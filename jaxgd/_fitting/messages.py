@@ -26,7 +26,7 @@ _MESSAGES = {
     Status.MAX_STEPS: "Not converged{after}.",
     Status.STALLED: "Stalled{after}: no step lowers the objective, yet no minimum is proven.",
     Status.BAD_START: "The objective or its gradient is not finite at the start.",
-    Status.INFEASIBLE: "These constraints cannot be met, together with the others and any bounds:",
+    Status.INFEASIBLE: "The problem is infeasible.",
     Status.STOPPED: "Stopped by the callback{after}.",
     Status.DIVERGED: "Diverged{after}.",
     Status.UNBOUNDED: (

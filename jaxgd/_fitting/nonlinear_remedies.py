@@ -21,6 +21,7 @@ from jaxgd._fitting.planner import default_solver
 from jaxgd._fitting.plateau import FunctionExaminer
 from jaxgd._fitting.supervisor import MOST_RESTARTS, Remedy, Search, supervise
 from jaxgd._fitting.verdict import Finding, Verdict
+from jaxgd._fitting.zero_counts import descend_with_barrier, needs_barrier
 from jaxgd._objectives.bandwidth import first_bandwidth
 from jaxgd._objectives.curve import CurveObjective
 from jaxgd._objectives.function import FunctionObjective
@@ -107,6 +108,12 @@ class _Search(Search):
 
 def descend(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Run:
     """Return the run from `start` to a minimum, or to the reason that there is none."""
+    if isinstance(objective, CurveObjective) and needs_barrier(objective, settings):
+        return descend_with_barrier(objective, start, settings, _to_minimum)
+    return _to_minimum(objective, start, settings)
+
+
+def _to_minimum(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Run:
     if objective.added.lagrangian is not None:
         with np.errstate(all="ignore"):
             return descend_within_constraints(objective, start, settings, lambda *args: _descend(*args).run)

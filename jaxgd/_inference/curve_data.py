@@ -24,6 +24,7 @@ from jaxgd._objectives.layout import Layout
 from jaxgd._objectives.penalties import Penalties
 from jaxgd._solvers.run import Settings
 
+_PRESSED = 1e7  # the change in the logarithm of a mean, per relative change in the parameters
 _REFIT_GAP = 1e-10  # the tolerance of a fit to a resample, which needs fewer digits than the fit itself
 
 
@@ -45,10 +46,14 @@ class CurveTrainingData(TrainingData):
         if np.isnan(jacobian).any():
             eta, jacobian = map(np.asarray, _linearised(replace(self.objective, differenced=True), x))
         coef = x if self.penalties.shrinks else np.zeros(len(x))
+        # A mean that is pressed against zero is a constraint that binds. Its terms cancel, so its logarithm is steep.
+        is_pressed = self.objective.has_log_link & (np.abs(x) @ np.abs(jacobian) > _PRESSED)
+        walls = jacobian.T[is_pressed]
+        jacobian = np.where(is_pressed, 0, jacobian) if len(walls) else jacobian
         data = Data(jacobian.T, self.objective.y, self.weights, offset=eta - coef @ jacobian if coef.any() else eta)
         layout = Layout.shared(n_features=len(x), n_outputs=1, n_extras=0, intercept=False)
         penalties = replace(
-            self.penalties, bounds=self._binding_bounds(coef), constraints=self._binding_constraints(coef)
+            self.penalties, bounds=self._binding_bounds(coef), constraints=self._binding_constraints(coef, walls)
         )
         return Spec(data, self.objective.loss, layout, np.zeros(0), penalties=penalties), coef
 
@@ -60,16 +65,17 @@ class CurveTrainingData(TrainingData):
             return None
         return np.where(at_lower, coef, -np.inf)[:, None], np.where(at_upper, coef, np.inf)[:, None]
 
-    def _binding_constraints(self, coef: np.ndarray) -> Polyhedron | None:
-        """Return the tangents of the constraints that bind, through `coef`."""
-        if self.objective.added.lagrangian is None or self.run.multipliers is None:
-            return None
-        lagrangian = self.objective.added.lagrangian.plain(self.run.multipliers)
-        normals = binding_normals(lagrangian, self.run.params)
+    def _binding_constraints(self, coef: np.ndarray, walls: np.ndarray) -> Polyhedron | None:
+        """Return the tangents of the constraints that bind, through `coef`. `walls` are the normals of further ones."""
+        normals = walls
+        side = np.full(len(walls), -1.0)  # -1 at a lower limit, 1 at an upper one, and 0 for an equality
+        if self.objective.added.lagrangian is not None and self.run.multipliers is not None:
+            lagrangian = self.objective.added.lagrangian.plain(self.run.multipliers)
+            is_equality = np.equal(lagrangian.lower, lagrangian.upper)
+            normals = np.vstack([normals, binding_normals(lagrangian, self.run.params)])
+            side = np.r_[side, np.where(is_equality, 0, np.sign(lagrangian.multipliers))[lagrangian.binding()]]
         if not len(normals):
             return None
-        is_equality = np.equal(lagrangian.lower, lagrangian.upper)
-        side = np.where(is_equality, 0, np.sign(lagrangian.multipliers))[lagrangian.binding()]
         lower = np.where(side > 0, -np.inf, normals @ coef)
         upper = np.where(side < 0, np.inf, normals @ coef)
         return Polyhedron(normals, lower, upper, RowNames(("constraints",), (len(normals),)))

@@ -121,10 +121,12 @@ def read_x(x: PyTree) -> PyTree:
     """A curve's input: any pytree of arrays, or a data frame as a dict. Floats are widened to float64."""
 
     def widened(leaf: PyTree) -> np.ndarray:
-        array = real_array("x", leaf)
-        if array.dtype.kind == "f":
+        array = (
+            np.asarray(leaf) if getattr(leaf, "dtype", None) in (np.complex64, np.complex128) else real_array("x", leaf)
+        )
+        if array.dtype.kind in "fc":
             reject("x", array, np.isnan(array), "drop the point or fill it in")
-            return array.astype(np.float64, copy=False)
+            return array.astype(np.result_type(array, np.float64), copy=False)
         return array if array.dtype.kind == "b" else array.astype(np.int64, copy=False)
 
     if hasattr(x, "columns"):

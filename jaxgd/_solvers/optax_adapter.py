@@ -11,6 +11,7 @@ from jaxgd._core.backend import Array, PyTree, Scalar
 from jaxgd._core.errors import InputError
 from jaxgd._core.packing import Packing
 from jaxgd._core.protocols import Evaluation
+from jaxgd._core.tracing import mismatch
 from jaxgd._solvers.base import Solver, SolverState, Task
 
 
@@ -94,7 +95,10 @@ class Optax(Solver):
         extras = {"value": value, "grad": gradient, "value_fn": value_fn}
         if "HutchinsonState" in str(jax.tree.structure(memory)):  # only Sophia takes this, and line searches refuse it
             extras["obj_fn"] = value_fn
-        return optax.with_extra_args_support(self.optimiser).update(gradient, memory, params, **extras)
+        update = optax.with_extra_args_support(self.optimiser).update
+        if mismatch(update, gradient, memory, params, **extras):  # as with SAM, which names the only one that it takes
+            extras = {}
+        return update(gradient, memory, params, **extras)
 
 
 def _no_line_search(params: Array) -> Array:

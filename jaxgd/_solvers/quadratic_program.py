@@ -20,9 +20,10 @@ from jaxgd._solvers.cholesky import Cholesky, cholesky, rounding_floor
 
 # Weights of the squared residuals, beside a matrix with a unit diagonal and rows of unit length.
 _FIRST_WEIGHT = 1e6
-_ROUNDING_SHARE = 1e-3  # of the least pivot that a first weight's rounding may be, or it would hide that curvature
-_LEAST_WEIGHT = 1
+_ROUNDING_SHARE = 1e-3
+_LEAST_WEIGHT = 1e-3
 _MOST_WEIGHT = 1e10
+_STIFFNESS = 1e3  # across the rows that bind, in the factor that the trust region reads
 _GROWTH = 30
 _ENOUGH_FALL = 1e-2  # of the residual in one round, or the weight grows
 _MOST_ROUNDS = 60
@@ -39,7 +40,7 @@ class Solved(NamedTuple):
     decrease: float  # from x; infinite if the minimum was not reached
     multipliers: np.ndarray
     is_unmet: np.ndarray  # marks the rows that contradict each other
-    factor: Cholesky  # of the matrix
+    factor: Cholesky  # its inverse is nearly the matrix's along the face of the minimum
 
 
 def _with_slacks(penalty: Nonsmooth, n_params: int, lower: np.ndarray, upper: np.ndarray) -> Nonsmooth:
@@ -69,17 +70,21 @@ class _Program:
         self._normals = penalty.polyhedron.matrix / self.lengths[:, None]
         self.lower = penalty.polyhedron.lower / self.lengths
         self.upper = penalty.polyhedron.upper / self.lengths
-        self.z = np.array(x)
         self.is_used = penalty.polyhedron.active(x)
-        # A slack that is a rounding error short of its limit would stop every step at once.
-        rows = self._normals @ self.z
-        self.slacks = np.where(
-            self.is_used, np.where(rows - self.lower < self.upper - rows, self.lower, self.upper), rows
-        )
-        self.residuals = rows - self.slacks
-        self.multipliers = np.zeros(len(rows))
+        self._is_active_at_x = self.is_used.copy()
+        self.restart()
         self.weight = weight
         self._faces: tuple[tuple, Faces] | None = None
+
+    def restart(self) -> None:
+        """Go back to x. With too few rows, a round may have gone very far along a direction that has no curvature."""
+        self.z = np.array(self._x)
+        rows = self._normals @ self.z
+        # A slack that is a rounding error short of its limit would stop every step at once.
+        nearer_limit = np.where(rows - self.lower < self.upper - rows, self.lower, self.upper)
+        self.slacks = np.where(self._is_active_at_x, nearer_limit, rows)
+        self.residuals = rows - self.slacks
+        self.multipliers = np.zeros(len(rows))
 
     def smooth_gradient(self) -> np.ndarray:
         return np.asarray(self._gradient + (self.z - self._x) / self._inv_scale @ self._scaled / self._inv_scale)
@@ -101,6 +106,11 @@ class _Program:
             own = plus_diagonal(self._scaled + cross.T @ cross, rounding_floor(self.z) * (cross**2).sum(0))
             self._faces = (key, Faces(np.block([[own, cross.T], [cross, np.eye(len(cross))]])))
         return self._faces[1]
+
+    def factor_of_face(self) -> Cholesky:
+        normals = self._normals[self.is_on_limit] * self._inv_scale
+        stiffened = self._scaled + _STIFFNESS * self._scaled.diagonal().max() * normals.T @ normals
+        return cholesky(stiffened, rounding_floor(self.z) * stiffened.diagonal().max(), ~self._penalty.active(self.z))
 
     def advance(self) -> bool:
         """Minimise the augmented Lagrangian and update the multipliers. Return whether that minimum was reached."""
@@ -130,12 +140,26 @@ class _Program:
         return True
 
 
+def _first_weight(x: Array, gradient: Array, scaled: Array) -> float:
+    """Return the largest weight whose rounding hides neither the least curvature nor the gradient."""
+    least_pivot = np.nan_to_num(cholesky(scaled).lower.diagonal()).min() ** 2
+    pull = np.nan_to_num(np.abs(gradient).max() / np.abs(x).max(), nan=1)
+    return float(
+        np.clip(_ROUNDING_SHARE * min(least_pivot, _ROUNDING_SHARE * pull) / rounding_floor(x), 1, _FIRST_WEIGHT)
+    )
+
+
 def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth) -> Solved:
     """Return the minimum. The arguments are those of `solve_by_active_sets`."""
-    factor = cholesky(scaled)
-    least_pivot = np.nan_to_num(factor.lower.diagonal()).min() ** 2
-    weight = float(np.clip(_ROUNDING_SHARE * least_pivot / rounding_floor(x), _LEAST_WEIGHT, _FIRST_WEIGHT))
-    program = _Program(x, gradient, scaled, inv_scale, penalty, weight)
+    unit = max(float(scaled.diagonal().max()), 1.0)  # a trust region's damping raises the diagonal
+    program = _Program(
+        x,
+        gradient,
+        scaled,
+        inv_scale,
+        penalty,
+        unit * _first_weight(x / inv_scale, gradient * inv_scale / unit, scaled / unit),
+    )
     last_residual = np.inf
     for _ in range(_MOST_ROUNDS):
         is_stationary = program.advance()
@@ -144,17 +168,19 @@ def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale:
         residual = residuals[program.is_used].max(initial=0)
         if len(new := _most_violated(np.where(program.is_used, 0, residuals), rounding, len(x))):
             program.is_used[new] = True
+            program.restart()
             last_residual = np.inf
             continue
         if not is_stationary:  # a large weight ties the parameters together, so that one alone cannot leave its kink
-            program.weight = max(program.weight / _GROWTH**2, _LEAST_WEIGHT)
+            program.weight = max(program.weight / _GROWTH**2, _LEAST_WEIGHT * unit)
             last_residual = np.inf
             continue
         is_slow = residual > _ENOUGH_FALL * last_residual
-        is_stuck = program.weight >= _MOST_WEIGHT and residual > last_residual / 2
-        if residual <= (_MET * program.size if is_slow else rounding) or is_stuck:
+        enough_weight = _FIRST_WEIGHT if residual <= _MET * program.size else _MOST_WEIGHT
+        has_stopped = residual > last_residual / 2 and program.weight >= enough_weight * unit
+        if residual <= rounding or has_stopped:
             break
-        if is_slow and program.weight < _MOST_WEIGHT:
+        if is_slow and program.weight < _MOST_WEIGHT * unit:
             program.weight *= _GROWTH
         last_residual = residual
 
@@ -162,7 +188,7 @@ def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale:
     z = _snapped(program.z, penalty, program.is_on_limit & ~is_unmet, program.slacks == program.lower)
     decrease = -(z - x) @ (gradient + program.smooth_gradient()) / 2 - penalty.difference(x, z)
     decrease = max(float(decrease), 0.0) if is_stationary and not is_unmet.any() else np.inf
-    return Solved(z, decrease, program.multipliers / program.lengths, is_unmet, factor)
+    return Solved(z, decrease, program.multipliers / program.lengths, is_unmet, program.factor_of_face())
 
 
 def _most_violated(violations: np.ndarray, least: float, n_params: int) -> np.ndarray:
@@ -192,6 +218,5 @@ def nearest_feasible(x: np.ndarray, penalty: Nonsmooth) -> np.ndarray:
     with np.errstate(all="ignore"):
         found = solve_quadratic_program(x, np.zeros(len(x)), np.eye(len(x)), np.ones(len(x)), bounded)
     if found.is_unmet.any():
-        names = polyhedron.names.of(found.is_unmet)
-        raise InputError(f"These constraints cannot be met, together with the others and any bounds: {names}.")
+        raise InputError(f"The problem is infeasible. {polyhedron.names.unmet(found.is_unmet)}")
     return found.target

@@ -69,7 +69,7 @@ class Smoothing(Solver):
         bias = xp.where(accepted, evaluation.rows.smoothing_bias, before.bias)
         drift = xp.where(accepted, evaluation.rows.gradient_drift, before.gradient_drift)
 
-        safety = _SAFETY_WITH_PENALTY if task.traits.penalty else _SAFETY
+        safety = _SAFETY_WITH_PENALTY if task.traits.penalty.terms else _SAFETY
         last_gap = _LAST_STAGE_SHARE * task.threshold * before.tolerance_scale / safety
         has_stopped = (inner.status == Status.CONVERGED) | (inner.status == Status.STALLED)
         stage_is_solved = has_stopped | (found.gap <= xp.maximum(_STAGE_ACCURACY * bias, last_gap))
