@@ -105,7 +105,7 @@ def fit_curve(
             if in_blocks and (run := fit_in_blocks(objective, of_parameters, x, start, settings)):
                 result = result_of(run, partial(whole_params, function.packing, partition))
             else:
-                placed = objective if points.count < UPLOADED_CURVE_POINTS else jax.device_put(objective)
+                placed = objective if points.size < UPLOADED_CURVE_POINTS else jax.device_put(objective)
                 result, run = solved(placed, partition, start, many_starts, settings)
     training_data = CurveTrainingData(
         definition,

@@ -100,7 +100,7 @@ def fit_curves(
         projected = np.asarray(penalty.project_on_domain(starts))
         reject(
             "init",
-            starts,
+            np.asarray(starts),
             is_fixed & (projected != starts),
             "it is fixed, but outside its bounds",
             ("curve", "parameter"),

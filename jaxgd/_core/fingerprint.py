@@ -7,7 +7,7 @@ A fingerprint spares both. There is none for a function that reaches anything wh
 import builtins
 import dis
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 
@@ -34,7 +34,7 @@ class _OpaqueError(Exception):
     """Something may change in a way that cannot be seen."""
 
 
-def fingerprint(function: object) -> Hashable | None:
+def fingerprint(function: object) -> object:
     """Return a value that changes with the function's code, defaults, closure and globals; or None."""
     try:
         return _Walk().of(function)
@@ -52,7 +52,7 @@ class _Walk:
         self._functions: dict[FunctionType, int] = {}  # those seen, in case they call each other
         self._count = 0
 
-    def of(self, value: object) -> Hashable:
+    def of(self, value: object) -> object:
         self._count += 1
         if self._count > _MOST_OBJECTS or is_traced(value):
             raise _OpaqueError
@@ -67,7 +67,7 @@ class _Walk:
             return type(value), tuple(map(self.of, items))  # type: ignore[call-overload]
         return self._of_code(value)
 
-    def _of_code(self, value: object) -> Hashable:
+    def _of_code(self, value: object) -> object:
         if isinstance(value, FunctionType):
             return self._of_function(value)
         if isinstance(value, partial):
@@ -86,7 +86,7 @@ class _Walk:
             raise _OpaqueError
         return type(value), self.of(vars(value))
 
-    def _of_function(self, function: FunctionType) -> Hashable:
+    def _of_function(self, function: FunctionType) -> object:
         if function in self._functions:
             return self._functions[function]
         self._functions[function] = len(self._functions)

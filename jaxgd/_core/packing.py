@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -100,7 +101,7 @@ class Packing:
             start = stop
         return in_order(self.structure.unflatten(leaves[place] for place in range(len(leaves))), self.outline)
 
-    def join(self, leaves: list[Array]) -> Array:
+    def join(self, leaves: Sequence[Array]) -> Array:
         """Return the leaves, which are in JAX's order and flat along their last axis, as the flat vector."""
         return namespace(*leaves).concatenate([leaves[place] for place in self._order], -1)
 

@@ -27,6 +27,7 @@ class Partition:
     @classmethod
     def of(cls, init: PyTree, is_training: bool = False, fits_integers: bool = False) -> tuple["Partition", PyTree]:
         """Return it with the parameters. `is_training` says that the solver is one that networks are trained by."""
+        structure: PyTree
         leaves, structure = jax.tree.flatten(init, is_leaf=is_number_list)
         has_float_array = any(map(_is_float_array, leaves))
         in_module = _leaves_under(init, _is_module)
@@ -63,6 +64,7 @@ class Partition:
 
     def parameters_of(self, tree: PyTree) -> PyTree:
         """Return a pytree that is shaped like the whole without its other leaves; any other as it is."""
+        structure: PyTree
         leaves, structure = jax.tree.flatten(tree, is_leaf=is_number_list)
         if not self.others or structure != self.structure:
             return tree

@@ -16,7 +16,7 @@ import inspect
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -146,7 +146,7 @@ class Traced:
         x = jnp.concatenate(list(map(jnp.ravel, parameters)), dtype=float)
         step = max(program.accuracy.epsilon, epsilon(x)) ** (1 / 3)
         function = derivatives.completed(program.of_vector, program.support, step)
-        return function(x, jnp.asarray(self.least_sizes, x.dtype), [*self.constants, *others]).reshape(self.shape)
+        return jnp.reshape(function(x, jnp.asarray(self.least_sizes, x.dtype), [*self.constants, *others]), self.shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -189,7 +189,7 @@ class _Call(NamedTuple):
     any_result: bool = False  # it may return a pytree, or complex numbers
 
 
-_kept = deque[tuple[Hashable, Traced]](maxlen=_KEPT_TRACES)
+_kept = deque[tuple[object, Traced]](maxlen=_KEPT_TRACES)
 
 
 def trace(name: str, function: Callable[..., PyTree], /, *args: PyTree, **named: PyTree) -> Traced:
@@ -213,12 +213,15 @@ def _trace(call: _Call, is_narrow: bool = False) -> Traced:
     if traced.program.support.is_complete:
         return traced
     parameters = jax.tree.leaves((call.args[0], call.named))
-    known = (np.abs(leaf) if isinstance(leaf, np.ndarray | np.generic) else np.zeros(leaf.shape) for leaf in parameters)
+    known = (
+        np.abs(np.asarray(leaf)) if isinstance(leaf, np.ndarray | np.generic) else np.zeros(leaf.shape)
+        for leaf in parameters
+    )
     sizes = np.concatenate(list(map(np.ravel, known)), dtype=float)
     return replace(traced, least_sizes=_LEAST_SIZE * np.where(sizes > 0, sizes, 1))
 
 
-def _identity(call: _Call, is_narrow: bool) -> Hashable | None:
+def _identity(call: _Call, is_narrow: bool) -> object:
     """Return all that the trace depends on; None if that is not known."""
     if (state := fingerprint(call.function)) is None:
         return None
@@ -249,7 +252,7 @@ def _jaxpr_of(call: _Call, is_narrow: bool) -> tuple[PyTree, PyTree]:
 
     def fresh(args: tuple, named: dict) -> Array:  # a new object each time, or JAX reuses a stale trace
         result = call.function(*args, **named)
-        is_array = jax.tree.structure(result) == jax.tree.structure(0)
+        is_array = jax.tree_util.all_leaves([result])
         if is_array and not jnp.iscomplexobj(result):
             return result
         if not call.any_result or not jax.tree.leaves(result):

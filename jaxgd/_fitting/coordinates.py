@@ -41,8 +41,8 @@ def first_point(spec: Spec, model: LinearModel, intercept: Scalar) -> Array:
     else:
         x = namespace(spec.init, intercept).nan_to_num(to_solver(model, spec.init), nan=intercept)
     penalty = model.traits.penalty
-    x = penalty.project_on_domain(x)
-    return x if penalty.polyhedron is None else nearest_feasible(np.asarray(x), penalty)
+    within_bounds = penalty.project_on_domain(x)
+    return within_bounds if penalty.polyhedron is None else nearest_feasible(np.asarray(within_bounds), penalty)
 
 
 def to_solver(model: LinearModel, params: Array) -> Array:

@@ -39,13 +39,13 @@ class Points(NamedTuple):
     known_errors: KnownErrors | None = None
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return len(jax.tree.leaves(self.target.values)[0])
 
     @property
     def shares(self) -> np.ndarray | np.float64:
         """The weights, summing to 1."""
-        return np.float64(1 / self.count) if self.weights is None else self.weights / self.weights.sum(dtype=float)
+        return np.float64(1 / self.size) if self.weights is None else self.weights / self.weights.sum(dtype=float)
 
 
 def read_points(y: PyTree, weights: UserData, sigma: UserData, loss: losses.Loss, function: Traced) -> Points:
@@ -98,6 +98,7 @@ def _by_point(name: str, given: UserData, shape: tuple[int, ...]) -> np.ndarray 
 
 def _like_result(name: str, given: PyTree, result: PyTree, is_target: bool = False) -> np.ndarray:
     """Return a pytree like the function's result as one real vector. A real weight serves both complex parts."""
+    structure: PyTree
     leaves, structure = jax.tree.flatten(result)
     if isinstance(result, tuple | list) and isinstance(given, tuple | list) and not hasattr(result, "_fields"):
         given = type(result)(given)

@@ -154,7 +154,7 @@ def _read_polyhedron(options: Options, layout: Layout) -> Polyhedron | None:
     if effects.rises and n_per_column > 1:
         raise InputError("monotone needs a loss of one output, or a formula for each output")
     given += [Given(name, matrix, None, np.zeros(1), np.full(1, np.inf)) for name, matrix in effects.rises.items()]
-    return Polyhedron.of(given) if any(np.size(each.matrix) for each in given) else None
+    return Polyhedron.of(given) if any(each.matrix is not None and each.matrix.size for each in given) else None
 
 
 def read_penalty(penalty: GivenPenalty, shape: tuple[int, ...]) -> CustomPenalty | None:

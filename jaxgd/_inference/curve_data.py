@@ -71,7 +71,7 @@ class CurveTrainingData(TrainingData):
         side = np.full(len(walls), -1.0)  # -1 at a lower limit, 1 at an upper one, and 0 for an equality
         if self.objective.added.lagrangian is not None and self.run.multipliers is not None:
             lagrangian = self.objective.added.lagrangian.plain(self.run.multipliers)
-            is_equality = np.equal(lagrangian.lower, lagrangian.upper)
+            is_equality = lagrangian.lower == lagrangian.upper
             normals = np.vstack([normals, binding_normals(lagrangian, self.run.params)])
             side = np.r_[side, np.where(is_equality, 0, np.sign(lagrangian.multipliers))[lagrangian.binding()]]
         if not len(normals):

@@ -59,7 +59,8 @@ class FunctionData:
             x.copy(),
             stderr,
             tests.pvalue,
-            *tests.ends,
+            tests.ends[0],
+            tests.ends[1],
             cov="none" if covariance is None else "classical",
             level=float(level),
             rows=0,
@@ -88,10 +89,10 @@ class FunctionData:
             normals = binding_normals(lagrangian, x)
         found = evaluate(objective, x, hessian=True)
         assert found.hessian is not None and self.run.diagnostics is not None
-        allowed = _VALUE_DRIFT * (found.rounding + self.run.diagnostics.gap) + (found.noise or 0)
+        allowed = _VALUE_DRIFT * float(found.rounding + self.run.diagnostics.gap) + float(found.noise or 0)
         if normals is not None:
-            allowed += _VALUE_DRIFT * self.run.diagnostics.rounding
-        if not abs(found.value - self.run.value) <= allowed:
+            allowed += _VALUE_DRIFT * float(self.run.diagnostics.rounding)
+        if not abs(float(found.value) - self.run.value) <= allowed:
             raise InputError("the data has changed since the run, so its standard errors cannot be found; run it again")
 
         penalty = objective.traits.penalty

@@ -17,6 +17,7 @@ from jaxgd._core.backend import (
     Flag,
     Scalar,
     absolute,
+    all_finite,
     cond,
     contract,
     matmul,
@@ -209,7 +210,7 @@ def multipliers_of(state: SolverState, penalty: Nonsmooth) -> np.ndarray:
     memory: NewtonMemory = state.memory
     inv_scale = memory.metric**-0.5
     scaled = plus_diagonal(memory.hessian * inv_scale * inv_scale[:, None], rounding_floor(inv_scale))
-    if not np.isfinite(cholesky(scaled).lower).all():  # so near a solution, any convex model gives the same ones
+    if not all_finite(cholesky(scaled).lower):  # so near a solution, any convex model gives the same ones
         scaled = np.eye(len(scaled))
     return solve_quadratic_program(state.params, memory.gradient, scaled, inv_scale, penalty).multipliers
 

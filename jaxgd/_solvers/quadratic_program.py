@@ -185,9 +185,12 @@ def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale:
         last_residual = residual
 
     is_unmet = residuals > max(_MET * program.size, tolerances.NEGLIGIBLE_SHARE * residual)
-    z = _snapped(program.z, penalty, program.is_on_limit & ~is_unmet, program.slacks == program.lower)
+    # An entry that the rows hold at zero comes out as rounding, and a group of such entries would seem off its kink.
+    z = np.where(np.abs(program.z / inv_scale) <= _ROUNDING_MARGIN * rounding, 0, program.z)
+    z = _snapped(z, penalty, program.is_on_limit & ~is_unmet, program.slacks == program.lower)
     decrease = -(z - x) @ (gradient + program.smooth_gradient()) / 2 - penalty.difference(x, z)
-    decrease = max(float(decrease), 0.0) if is_stationary and not is_unmet.any() else np.inf
+    uncertainty = rounding_floor(x) * unit * (((z - x) / inv_scale) ** 2).sum()  # a vast step's decrease may cancel
+    decrease = max(float(decrease), float(uncertainty)) if is_stationary and not is_unmet.any() else np.inf
     return Solved(z, decrease, program.multipliers / program.lengths, is_unmet, program.factor_of_face())
 
 

@@ -49,7 +49,7 @@ class Monotone(NamedTuple):
             return cls({})
         if not hasattr(given, "items"):
             raise InputError('with a table, monotone must be a dict by name, such as {"age": 1}')
-        ends = np.cumsum(encoding.widths)
+        ends: list[int] = np.cumsum(encoding.widths).tolist()
         rises = {}
         for name, direction in given.items():
             place = _place_of_term(str(name), counts, encoding)
