@@ -113,6 +113,7 @@ def test_constraints_that_cannot_be_met_are_named():
     [
         ({"type": "eq", "fun": sum}, "LinearConstraint or NonlinearConstraint"),
         (LinearConstraint([1, 1, 1], 0), "3 column"),
+        (NonlinearConstraint(lambda p: {"b": p[0], "a": p[1]}, [0, 1], 2), "returns a dict"),
         (LinearConstraint([1, np.nan], 0), "NaN"),
         (NonlinearConstraint(lambda p: p, [0, 0, 0], 1), "3 limits"),
         (NonlinearConstraint(lambda p: p, 1, 0), "allows no value"),

@@ -16,7 +16,7 @@ from jaxgd._core.constraints import Given, RowNames, read_constraints
 from jaxgd._core.errors import InputError, suggestion
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.nonsmooth import Bounds, Nonsmooth
-from jaxgd._core.packing import Packing
+from jaxgd._core.packing import Packing, outline_of
 from jaxgd._core.partition import Partition
 from jaxgd._fitting.validation import GivenPenalty, read_penalty
 from jaxgd._objectives.added_terms import AddedTerms, Lagrangian
@@ -140,6 +140,8 @@ def _read_lagrangian(constraints: PyTree, packing: Packing, partition: Partition
         function, _ = Flat.of(
             name, partition.of_parameters(each.function), packing.unpack(start), (), bool(partition.types)
         )
+        if outline_of(function.traced.program.result) is not None:
+            raise InputError(f"{name} returns a dict, whose order is lost; return an array or a list")
         return function, int(np.prod(function.traced.shape))
 
     read = list(map(part, given))
