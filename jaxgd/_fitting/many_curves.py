@@ -31,7 +31,7 @@ from jaxgd._objectives.curve import CurveObjective
 from jaxgd._solvers import marquardt
 from jaxgd._solvers.run import Settings
 
-_ROUNDS = (8, 24, 200)  # steps
+_ROUNDS = (6, 4, 24, 200)  # steps
 _HOST_BATCH_CELLS = 1 << 16  # of the Jacobians of a batch, which then stay in a core's cache
 _HOST_BATCHES_AT_ONCE = 256  # between two updates of the progress bar
 _LATER_DEVICE_BATCH = 1 << 14  # curves, once most are done

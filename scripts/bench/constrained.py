@@ -29,7 +29,7 @@ def _excess(objective: Callable, start: np.ndarray, rows: optimize.LinearConstra
     ]
     best = cache(
         lambda: optimize.minimize(
-            objective, start, jac=True, method="SLSQP", constraints=rules, tol=1e-16, options={"maxiter": 2000}
+            objective, start, jac=True, method="SLSQP", constraints=rules, tol=1e-14, options={"maxiter": 300}
         )
     )
 
