@@ -17,10 +17,10 @@ from jaxgd._core.jit import double_precision, standard_promotion
 from jaxgd._core.partition import Partition
 from jaxgd._core.result import Result, Status
 from jaxgd._core.tiered import tiered
+from jaxgd._fitting.descent import descend
 from jaxgd._fitting.messages import INSIDE_TRANSFORMATION, require_success, result_of
 from jaxgd._fitting.mini_batches import descend_in_batches
 from jaxgd._fitting.nonlinear_inputs import Restrictions
-from jaxgd._fitting.nonlinear_remedies import descend
 from jaxgd._fitting.planner import device_for
 from jaxgd._fitting.traced import minimize_traced
 from jaxgd._fitting.validation import GivenPenalty
@@ -88,9 +88,9 @@ def minimize(
     is_training = batches is not None or is_optax(settings.solver)
     partition, params = Partition.of(init.params if isinstance(init, Result) else init, is_training)
     call = _Call(fun, args if isinstance(args, tuple) else (args,), has_aux, partition, params)
-    extras = {"starts": starts, "batch_size": batches, "callback": callback}
+    outside_only = {"starts": starts, "batch_size": batches, "callback": callback}
     if inside_transformation():
-        _refuse(extras | {"constraints": restrictions.constraints or None}, "inside a JAX transformation")
+        _refuse(outside_only | {"constraints": restrictions.constraints or None}, "inside a JAX transformation")
         with standard_promotion():
             return _inside(call, restrictions, settings)
     if starts is not None:
@@ -110,9 +110,8 @@ def minimize(
             objective, start = _objective(placed, start, partition, restrictions)
             start = np.asarray(start)
             if starts is not None:
-                result = call.finished(
-                    objective, *solved(objective, partition, start, many_starts, settings), earlier._replace(state=None)
-                )
+                best, run = solved(objective, partition, start, many_starts, settings)
+                result = call.finished(objective, best, run, earlier._replace(state=None))
             else:
                 result = _from_one_start(call, objective, start, settings, training)
     require_success(result, settings)

@@ -13,9 +13,9 @@ from jaxgd._core.packing import Packing
 from jaxgd._core.partition import Partition
 from jaxgd._core.result import Result
 from jaxgd._fitting.augmented_lagrangian import Nonlinear
+from jaxgd._fitting.descent import descend
 from jaxgd._fitting.messages import result_of
 from jaxgd._fitting.multistart import Starts, from_many_starts
-from jaxgd._fitting.nonlinear_remedies import descend
 from jaxgd._fitting.planner import device_for
 from jaxgd._objectives.flat import Flat
 from jaxgd._solvers.run import Run, Settings

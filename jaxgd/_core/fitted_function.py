@@ -11,7 +11,8 @@ import jax
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.jit import double_precision
-from jaxgd._core.tracing import Traced, trace_any
+from jaxgd._core.traced import Traced
+from jaxgd._core.tracing import trace_any
 
 
 class FittedFunction:

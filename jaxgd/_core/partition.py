@@ -38,9 +38,8 @@ class Partition:
             is_numeric = isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__")
             return len(leaves) == 1 or (is_numeric and not isinstance(leaf, bool))
 
-        marks = np.array(list(map(is_parameter, leaves, in_module)), bool) & ~np.array(
-            _leaves_under(init, _is_state), bool
-        )
+        in_state = _leaves_under(init, _is_state)
+        marks = [is_parameter(leaf, in_module[place]) and not in_state[place] for place, leaf in enumerate(leaves)]
         others = {place: leaf for place, leaf in enumerate(leaves) if not marks[place]}
         parameters = {place: leaf for place, leaf in enumerate(leaves) if marks[place]}
         is_narrow = all(_is_float_array(leaf) and leaf.dtype != np.float64 for leaf in parameters.values())

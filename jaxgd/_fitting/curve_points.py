@@ -11,7 +11,7 @@ from jaxgd._core.arrays import real_array, reject
 from jaxgd._core.backend import PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.packing import real_parts
-from jaxgd._core.tracing import Traced
+from jaxgd._core.traced import Traced
 from jaxgd._io.arrays import read_targets
 from jaxgd._io.tables.columns import category_order
 from jaxgd._io.types import UserData

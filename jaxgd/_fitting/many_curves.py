@@ -24,7 +24,7 @@ from jaxgd._design.device_rows import temporary_cells
 from jaxgd._design.placement import has_room
 from jaxgd._design.resident import fetch_rows
 from jaxgd._fitting import cost_model
-from jaxgd._fitting.nonlinear_remedies import descend
+from jaxgd._fitting.descent import descend
 from jaxgd._fitting.plateau import FunctionExaminer
 from jaxgd._fitting.verdict import Candidate, judge
 from jaxgd._objectives.curve import CurveObjective

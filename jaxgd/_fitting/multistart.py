@@ -19,9 +19,11 @@ from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import evaluate
 from jaxgd._core.result import Minimum, Result, Status, has_failed
 from jaxgd._design.device_rows import temporary_cells
+from jaxgd._fitting.augmented_lagrangian import Nonlinear
+from jaxgd._fitting.descent import descend
 from jaxgd._fitting.messages import result_of
 from jaxgd._fitting.nonlinear_inputs import box
-from jaxgd._fitting.nonlinear_remedies import Nonlinear, choose_solver, descend, for_kinks, with_exact_hessian
+from jaxgd._fitting.nonlinear_remedies import choose_solver, for_kinks, with_exact_hessian
 from jaxgd._objectives.flat import flatten
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.batched import run_many

@@ -1,7 +1,6 @@
-"""From one start to a minimum of a function or a curve: the first run, and the remedy for each finding."""
+"""One supervised search for a minimum of a function or a curve: the first run, and the remedy for each finding."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,25 +9,21 @@ from jaxgd._core import tolerances
 from jaxgd._core.arrays import ceil_div
 from jaxgd._core.backend import Array, all_finite
 from jaxgd._core.errors import InputError
-from jaxgd._core.progress import QUIET, ProgressBar
+from jaxgd._core.progress import ProgressBar
 from jaxgd._core.protocols import evaluate
-from jaxgd._core.result import Status, has_failed
+from jaxgd._core.result import has_failed
 from jaxgd._core.tiered import tiered
-from jaxgd._fitting.augmented_lagrangian import Nonlinear, descend_within_constraints
-from jaxgd._fitting.cost_model import AUTODIFF_HESSIAN_LIMIT, NEWTON_LIMIT
+from jaxgd._fitting.augmented_lagrangian import Nonlinear
+from jaxgd._fitting.cost_model import NEWTON_LIMIT
 from jaxgd._fitting.messages import explain_learning_rate, explain_probe
 from jaxgd._fitting.planner import default_solver
 from jaxgd._fitting.plateau import FunctionExaminer
 from jaxgd._fitting.supervisor import MOST_RESTARTS, Remedy, Search, supervise
 from jaxgd._fitting.verdict import Finding, Verdict
-from jaxgd._fitting.zero_counts import descend_with_barrier, needs_barrier
 from jaxgd._objectives.bandwidth import first_bandwidth
 from jaxgd._objectives.curve import CurveObjective
-from jaxgd._objectives.function import FunctionObjective
 from jaxgd._solvers.base import Solver
 from jaxgd._solvers.gradient_descent import batch_size_of
-from jaxgd._solvers.lbfgs import LBFGS
-from jaxgd._solvers.loop import run_steps
 from jaxgd._solvers.newton import Newton
 from jaxgd._solvers.optax_adapter import as_solver
 from jaxgd._solvers.run import FirstOrder, Run, Settings
@@ -36,11 +31,6 @@ from jaxgd._solvers.smoothing import Smoothing
 
 _STEPS_BEFORE_SMOOTHING = 100  # a loss that may have kinks gets no more of Newton's, unless the user says
 _BANDWIDTH_POINTS = 256
-_GRADIENT_STEPS = 300  # of L-BFGS, in a further attempt
-_LAST_STEPS = 10_000  # of Newton's method after it. Its loop is compiled by then, so a long valley costs little
-_SAME_VALUE = 1e-9  # relatively, at the ends of two attempts
-_DEGENERATE_PIVOT = 1e-6
-_NEGLIGIBLE_VALUE = 1e-20  # of that at the start
 _NEARBY = (1, 0.99, 1.01)  # multiples of the parameters, at which a NaN gradient is looked for
 
 
@@ -106,78 +96,10 @@ class _Search(Search):
         return search.advanced(objective, solver, solver.init(x), steps + 1)
 
 
-def descend(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Run:
-    """Return the run from `start` to a minimum, or to the reason that there is none."""
-    if isinstance(objective, CurveObjective) and needs_barrier(objective, settings):
-        return descend_with_barrier(objective, start, settings, _to_minimum)
-    return _to_minimum(objective, start, settings)
-
-
-def _to_minimum(objective: Nonlinear, start: np.ndarray, settings: Settings) -> Run:
-    if objective.added.lagrangian is not None:
-        with np.errstate(all="ignore"):
-            return descend_within_constraints(objective, start, settings, lambda *args: _descend(*args).run)
-    best = _descend(objective, start, settings)
-    is_cheap = len(start) <= AUTODIFF_HESSIAN_LIMIT and not objective.is_adaptive
-    if isinstance(objective, FunctionObjective) and settings.are_defaults and is_cheap:
-        for attempt in (_with_short_steps, _by_gradients_first):
-            if best.is_in_doubt and (other := attempt(objective, start, settings)).improves_on(best):
-                best = other.as_local_minimum()
-    return best.run
-
-
-class _Outcome(NamedTuple):
-    """Where one way from the start has led."""
-
-    run: Run
-    verdict: Verdict
-
-    @property
-    def is_in_doubt(self) -> bool:
-        """Whether another way might do better.
-
-        Newton's long first steps can land in a valley with no end, or where the function is degenerate: two terms of a
-        sum have merged, say, or one has vanished. That leaves a nearly singular Hessian. A minimum of zero is final.
-        """
-        run = self.run
-        if not run.converged:
-            return not has_failed(run.status) and not self.verdict.has(Finding.NO_DERIVATIVE)
-        is_zero = abs(run.value) <= _NEGLIGIBLE_VALUE * abs(run.records[0, 0])
-        assert run.diagnostics is not None
-        is_ill_conditioned = (run.diagnostics.pivots < _DEGENERATE_PIVOT * run.diagnostics.diagonal).any()
-        is_degenerate = self.verdict.has(Finding.LOW_CURVATURE) | is_ill_conditioned
-        return bool(run.status == Status.LOCAL_MINIMUM and is_degenerate and not is_zero)
-
-    def as_local_minimum(self) -> "_Outcome":
-        """Return it with the status that is due once another way has ended elsewhere."""
-        return self._replace(run=self.run._replace(status=Status.LOCAL_MINIMUM)) if self.run.converged else self
-
-    def improves_on(self, other: "_Outcome") -> bool:
-        margin = _SAME_VALUE * abs(other.run.value)
-        if self.run.converged and not other.run.converged:
-            return self.run.value <= other.run.value + margin
-        is_as_sound = self.run.converged or not (other.run.converged or has_failed(self.run.status))
-        return is_as_sound and self.run.value < other.run.value - margin
-
-
-def _with_short_steps(objective: FunctionObjective, start: np.ndarray, settings: Settings) -> _Outcome:
-    """Use the trust region of a curve, which starts small and keeps parameters from where they have no effect."""
-    return _descend(replace(objective, own_traits=replace(objective.traits, may_have_plateaus=True)), start, settings)
-
-
-def _by_gradients_first(objective: FunctionObjective, start: np.ndarray, settings: Settings) -> _Outcome:
-    """L-BFGS keeps nearer to the path of steepest descent, and Newton's method then finishes."""
-    state, pieces = run_steps(LBFGS(), objective, LBFGS().init(start), _GRADIENT_STEPS, 0.0, QUIET)
-    found = _descend(objective, np.asarray(state.params), replace(settings, max_steps=_LAST_STEPS), origin=start)
-    run = found.run._replace(
-        records=np.concatenate([np.concatenate(pieces)[:-1], found.run.records]),
-        method=f"L-BFGS, then {found.run.method}",
-    )
-    return found._replace(run=run)
-
-
-def _descend(objective: Nonlinear, start: np.ndarray, settings: Settings, origin: np.ndarray | None = None) -> _Outcome:
-    """Run the supervised search. `origin` is the user's start, if that was elsewhere."""
+def supervised(
+    objective: Nonlinear, start: np.ndarray, settings: Settings, origin: np.ndarray | None = None
+) -> tuple[Run, Verdict]:
+    """Return one search as a run, with its verdict. `origin` is the user's start, if that was elsewhere."""
     solver, is_dense = choose_solver(objective, len(start), settings)
     with ProgressBar(settings.progress if solver.uses_hessian else False, settings.budget(solver)) as bar:
         search = _Search(
@@ -199,7 +121,7 @@ def _descend(objective: Nonlinear, start: np.ndarray, settings: Settings, origin
         run = run._replace(method="Levenberg-Marquardt")
     name = objective.function.packing.name
     run = run._replace(cause=explain_probe(verdict, name) or run.cause)
-    return _Outcome(explain_learning_rate(run, objective, solver, start, name, "rescale the parameters"), verdict)
+    return explain_learning_rate(run, objective, solver, start, name, "rescale the parameters"), verdict
 
 
 def _use_differences(search: _Search, verdict: Verdict) -> _Search | None:

@@ -12,8 +12,8 @@ from jaxgd._core.errors import JaxgdError
 from jaxgd._core.summary import Summary
 from jaxgd._core.tiered import tiered
 from jaxgd._design.blocks import Data
+from jaxgd._fitting.descent import descend
 from jaxgd._fitting.nonlinear_inputs import box
-from jaxgd._fitting.nonlinear_remedies import descend
 from jaxgd._fitting.spec import Spec
 from jaxgd._inference.estimation import Estimation
 from jaxgd._inference.function_data import binding_normals

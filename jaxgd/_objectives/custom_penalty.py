@@ -22,7 +22,8 @@ from jaxgd._core.devices import fetched
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.jit import jit
-from jaxgd._core.tracing import Traced, mismatch, trace
+from jaxgd._core.traced import Traced
+from jaxgd._core.tracing import mismatch, trace
 from jaxgd.penalties import Penalty
 
 _FURTHER = 32  # a jump in the derivative is the same this many times as far from the kink; a smooth change is not

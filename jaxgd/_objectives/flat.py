@@ -13,7 +13,8 @@ from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.packing import Packing, in_order, is_number_list, outline_of
-from jaxgd._core.tracing import Traced, mismatch, trace_any
+from jaxgd._core.traced import Traced
+from jaxgd._core.tracing import mismatch, trace_any
 
 
 def flatten(name: str, params: PyTree) -> tuple[Array, Packing]:

@@ -17,7 +17,7 @@ from jaxgd._core.arrays import pytree, static
 from jaxgd._core.backend import Array, Flag, PyTree, Scalar, diagonal
 from jaxgd._core.jit import jit
 from jaxgd._core.tolerances import Accuracy
-from jaxgd._core.tracing import Traced
+from jaxgd._core.traced import Traced
 
 FEW_ARGUMENTS = 16  # up to here, the whole matrix of a row's curvatures costs little more than a part of it
 

@@ -14,7 +14,8 @@ from jaxgd._core.devices import fetched
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.packing import is_number_list
-from jaxgd._core.tracing import Traced, mismatch, trace
+from jaxgd._core.traced import Traced
+from jaxgd._core.tracing import mismatch, trace
 from jaxgd._objectives.pointwise import Extra, RowLoss, name_extras
 from jaxgd.losses import Loss, Positive
 
