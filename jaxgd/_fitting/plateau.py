@@ -129,15 +129,17 @@ class FunctionExaminer(NamedTuple):
         """
         x = np.asarray(candidate.x)
         found = candidate.diagnostics
+        has_drifted = self.path is not None and len(self.path) > _LONG_PATH
+        if has_drifted:  # the sign is then clear enough for a valley that only some parameters run along
+            x = np.where(x**2 > _CANCELLED * start**2, x, 0)
         squared_effects = found.diagonal * x**2
         total = float(squared_effects.sum())  # the curvature along x, if nothing cancelled
         is_large = _CANCELLED * squared_effects > total
         has_grown = total > _CANCELLED * (found.diagonal * start**2)[is_large].sum()
         is_exact_fit = absolute(candidate.value) <= min(_ERROR_MARGIN * found.rounding, _EXACT * total)
-        has_drifted = self.path is not None and len(self.path) > _LONG_PATH
         if is_exact_fit or not has_grown or (found.gap <= _NOISE_IN_GAP * found.rounding and not has_drifted):
             return np.False_
-        return np.bool_(total > _CANCELLED * abs(x @ np.asarray(self.objective.hvp(x, x))))
+        return np.bool_(total > _CANCELLED * abs(x @ np.asarray(self.objective.hvp(candidate.x, x))))
 
     def _probe(self, candidate: Candidate, is_flat: Array) -> "_Probed":
         xp = namespace(candidate.x)
