@@ -99,6 +99,11 @@ def test_the_simplex_with_a_loss_of_your_own_and_several_outputs():
     assert_allclose(model.coef[0], 0, atol=1e-10)
 
 
+def test_a_large_intercept_hides_no_contradiction():
+    with pytest.raises(jaxgd.InputError, match="infeasible"):
+        jaxgd.fit(X, REAL + 1e10, constraints=LinearConstraint([[1, 0, 0, 0, 1]] * 2, [0, 1e-3], [0, 1]))
+
+
 def test_tall_data_streams_and_files_agree(tmp_path):
     random = np.random.default_rng(0)
     tall = random.standard_normal((300_000, 8))

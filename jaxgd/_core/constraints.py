@@ -10,6 +10,7 @@ from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError, listed
 
 MOST_CELLS = 50_000_000  # of a linear constraint's matrix, which is held dense
+_HELD = 1e-8  # of the size of a row's terms: how far beyond a limit a solution may be
 _ACTIVE = 1e-10  # of the size of a row's terms: how near a limit counts as on it
 
 
@@ -113,6 +114,13 @@ class Polyhedron:
         rows = self.matrix @ x
         margin = self.margin(x)
         return (rows <= self.lower + margin) | (rows >= self.upper - margin)
+
+    def contains(self, x: np.ndarray, typical: float) -> bool:
+        """Return whether each row holds, to rounding in its own terms or in entries of a `typical` size."""
+        rows = self.matrix @ x
+        typical = typical if np.isfinite(typical) else np.abs(x).max()  # a loss with a kink has no residual scale
+        allowed = np.abs(self.matrix) @ (_HELD * np.abs(x) + _ACTIVE * typical)
+        return bool(((self.lower - allowed <= rows) & (rows <= self.upper + allowed)).all())
 
     def max_step(self, x: Array, step: Array) -> float:
         """Return the multiple of `step` at which x leaves: the ratio test."""

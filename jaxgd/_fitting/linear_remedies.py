@@ -34,6 +34,7 @@ _MEDIAN_START = Settings(None, max_steps=200, tol=1e-4, progress=False)  # it ne
 _UNSOLVED = "The loss may have a jump, a kink that involves several outputs at once, or a range where it is NaN."
 _UNSOLVED_WITH_PENALTY = "If the penalty has kinks away from 0, give their places as `kinks` in a jaxgd.Penalty."
 _ILL_CONDITIONED = "The columns may be too nearly collinear to fit with no Hessian. Drop some, or add l2."
+_UNRESOLVED_CONSTRAINT = "A constraint is lost in rounding. If it ties columns of very different scales, rescale them."
 _LEVELLED_OFF = "Every row is where the loss has levelled off. Start nearer with init, or widen the loss."
 
 
@@ -80,6 +81,13 @@ def _solution(search: NewtonSearch, verdict: Verdict) -> Solution:
         run.records[-1, 0] = run.value
     method = f"subsampled {run.method}" if search.is_subsampled else run.method
     run = run._replace(params=params, method=method, cause=_cause(search, verdict), multipliers=_multipliers(search))
+    polyhedron = problem.model.traits.penalty.polyhedron
+    if (
+        run.converged
+        and polyhedron is not None
+        and not polyhedron.contains(x, float(problem.properties.residual_scale))
+    ):
+        run = run._replace(status=Status.STALLED, cause=_UNRESOLVED_CONSTRAINT)
     unbounded = set(search.unbounded) | set(np.flatnonzero(verdict.examination.parameters).tolist())
     return Solution(run, dependent, sorted(unbounded), bandwidth, _warm_hessian(search))
 

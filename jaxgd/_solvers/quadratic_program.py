@@ -3,7 +3,7 @@
 Each row a'z of the polyhedron gets a slack variable s that lies within the row's limits. The method of multipliers then
 enforces a'z = s (Nocedal and Wright, Numerical Optimization, section 17.4), and each of its rounds is a problem with
 only bounds and kinks, which `active_set` solves exactly. It needs no feasible start, and rows may depend on each other.
-A row is left out until it is met.
+A row is left out until it is violated.
 """
 
 from dataclasses import replace
@@ -64,7 +64,12 @@ class _Program:
         self, x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth, weight: float
     ) -> None:
         assert penalty.polyhedron is not None
-        self._x, self._gradient, self._scaled, self._inv_scale, self._penalty = x, gradient, scaled, inv_scale, penalty
+        self._x = x
+        self._gradient = gradient
+        self._scaled = scaled
+        self._inv_scale = inv_scale
+        self._penalty = penalty
+        self.is_constrained = penalty.polyhedron.matrix.any(axis=0)
         self.lengths = np.linalg.norm(penalty.polyhedron.matrix * inv_scale, axis=1)
         self.lengths[self.lengths == 0] = 1
         self._normals = penalty.polyhedron.matrix / self.lengths[:, None]
@@ -91,8 +96,11 @@ class _Program:
 
     @property
     def size(self) -> float:
-        """That of the terms of a row, which rounding is relative to."""
-        return max(np.abs(self.z / self._inv_scale).max(), np.abs(self._x / self._inv_scale).max())
+        """That of the terms of a row, which rounding is relative to. A large intercept is no part of it."""
+        sizes = np.maximum(np.abs(self.z), np.abs(self._x)) / self._inv_scale
+        pulls = np.abs(self._gradient * self._inv_scale) / max(self._scaled.diagonal().max(), 1)
+        step = np.abs((self.z - self._x) / self._inv_scale).max()
+        return float(np.maximum(sizes, pulls)[self.is_constrained].max(initial=step))
 
     @property
     def is_on_limit(self) -> np.ndarray:
@@ -128,12 +136,14 @@ class _Program:
         self.slacks = np.where(used, self.slacks, np.clip(rows, self.lower, self.upper))
         self.residuals = rows - self.slacks
         if found is None:
-            left = (
-                penalty.subgradient(point, gradient + (point - start) / inv_scale @ faces.matrix / inv_scale)
-                * inv_scale
-            )
+            gradient_there = gradient + (point - start) / inv_scale @ faces.matrix / inv_scale
+            left = penalty.subgradient(point, gradient_there) * inv_scale
             left[len(self.z) :] *= self.weight**0.5
-            rounding = _ROUNDING_MARGIN * rounding_floor(point) * self.weight * self.size
+            rounding = (
+                _ROUNDING_MARGIN
+                * rounding_floor(point)
+                * (self.weight * self.size + np.abs(point / inv_scale)[: len(self.z)].max())
+            )
             if not np.abs(left).max() <= _STATIONARY * np.abs(self._gradient * self._inv_scale).max() + rounding:
                 return False
         self.multipliers = np.where(self.is_on_limit, self.multipliers + self.weight * self.residuals, 0)
@@ -152,14 +162,8 @@ def _first_weight(x: Array, gradient: Array, scaled: Array) -> float:
 def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale: Array, penalty: Nonsmooth) -> Solved:
     """Return the minimum. The arguments are those of `solve_by_active_sets`."""
     unit = max(float(scaled.diagonal().max()), 1.0)  # a trust region's damping raises the diagonal
-    program = _Program(
-        x,
-        gradient,
-        scaled,
-        inv_scale,
-        penalty,
-        unit * _first_weight(x / inv_scale, gradient * inv_scale / unit, scaled / unit),
-    )
+    weight = unit * _first_weight(x / inv_scale, gradient * inv_scale / unit, scaled / unit)
+    program = _Program(x, gradient, scaled, inv_scale, penalty, weight)
     last_residual = np.inf
     for _ in range(_MOST_ROUNDS):
         is_stationary = program.advance()
@@ -186,7 +190,7 @@ def solve_quadratic_program(x: Array, gradient: Array, scaled: Array, inv_scale:
 
     is_unmet = residuals > max(_MET * program.size, tolerances.NEGLIGIBLE_SHARE * residual)
     # An entry that the rows hold at zero comes out as rounding, and a group of such entries would seem off its kink.
-    z = np.where(np.abs(program.z / inv_scale) <= _ROUNDING_MARGIN * rounding, 0, program.z)
+    z = np.where(program.is_constrained & (np.abs(program.z / inv_scale) <= _ROUNDING_MARGIN * rounding), 0, program.z)
     z = _snapped(z, penalty, program.is_on_limit & ~is_unmet, program.slacks == program.lower)
     decrease = -(z - x) @ (gradient + program.smooth_gradient()) / 2 - penalty.difference(x, z)
     uncertainty = rounding_floor(x) * unit * (((z - x) / inv_scale) ** 2).sum()  # a vast step's decrease may cancel
@@ -218,8 +222,11 @@ def nearest_feasible(x: np.ndarray, penalty: Nonsmooth) -> np.ndarray:
     if ((polyhedron.lower <= rows) & (rows <= polyhedron.upper)).all():
         return x
     bounded = replace(penalty, terms=tuple(term for term in penalty.terms if isinstance(term, Bounds)))
-    with np.errstate(all="ignore"):
-        found = solve_quadratic_program(x, np.zeros(len(x)), np.eye(len(x)), np.ones(len(x)), bounded)
-    if found.is_unmet.any():
-        raise InputError(f"The problem is infeasible. {polyhedron.names.unmet(found.is_unmet)}")
-    return found.target
+    # Rows that tie columns of very different scales are nearly parallel here, and only seem to contradict each other.
+    lengths = np.abs(polyhedron.matrix).max(axis=0)
+    for inv_scale in (np.ones(len(x)), 1 / np.where(lengths > 0, lengths, 1)):
+        with np.errstate(all="ignore"):
+            found = solve_quadratic_program(x, np.zeros(len(x)), np.eye(len(x)), inv_scale, bounded)
+        if not found.is_unmet.any():
+            return found.target
+    raise InputError(f"The problem is infeasible. {polyhedron.names.unmet(found.is_unmet)}")
