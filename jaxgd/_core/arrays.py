@@ -26,6 +26,16 @@ def pytree[T](cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
+def is_array(leaf: object) -> bool:
+    """Return whether it is NumPy's array or JAX's, as a scalar of NumPy's is not."""
+    return isinstance(leaf, np.ndarray | jax.Array)
+
+
+def allows_no_value(lower: Array, upper: Array) -> Array:
+    """Mark the intervals that hold no finite number."""
+    return ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
+
+
 def epsilon(array: Array) -> float:
     """Return the machine epsilon of the array's type."""
     return float(limits(array.dtype).eps)

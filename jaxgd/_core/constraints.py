@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgd._core.arrays import pytree, real_array, reject, static
+from jaxgd._core.arrays import allows_no_value, pytree, real_array, reject, static
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError, listed
 
@@ -29,7 +29,7 @@ class Given(NamedTuple):
             count = max(self.lower.size, self.upper.size)
             raise InputError(f"{self.name} has {n_rows} row(s), but {count} limits")
         lower, upper = (np.broadcast_to(side.ravel(), n_rows) for side in (self.lower, self.upper))
-        is_empty = ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
+        is_empty = allows_no_value(lower, upper)
         if is_empty.any():
             row = is_empty.argmax()
             raise InputError(f"row {row} of {self.name} allows no value: {lower[row]} to {upper[row]}")
@@ -85,6 +85,12 @@ class RowNames(NamedTuple):
         return f"Together with any other constraints and bounds, {self.of(marked)} cannot be met."
 
 
+def stacked_rows(constraints: Sequence[Given], counts: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, RowNames]:
+    """Return the lower limits, the upper limits and the names of all the rows, given how many each constraint has."""
+    lower, upper = map(np.concatenate, zip(*map(Given.limits, constraints, counts), strict=True))
+    return lower, upper, RowNames(tuple(each.name for each in constraints), counts)
+
+
 @pytree
 class Polyhedron:
     """The points x with lower <= matrix @ x <= upper. Its methods run on the host."""
@@ -97,9 +103,7 @@ class Polyhedron:
     @classmethod
     def of(cls, constraints: Sequence[Given]) -> "Polyhedron":
         matrices = [each.matrix for each in constraints if each.matrix is not None]
-        counts = tuple(map(len, matrices))
-        lower, upper = map(np.concatenate, zip(*map(Given.limits, constraints, counts), strict=True))
-        return cls(np.vstack(matrices), lower, upper, RowNames(tuple(each.name for each in constraints), counts))
+        return cls(np.vstack(matrices), *stacked_rows(constraints, tuple(map(len, matrices))))
 
     @property
     def is_equality(self) -> np.ndarray:

@@ -238,9 +238,8 @@ def _hashable(value: PyTree, with_rules: bool) -> Hashable:
 
 def array_key(constant: Array) -> tuple:
     """Return a value that is equal for equal arrays."""
-    if is_traced(
-        constant
-    ):  # Equinox leaves such ones in the jaxprs that it keeps as settings, and passes their values in
+    # Equinox leaves tracers in the jaxprs that it keeps as settings, and passes their values in.
+    if is_traced(constant):
         return constant.dtype, constant.shape
     if isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
         constant = jax.random.key_data(constant)

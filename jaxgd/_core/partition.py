@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.arrays import is_array
 from jaxgd._core.backend import PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.packing import in_order, is_number_list, outline_of
@@ -33,7 +34,7 @@ class Partition:
         in_module = _leaves_under(init, _is_module)
 
         def is_parameter(leaf: object, is_in_module: bool) -> bool:
-            if has_float_array and (is_in_module or (_is_array(leaf) and not fits_integers)):
+            if has_float_array and (is_in_module or (is_array(leaf) and not fits_integers)):
                 return _is_inexact_array(leaf)
             is_numeric = isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__")
             return len(leaves) == 1 or (is_numeric and not isinstance(leaf, bool))
@@ -96,16 +97,12 @@ def _leaves_under(tree: PyTree, is_marked: Callable[[object], bool]) -> list[boo
     return [is_marked(node) for node in nodes for _ in jax.tree.leaves(node, is_leaf=is_number_list)]
 
 
-def _is_array(leaf: object) -> bool:
-    return isinstance(leaf, np.ndarray | jax.Array)
-
-
 def _is_inexact_array(leaf: PyTree) -> bool:
-    return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _is_float_array(leaf: PyTree) -> bool:
-    return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def _loaded(library: str, name: str) -> type | tuple:

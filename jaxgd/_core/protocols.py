@@ -120,10 +120,7 @@ def answer(objective: Evaluable, query: Query, hessian: bool) -> Evaluation:
         return objective.evaluate(query, hessian)
     try:
         return _of_pytree(objective, query, hessian=hessian)
-    except (
-        jax.errors.JaxRuntimeError,
-        ValueError,
-    ):  # which of them a callback's error comes as depends on the dispatch
+    except (jax.errors.JaxRuntimeError, ValueError):  # a callback's error may come as either
         if not objective.is_adaptive or query.number == 0:
             raise
     # An ODE solver has given up at a trial point. That is a step to reject, as one to where the value is NaN is.

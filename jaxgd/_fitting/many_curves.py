@@ -197,8 +197,8 @@ def _stderr(objective: CurveObjective, value: Scalar, assessed: marquardt.Assess
     freedom = n_points - assessed.free.sum()
     variance = jnp.diagonal(assessed.inverse) * (2 * value / freedom if known is None else known)
     found = assessed.diagnostics
-    lower, upper = (objective.penalty.project_on_domain(jnp.full(len(variance), end)) for end in (-np.inf, np.inf))
-    is_regular = jnp.where(assessed.free, found.pivots > tolerances.VANISHED_CURVATURE * found.diagonal, lower == upper)
+    is_fixed = objective.penalty.fixed(variance)
+    is_regular = jnp.where(assessed.free, found.pivots > tolerances.VANISHED_CURVATURE * found.diagonal, is_fixed)
     return jnp.where(
         is_regular.all() & ((freedom > 0) | (known is not None)) & assessed.free, jnp.sqrt(variance), jnp.nan
     )

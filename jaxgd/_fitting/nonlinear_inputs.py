@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.arrays import reject
+from jaxgd._core.arrays import allows_no_value, reject
 from jaxgd._core.backend import Array, PyTree, namespace
 from jaxgd._core.bounds import require_two_sides
-from jaxgd._core.constraints import Given, RowNames, read_constraints
+from jaxgd._core.constraints import Given, read_constraints, stacked_rows
 from jaxgd._core.errors import InputError, suggestion
 from jaxgd._core.jax_internals import is_traced
 from jaxgd._core.nonsmooth import Bounds, Nonsmooth
@@ -70,7 +70,7 @@ def _read_bounds(bounds: PyTree, packing: Packing, partition: Partition) -> tupl
         _per_parameter(partition.parameters_of(side), packing, end, usage)
         for side, end in zip(bounds, (-np.inf, np.inf), strict=True)
     )
-    if namespace(lower, upper) is np and (is_empty := ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))).any():
+    if namespace(lower, upper) is np and (is_empty := allows_no_value(lower, upper)).any():
         index = int(is_empty.argmax())
         raise InputError(f"bounds for {packing.name(index)} allow no value: {lower[index]} to {upper[index]}")
     return lower, upper
@@ -148,8 +148,7 @@ def _read_lagrangian(constraints: PyTree, packing: Packing, partition: Partition
     if not any(count for _, count in read):
         return None
     parts, counts = zip(*read, strict=True)
-    lower, upper = map(np.concatenate, zip(*map(Given.limits, given, counts), strict=True))
-    names = RowNames(tuple(each.name for each in given), counts)
+    lower, upper, names = stacked_rows(given, counts)
     return Lagrangian(parts, lower, upper, np.zeros(len(lower)), np.ones(len(lower)), names)
 
 

@@ -94,9 +94,8 @@ class FunctionExaminer(NamedTuple):
 
         probed = _Probed(np.False_, np.False_, np.False_, np.False_, x, xp.zeros(len(x), bool))
         if self.probes:
-            is_slow = (
-                is_done & (found.rate >= _SLOW_RATE) & (not self.objective.is_adaptive)
-            )  # noise slows the last steps
+            # An adaptive solver's noise slows the last steps even at a true minimum.
+            is_slow = is_done & (found.rate >= _SLOW_RATE) & (not self.objective.is_adaptive)
             is_doubtful = (is_low | is_slow) & ~is_singular
             probed = update_if(
                 is_doubtful, lambda blank: self._probe(candidate._replace(x=blank.restart), is_flat), probed

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxgd._core.arrays import real_array, reject
+from jaxgd._core.arrays import allows_no_value, real_array, reject
 from jaxgd._core.backend import Array, Scalar
 from jaxgd._core.bounds import require_two_sides
 from jaxgd._core.constraints import Given, Polyhedron, read_constraints
@@ -134,7 +134,7 @@ def _read_bounds(bounds: Sequence | Mapping | None, layout: Layout) -> tuple[np.
 
     lower = read_side(bounds[0], -np.inf)
     upper = read_side(bounds[1], np.inf)
-    is_empty = ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
+    is_empty = allows_no_value(lower, upper)
     if is_empty.any():
         place = tuple(np.argwhere(is_empty)[0])
         raise InputError(f"bounds for column {place[0]} allow no value: {lower[place]} to {upper[place]}")

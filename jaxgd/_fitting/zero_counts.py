@@ -17,7 +17,7 @@ from jaxgd._solvers.run import Run, Settings
 
 # What the zeros hold together at each stage, as a share of the least other count. That also bounds the stage's bias.
 _TOTALS = (1e-1, 1e-3, 1e-5, 1e-7, 1e-9, 0)
-_CENTRED = 1e-3  # the gap at each stage, as a share of one zero's count; the last step then keeps off the wall
+_CENTRED = 1e-3  # the gap at each stage, as a share of one zero's count; the last step then keeps the mean above 0
 _LAST_STEPS = 30
 
 

@@ -48,12 +48,12 @@ class CurveTrainingData(TrainingData):
         coef = x if self.penalties.shrinks else np.zeros(len(x))
         # A mean that is pressed against zero is a constraint that binds. Its terms cancel, so its logarithm is steep.
         is_pressed = self.objective.has_log_link & (np.abs(x) @ np.abs(jacobian) > _PRESSED)
-        walls = jacobian.T[is_pressed]
-        jacobian = np.where(is_pressed, 0, jacobian) if len(walls) else jacobian
+        of_means = jacobian.T[is_pressed]
+        jacobian = np.where(is_pressed, 0, jacobian) if len(of_means) else jacobian
         data = Data(jacobian.T, self.objective.y, self.weights, offset=eta - coef @ jacobian if coef.any() else eta)
         layout = Layout.shared(n_features=len(x), n_outputs=1, n_extras=0, intercept=False)
         penalties = replace(
-            self.penalties, bounds=self._binding_bounds(coef), constraints=self._binding_constraints(coef, walls)
+            self.penalties, bounds=self._binding_bounds(coef), constraints=self._binding_constraints(coef, of_means)
         )
         return Spec(data, self.objective.loss, layout, np.zeros(0), penalties=penalties), coef
 
@@ -65,10 +65,10 @@ class CurveTrainingData(TrainingData):
             return None
         return np.where(at_lower, coef, -np.inf)[:, None], np.where(at_upper, coef, np.inf)[:, None]
 
-    def _binding_constraints(self, coef: np.ndarray, walls: np.ndarray) -> Polyhedron | None:
-        """Return the tangents of the constraints that bind, through `coef`. `walls` are the normals of further ones."""
-        normals = walls
-        side = np.full(len(walls), -1.0)  # -1 at a lower limit, 1 at an upper one, and 0 for an equality
+    def _binding_constraints(self, coef: np.ndarray, of_means: np.ndarray) -> Polyhedron | None:
+        """Return the tangents of the constraints that bind, through `coef`. `of_means` are further normals."""
+        normals = of_means
+        side = np.full(len(of_means), -1.0)  # -1 at a lower limit, 1 at an upper one, and 0 for an equality
         if self.objective.added.lagrangian is not None and self.run.multipliers is not None:
             lagrangian = self.objective.added.lagrangian.plain(self.run.multipliers)
             is_equality = lagrangian.lower == lagrangian.upper

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import tolerances
-from jaxgd._core.arrays import pytree, real_array, reject, static
+from jaxgd._core.arrays import is_array, pytree, real_array, reject, static
 from jaxgd._core.backend import Array, PyTree
 from jaxgd._core.errors import InputError
 from jaxgd._core.jax_internals import is_traced
@@ -53,8 +53,8 @@ class Flat:
         flat, packing = flatten("the starting point", params)
         given, structure = jax.tree.flatten(args if isinstance(args, tuple) else (args,))
         leaves = list(map(_as_data, given))
-        arrays = list(filter(_is_array, leaves))
-        compiled_in = [None if _is_array(leaf) else leaf for leaf in leaves]
+        arrays = list(filter(is_array, leaves))
+        compiled_in = [None if is_array(leaf) else leaf for leaf in leaves]
         outline = packing.outline
 
         def call(params: PyTree, arrays: list[Array]) -> Array:
@@ -99,11 +99,7 @@ class Flat:
 def with_arrays(args: tuple, arrays: list[Array]) -> tuple:
     """Return the arguments with these in place of those that `Flat` passes as data."""
     remaining = iter(arrays)
-    return jax.tree.map(lambda leaf: next(remaining) if _is_array(_as_data(leaf)) else leaf, args)
-
-
-def _is_array(leaf: object) -> bool:
-    return isinstance(leaf, np.ndarray | jax.Array)
+    return jax.tree.map(lambda leaf: next(remaining) if is_array(_as_data(leaf)) else leaf, args)
 
 
 def _as_data(leaf: PyTree) -> PyTree:
